@@ -25,6 +25,12 @@ def check_op(op: object) -> None:
         raise InvalidArgumentError(f"Unknown op {op!r}: expected one of {', '.join(_OPS)}.")
 
 
+def accumulator_for(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    # bfloat16 and its kin come from other packages, whose dtypes may have the kind "V".
+    is_short_float = dtype.kind in "fV" and dtype.itemsize < 4
+    return np.dtype(np.float32) if is_short_float else dtype
+
+
 class Reduction:
     def __init__(self, op: str, dtype: np.dtype[Any], ranks: int) -> None:
         function, ufunc = _OPS[op]
@@ -32,9 +38,7 @@ class Reduction:
             self.dtype: np.dtype[Any] = function(np.zeros((2, 1), dtype), axis=0).dtype
         except TypeError as error:
             raise InvalidArgumentError(f"Cannot take the {op} of {dtype} values.") from error
-        # bfloat16 and its kin come from other packages, whose dtypes may have the kind "V".
-        is_short_float = self.dtype.kind in "fV" and self.dtype.itemsize < 4
-        self.accumulator = np.dtype(np.float32) if is_short_float else self.dtype
+        self.accumulator = accumulator_for(self.dtype)
         self._divisor = ranks if op == "mean" else None
         self._combine: Callable[..., Any] = ufunc
         if self.accumulator != dtype:

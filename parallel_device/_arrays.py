@@ -106,11 +106,15 @@ def even_lengths(total: int, count: int) -> list[int]:
     return [length + 1] * longer + [length] * (count - longer)
 
 
+def along(axis: int, item: Any) -> tuple[Any, ...]:
+    """The index that applies `item` to one axis."""
+    return *(slice(None),) * axis, item
+
+
 def cut(array: Array, lengths: list[int], axis: int = 0) -> list[Array]:
     """Consecutive views of `array`, with the given lengths along `axis`."""
-    before = (slice(None),) * axis
     bounds = itertools.pairwise(itertools.accumulate(lengths, initial=0))
-    return [array[(*before, slice(start, stop))] for start, stop in bounds]
+    return [array[along(axis, slice(start, stop))] for start, stop in bounds]
 
 
 def blocks_of(array: Array, capacity: int) -> Iterator[Array]:

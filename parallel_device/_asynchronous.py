@@ -26,7 +26,7 @@ from parallel_device._layout import Layout
 from parallel_device._operand import Operand
 from parallel_device._protocol import Op
 from parallel_device._results import ANYTHING, Expected
-from parallel_device._text import name_ranks
+from parallel_device._text import add_note, name_ranks
 from parallel_device.errors import DeadlineExceededError, FailedPreconditionError, UnavailableError
 
 # Each this many bytes of host arrays that wait in the queue count as one more op in flight.
@@ -276,8 +276,7 @@ class AsyncEngine(Engine):
                     promise.fulfil(tensor)
                 return
             except BaseException as error:
-                note = f"The op, {queued.name}, was issued at {queued.line}."
-                vars(error).setdefault("__notes__", []).append(note)
+                add_note(error, f"The op, {queued.name}, was issued at {queued.line}.")
                 self._stick(error)
         for promise in queued.outputs:
             promise.fail(self._error or FailedPreconditionError("Discarded."), self._traceback)

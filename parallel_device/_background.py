@@ -18,7 +18,6 @@ T = TypeVar("T")
 # Blocked calls wake this often, because not every Ctrl-C interrupts a wait.
 TICK_SECONDS = 0.05
 
-
 _EPOCH = time.time() - time.perf_counter()
 
 
@@ -44,11 +43,13 @@ class Bell:
 
 
 class Background(Generic[T]):
-    def __init__(self, name: str, work: Callable[[], T], then: Callable[[], object] = int) -> None:
+    def __init__(self, name: str, work: Callable[[], T], *, lingers: bool = False) -> None:
+        """If it `lingers`, the thread outlives work that succeeds, for as long as the process."""
+        self._lingers = lingers
         self._results: list[T] = []
         self._errors: list[BaseException] = []
         self._bell = Bell()
-        self.thread = threading.Thread(target=self._run, args=(work, then), name=name, daemon=True)
+        self.thread = threading.Thread(target=self._run, args=(work,), name=name, daemon=True)
         self.thread.start()
 
     def wait(self) -> None:
@@ -61,11 +62,11 @@ class Background(Generic[T]):
             raise self._errors[0]
         return self._results[0]
 
-    def _run(self, work: Callable[[], T], then: Callable[[], object]) -> None:
+    def _run(self, work: Callable[[], T]) -> None:
         try:
             self._results.append(work())
         except BaseException as error:
             self._errors.append(error)
         self._bell.ring()
-        if self._results:
-            then()
+        if self._results and self._lingers:
+            threading.Event().wait()

@@ -4,6 +4,8 @@ import numbers
 import operator
 from typing import Any
 
+from numpy.lib.array_utils import normalize_axis_tuple
+
 from parallel_device.errors import InvalidArgumentError
 
 
@@ -30,6 +32,11 @@ def axis_of(shape: tuple[int, ...], axis: int, name: str = "axis") -> int:
     if not -len(shape) <= integer(axis, name) < len(shape):
         raise InvalidArgumentError(f"{name} {axis} is out of range for an array of shape {shape}.")
     return axis % len(shape)
+
+
+def axes_of(ndim: int, axis: Any) -> tuple[int, ...]:
+    """The axes that NumPy's `axis` argument means: one, a tuple of them, or None for all."""
+    return tuple(range(ndim)) if axis is None else normalize_axis_tuple(axis, ndim)
 
 
 def shape_pattern(value: Any, name: str) -> tuple[int | None, ...]:

@@ -200,7 +200,7 @@ class NestedComponent(Component):
                 leaf if isinstance(leaf, Handle) else self._replicate(leaf) for leaf in leaves
             ]
             for tensor in tensors:
-                len(tensor._parts)  # On an asynchronous device, this waits and may raise.
+                tensor._wait()
             return Outputs(list(map(Inner, tensors)), structure)
         finally:
             running.context = context

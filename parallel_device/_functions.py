@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import difflib
+import functools
+import inspect
 from collections.abc import Callable
 from types import FunctionType
 from typing import Any, TypeVar
@@ -58,12 +60,8 @@ class Functions:
         """The function, and whether it is NumPy's."""
         if fn := self._registered.get(name) or _built_in.get(name):
             return fn, False
-        path = name.removeprefix("numpy.").removeprefix("np.").split(".")
-        found: Any = np
-        for part in path:
-            found = getattr(found, part, None)
-        if callable(found) and not any(part.startswith("_") for part in path):
-            return found, True
+        if fn := numpy_function(name.removeprefix("numpy.").removeprefix("np.")):
+            return fn, True
         known = [*self._registered, *_built_in, *(n for n in np.__all__ if n.islower())]
         close = difflib.get_close_matches(name.lower(), known, n=1)
         raise NotFoundError(
@@ -74,3 +72,21 @@ class Functions:
 
 def is_numpys(fn: object) -> bool:
     return isinstance(fn, np.ufunc) or str(getattr(fn, "__module__", "")).split(".")[0] == "numpy"
+
+
+def numpy_function(name: str) -> Function | None:
+    """The public function that is reached from `np` by a name such as "linalg.norm"."""
+    found: Any = np
+    for part in name.split("."):
+        found = None if part.startswith("_") else getattr(found, part, None)
+    return found if callable(found) else None
+
+
+def named_arguments(name: str, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Every argument of a call to that NumPy function, defaults included."""
+    bound = _signature(numpy_function(name)).bind(*args, **kwargs)
+    bound.apply_defaults()
+    return bound.arguments
+
+
+_signature = functools.cache(inspect.signature)

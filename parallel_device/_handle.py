@@ -34,6 +34,11 @@ class Handle:
         # Whether the parts are pieces of one larger array, so that none may pass for the whole.
         self._is_piece = is_piece
 
+    def _wait(self) -> None:
+        """If a queued op makes this, wait for that op, and raise its error."""
+        if type(self._parts) is Promise:
+            self._parts.result()
+
     def _is_resource(self) -> bool:
         return type(self._parts) is not Promise and isinstance(self._parts[0], Resource)
 

@@ -13,7 +13,7 @@ from parallel_device._background import TICK_SECONDS
 from parallel_device._diagnosis import WaitGraph, unreceived_messages
 from parallel_device._layout import Layout
 from parallel_device._protocol import Died, Finished, Op, Progress
-from parallel_device._text import name_ranks, rank_table
+from parallel_device._text import add_note, name_ranks, rank_table
 from parallel_device.errors import DeadlineExceededError, UnavailableError
 
 # How long the ranks of a failed step have to stop, before the rest are abandoned.
@@ -142,10 +142,7 @@ class Step:
                 note = f"Raised on rank {rank} ({self._layout.names[rank]}) in {self.op.name}."
                 if news.remote_traceback:
                     note += f" On the worker:\n{news.remote_traceback}"
-                # What add_note does, but it works on a frozen dataclass too.
-                notes = vars(news.error).setdefault("__notes__", [])
-                if note not in notes:
-                    notes.append(note)
+                add_note(news.error, note)
                 return news.error
         # Look again, since ranks that arrived during the grace belong in the message too.
         fault = self._wait_graph().fault() or unreceived_messages(self._reports)

@@ -41,6 +41,13 @@ def rank_table(texts: Mapping[int, str]) -> str:
     return "\n".join(lines)
 
 
+def add_note(error: BaseException, note: str) -> None:
+    """Unlike the method, this works on a frozen dataclass, and adds no note twice."""
+    notes = vars(error).setdefault("__notes__", [])
+    if note not in notes:
+        notes.append(note)
+
+
 def shorten(text: str, width: int = 120) -> str:
     return text if len(text) <= width else text[: width - 3] + "..."
 

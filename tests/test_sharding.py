@@ -89,6 +89,14 @@ EXPRESSIONS = [
     lambda r, a, b: np.fft.fft(a, axis=axis_in(r, a)),
     lambda r, a, b: np.percentile(abs(a) * 1.0, [10, 50], axis_in(r, a)),
     lambda r, a, b: np.apply_along_axis(np.cumsum, axis_in(r, a), a),
+    lambda r, a, b: getattr(np, r.choice(["hstack", "vstack", "column_stack"]))([a, b]),
+    lambda r, a, b: np.flip(a, some_axes(r, a)),
+    lambda r, a, b: np.take(a, r.integers(-1, 1, r.integers(4)), [None, -1][r.integers(2)]),
+    lambda r, a, b: np.take_along_axis(a, (b != 0).argmax(-1, keepdims=True), -1),
+    lambda r, a, b: np.inner(a, b) + np.vdot(a, b) + np.dot(2, a).sum(),
+    lambda r, a, b: np.maximum.outer(a[:1], b) + np.ptp(a.real * 1.0),
+    lambda r, a, b: np.maximum.accumulate(a, axis=axis_in(r, a)),
+    lambda r, a, b: np.stack([np.array_equal(a, b), np.allclose(a, a)]),
 ]
 
 

@@ -203,8 +203,5 @@ class Variable(Operand):
 def _one_value(value: Any) -> Any:
     """A variable holds one array, so here a list is an array and not a nest."""
     value = value_of(value)
-    return (
-        value
-        if isinstance(value, Handle | Distributed) or type(value) in (int, float)
-        else as_array(value)
-    )
+    is_ready = isinstance(value, Handle | Distributed) or type(value) in (int, float)
+    return value if is_ready else as_array(value)

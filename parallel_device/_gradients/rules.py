@@ -71,14 +71,10 @@ class Tape:
         if "pairs" in options:
             options["pairs"] = list(options["pairs"])
         counts = options.get("counts")
-        own = _Member(
-            is_traced,
-            [np.shape(getval(x)) for x in leaves],
-            None if counts is None else list(map(int, counts)),
-        )
-        members = share_quietly(
-            current("grad"), own, options["group"], f"{fn.__name__} inside grad"
-        )
+        shapes = [np.shape(getval(leaf)) for leaf in leaves]
+        own = _Member(is_traced, shapes, None if counts is None else list(map(int, counts)))
+        kind = f"{fn.__name__} inside grad"
+        members = share_quietly(current("grad"), own, options["group"], kind)
         if not any(member.is_traced for member in members):
             return fn(structure.unflatten(leaves), **options)
         if options.get("op", "sum") not in ("sum", "mean"):
@@ -111,9 +107,8 @@ def is_inexact(value: Any) -> bool:
 
 @primitive  # type: ignore[untyped-decorator]
 def _linear(token: Any, call: _Call, *leaves: Any) -> tuple[Any, ...]:
-    call.outputs, call.result = _nest.flatten(
-        call.fn(call.structure.unflatten(leaves), **call.options)
-    )
+    result = call.fn(call.structure.unflatten(leaves), **call.options)
+    call.outputs, call.result = _nest.flatten(result)
     call.traced = [index for index, output in enumerate(call.outputs) if is_inexact(output)]
     return token, *(call.outputs[index] for index in call.traced)
 
@@ -122,9 +117,7 @@ def _linear_vjp(argnums: Any, ans: Any, args: Any, kwargs: Any) -> Callable[[Any
     call, spaces = args[1], {number: vspace(args[number]) for number in argnums}
 
     def backward(g: Any) -> list[Any]:
-        cotangents = {
-            index: _cast(g[place], ans[place]) for place, index in enumerate(call.traced, 1)
-        }
+        cotangents = {index: _cast(g[at], ans[at]) for at, index in enumerate(call.traced, start=1)}
         transposed = _TRANSPOSES[call.fn.__name__](call, cotangents)
         found = {0: g[0], **{index + 2: value for index, value in transposed.items()}}
         return [found[number] if number in found else spaces[number].zeros() for number in argnums]
@@ -139,9 +132,8 @@ def _linear_jvp(argnums: Any, gs: Any, ans: Any, args: Any, kwargs: Any) -> Any:
         for number, leaf in enumerate(args[2:], start=2)
     ]
     call.tape.token = call.tape.token + ans[0]
-    moved = _nest.flatten(
-        call.tape(call.fn, {"x": call.structure.unflatten(tangents), **call.options})
-    )[0]
+    result = call.tape(call.fn, {"x": call.structure.unflatten(tangents), **call.options})
+    moved = _nest.flatten(result)[0]
     return autograd.builtins.tuple((given.get(0, 0.0), *(moved[index] for index in call.traced)))
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import gc
 import weakref
 from collections.abc import Iterator, Sequence
@@ -45,10 +46,8 @@ class _Recorder:
 
     def begin(self) -> None:
         # Keeping a register of tensors would cost every op, so we look for them just this once.
-        everything = gc.get_objects()
-        self.made(
-            [x for x in everything if issubclass(type(x), Handle) and x._engine is self._engine]
-        )
+        handles = [x for x in gc.get_objects() if issubclass(type(x), Handle)]
+        self.made([handle for handle in handles if handle._engine is self._engine])
         self._report.peak_bytes = self._engine.backend.bytes_held() or list(self._held)
         self.start = self._report._start = self._engine.backend.now()
 
@@ -56,7 +55,7 @@ class _Recorder:
         for tensor in tensors:
             if type(tensor._parts) is not Promise and id(tensor._parts) not in self._tensors:
                 key, sizes = id(tensor._parts), list(map(part_bytes, tensor._parts))
-                self._tensors[key] = weakref.ref(tensor, lambda _, key=key: self._drop(key)), sizes  # type: ignore[misc]
+                self._tensors[key] = weakref.ref(tensor, functools.partial(self._drop, key)), sizes
                 self._held = [held + size for held, size in zip(self._held, sizes, strict=True)]
 
     def stepped(self, traces: Sequence[Trace]) -> None:
@@ -66,6 +65,6 @@ class _Recorder:
         ]
         self._report._add_step([trace.spans for trace in traces], peaks)
 
-    def _drop(self, key: int) -> None:
+    def _drop(self, key: int, reference: object) -> None:
         _, sizes = self._tensors.pop(key)
         self._held = [held - size for held, size in zip(self._held, sizes, strict=True)]

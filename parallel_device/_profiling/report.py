@@ -6,18 +6,15 @@ import html
 import itertools
 import json
 import os
-from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+from parallel_device._profiling import tables
 from parallel_device._protocol import Span
 from parallel_device._text import show_bytes, show_seconds
 from parallel_device.errors import FailedPreconditionError
 
 ACTIVITIES = {"compute": "#3b75af", "communication": "#ef8636", "waiting": "#c9c9c9"}
-_MOST_ROWS = 10
-
-Table = list[list[str]]
 
 
 class Collective(NamedTuple):
@@ -28,9 +25,6 @@ class Collective(NamedTuple):
     nbytes: int
     seconds: float
     source: str
-
-
-_Stretch = tuple[str, str, str, float, float]  # The activity, op, line, start and seconds.
 
 
 class Report:
@@ -54,7 +48,7 @@ class Report:
         self._totals = dict(zip(ACTIVITIES, totals, strict=True))
         self._names = names
         self._start = 0.0
-        self._tracks: list[list[_Stretch]] = [[] for _ in names]
+        self._tracks: list[list[tables.Stretch]] = [[] for _ in names]
 
     @property
     def straggler(self) -> int:
@@ -75,63 +69,31 @@ class Report:
         draw(self._tracks, ACTIVITIES, self._headline(), path)
 
     def __str__(self) -> str:
-        blocks = [self._headline()]
-        for table in (self._by_rank(), self._by_line()):
-            widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-            rows = [
-                "  ".join(
-                    cell.ljust(width) if column < 2 else cell.rjust(width)
-                    for column, (cell, width) in enumerate(zip(row, widths, strict=True))
-                ).rstrip()
-                for row in table
-            ]
-            blocks.append("\n".join(rows))
-        return "\n\n".join(blocks)
+        return "\n\n".join([self._headline(), *map(tables.as_text, self._tables())])
 
     __repr__ = __str__
 
     def _repr_html_(self) -> str:
-        def row(cells: list[str], tag: str) -> str:
-            return f"<tr>{''.join(f'<{tag}>{html.escape(cell)}</{tag}>' for cell in cells)}</tr>"
-
-        tables = [
-            f"<table>{row(head, 'th')}{''.join(row(cells, 'td') for cells in body)}</table>"
-            for head, *body in (self._by_rank(), self._by_line())
-        ]
-        return f"<p>{html.escape(self._headline())}</p>{''.join(tables)}"
+        body = "".join(map(tables.as_html, self._tables()))
+        return f"<p>{html.escape(self._headline())}</p>{body}"
 
     def _add_step(self, spans_by_rank: Sequence[Sequence[Span]], peaks: list[int]) -> None:
         self.peak_bytes = list(map(max, self.peak_bytes, peaks))
-        # By meeting. The last rank to arrive does not wait, so the shortest stay is its own time.
-        meetings: dict[Hashable, tuple[float, Collective]] = {}
-        for name, line, start, end, exchange in itertools.chain(*spans_by_rank):
-            if exchange and name != "recv":
-                nbytes, ranks, key, travel = exchange
-                key, seconds = (
-                    (object(), travel or end - start) if key is None else (key, end - start)
-                )
-                _, known = meetings.get(key) or (end, None)
-                if known is None:
-                    meetings[key] = end, Collective(name, ranks, nbytes, seconds, line)
-                elif nbytes > known.nbytes or seconds < known.seconds:
-                    nbytes, seconds = max(nbytes, known.nbytes), min(seconds, known.seconds)
-                    meetings[key] = end, known._replace(nbytes=nbytes, seconds=seconds)
-        self.collectives += [record for _, record in sorted(meetings.values(), key=lambda m: m[0])]
-
+        records = _records(itertools.chain(*spans_by_rank))
+        self.collectives += records.values()
         first = min((spans[0][2] for spans in spans_by_rank if spans), default=0.0)
         last = max((spans[-1][3] for spans in spans_by_rank if spans), default=0.0)
         for rank, spans in enumerate(spans_by_rank):
+            end = first
             for name, line, start, end, exchange in spans:
                 if exchange is None:
                     self._add(rank, "compute", name, line, start, end)
                     continue
                 _, _, key, travel = exchange
-                busy = min(travel if key is None else meetings[key][1].seconds, end - start)
+                busy = min(travel if key is None else records[key].seconds, end - start)
                 self._add(rank, "waiting", name, line, start, end - busy)
                 self._add(rank, "communication", name, line, end - busy, end)
-            self._add(
-                rank, "waiting", "the step to end", "", spans[-1][3] if spans else first, last
-            )
+            self._add(rank, "waiting", "the step to end", "", end, last)
 
     def _add(self, rank: int, activity: str, op: str, line: str, start: float, end: float) -> None:
         if end - start > 1e-12 or activity == "communication":
@@ -146,60 +108,44 @@ class Report:
             text += f" with {show_seconds(lead)} more compute than the quickest."
         return text
 
-    def _by_rank(self) -> Table:
+    def _tables(self) -> tuple[tables.Table, tables.Table]:
+        return self._by_rank(), tables.by_line(self._tracks)
+
+    def _by_rank(self) -> tables.Table:
         ranks = range(len(self._names))
         notable = [self.straggler, self.peak_bytes.index(max(self.peak_bytes)), *ranks]
-        shown = sorted(list(dict.fromkeys(notable))[:_MOST_ROWS])
         table = [["rank", "device", *ACTIVITIES, "peak memory"]]
-        for rank in shown:
+        for rank in sorted(list(dict.fromkeys(notable))[: tables.MOST_ROWS]):
             totals = (show_seconds(self._totals[name][rank]) for name in ACTIVITIES)
             table.append([str(rank), self._names[rank], *totals, show_bytes(self.peak_bytes[rank])])
-        return _noting_the_rest(table, len(ranks))
-
-    def _by_line(self) -> Table:
-        """For each source line and op: the time on the rank where it took longest."""
-        busy: dict[tuple[str, str], Counter[int]] = defaultdict(Counter)
-        waited: dict[tuple[str, str], Counter[int]] = defaultdict(Counter)
-        calls: dict[tuple[str, str], Counter[int]] = defaultdict(Counter)
-        for rank, track in enumerate(self._tracks):
-            for activity, op, line, _, seconds in track:
-                key, is_wait = (line, op), activity == "waiting"
-                (waited if is_wait else busy)[key][rank] += seconds  # type: ignore[assignment]
-                calls[key][rank] += not is_wait
-
-        def most(counts: Counter[int]) -> float:
-            return max(counts.values(), default=0)
-
-        keys = sorted(busy, key=lambda key: -most(busy[key]))
-        table = [["line", "op", "calls", "time", "waiting"]]
-        for key in keys[:_MOST_ROWS]:
-            times = show_seconds(most(busy[key])), show_seconds(most(waited[key]))
-            table.append([*key, str(most(calls[key])), *times])
-        return _noting_the_rest(table, len(keys))
+        return tables.noting_the_rest(table, len(ranks))
 
     def _events(self) -> Iterator[dict[str, Any]]:
         for rank, (name, track) in enumerate(zip(self._names, self._tracks, strict=True)):
             place = {"pid": 0, "tid": rank}
-            yield {
-                **place,
-                "ph": "M",
-                "name": "thread_name",
-                "args": {"name": f"rank {rank} ({name})"},
-            }
+            title = f"rank {rank} ({name})"
+            yield {**place, "ph": "M", "name": "thread_name", "args": {"name": title}}
             for activity, op, source, start, seconds in track:
                 label = f"waiting for {op}" if activity == "waiting" else op
-                times = {"ts": max(start, 0) * 1e6, "dur": seconds * 1e6}
-                yield {
-                    **place,
-                    **times,
-                    "ph": "X",
-                    "name": label,
-                    "cat": activity,
-                    "args": {"source": source},
-                }
+                about = {"name": label, "cat": activity, "args": {"source": source}}
+                yield {**place, "ph": "X", "ts": max(start, 0) * 1e6, "dur": seconds * 1e6, **about}
 
 
-def _noting_the_rest(table: Table, total: int) -> Table:
-    if (rest := total - len(table) + 1) > 0:
-        table.append(["...", f"{rest} more", *[""] * (len(table[0]) - 2)])
-    return table
+def _records(spans: Iterable[Span]) -> dict[Hashable, Collective]:
+    """One for each collective and message, in the order in which they ended."""
+    records: dict[Hashable, Collective] = {}
+    ends: dict[Hashable, float] = {}
+    for name, line, start, end, exchange in spans:
+        if exchange is None or name == "recv":
+            continue
+        nbytes, ranks, key, travel = exchange
+        seconds = travel or end - start
+        key = object() if key is None else key
+        known = records.get(key)
+        if known is None:
+            records[key], ends[key] = Collective(name, ranks, nbytes, seconds, line), end
+        elif nbytes > known.nbytes or seconds < known.seconds:
+            # The last rank to arrive does not wait, so the shortest stay is the collective's own.
+            nbytes, seconds = max(nbytes, known.nbytes), min(seconds, known.seconds)
+            records[key], ends[key] = known._replace(nbytes=nbytes, seconds=seconds), end
+    return {key: records[key] for key in sorted(ends, key=ends.__getitem__)}

@@ -1,17 +1,15 @@
-"""`ShardedArray`, and how a NumPy call on one finds its rule."""
+"""`ShardedArray`, and the ways to make one."""
 
 from __future__ import annotations
 
-import functools
-import inspect
 import math
-from collections.abc import Callable, Sequence
-from typing import Any, NoReturn, Self, TypeVar
+from collections.abc import Collection, Sequence
+from typing import Any, NoReturn, Self
 
 import numpy as np
 
 from parallel_device import _eager, _nest
-from parallel_device._arrays import Array, Box, slices_of
+from parallel_device._arrays import Array, Box, shape_of, slices_of
 from parallel_device._context import check_same_device, current, running
 from parallel_device._device import ParallelDevice, host_array
 from parallel_device._engine import Engine
@@ -20,15 +18,11 @@ from parallel_device._operand import Distributed, value_of
 from parallel_device._policy import check_placement
 from parallel_device._protocol import Op
 from parallel_device._sharding import moving
+from parallel_device._sharding.rules import apply_rule, unimplemented
 from parallel_device._sharding.tiling import Axes, Spec, Tiling
 from parallel_device._tensor import ParallelTensor, check_holds_arrays, copy_off
 from parallel_device._text import rank_table
-from parallel_device.errors import InvalidArgumentError, UnimplementedError
-
-F = TypeVar("F", bound=Callable[..., Any])
-
-_rules: dict[str, Callable[..., Any]] = {}
-_signature = functools.cache(inspect.signature)
+from parallel_device.errors import InvalidArgumentError
 
 
 class ShardedArray(Distributed):
@@ -87,7 +81,7 @@ class ShardedArray(Distributed):
     def local(self) -> ParallelTensor:
         """Each rank's block."""
         tensor = self._tensor
-        len(tensor._parts)  # On an asynchronous device, wait until they are known.
+        tensor._wait()
         blocks = ParallelTensor(tensor._engine, tensor._parts, is_piece=bool(self._tiling.used))
         blocks._generation = tensor._generation
         return blocks
@@ -149,15 +143,7 @@ class ShardedArray(Distributed):
             check_same_device(array._tensor, self._engine.layout)
         if not any(array._tiling.used for array in arrays):
             return self._apply_to_copies(name, fn, args, kwargs)
-        handler = _rules.get(name) or _rules.get(_family(name, fn))
-        if handler is None:
-            unimplemented(name)
-        kwargs = {key: value for key, value in kwargs.items() if key != "out"}
-        try:
-            _signature(handler).bind(name, fn, *args, **kwargs)
-        except TypeError as error:
-            unimplemented(f"{name} with these arguments ({error})")
-        return handler(name, fn, *args, **kwargs)
+        return apply_rule(name, fn, args, {k: v for k, v in kwargs.items() if k != "out"})
 
     def _apply_to_copies(self, name: str, fn: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """Every rank has all of every operand, so any function will do."""
@@ -183,6 +169,10 @@ class ShardedArray(Distributed):
             for cut, length, names in zip(tiling.cuts, self.shape, axes, strict=True)
         ]
         return self._retiled(tiling.with_cuts(cuts))
+
+    def _without_split(self, axes: Collection[int]) -> ShardedArray:
+        splits = enumerate(self._tiling.axes)
+        return self._split_as([() if axis in axes else names for axis, names in splits])
 
     def _template(self) -> _Template:
         return _Template(self._tiling)
@@ -234,7 +224,7 @@ def assemble(tensor: ParallelTensor, spec: Spec) -> ShardedArray:
     even = Tiling.of(tensor._engine.layout, shapes[0], spec)
     if len(set(map(len, shapes))) == 1:
         tiling = even.measured(shapes, even.axes)
-        if [tuple(stop - start for start, stop in box) for box in tiling.boxes()] == shapes:
+        if list(map(shape_of, tiling.boxes())) == shapes:
             return ShardedArray(tensor, tiling)
     raise InvalidArgumentError(
         f"Blocks of these shapes do not fit together as spec={spec} says.\n"
@@ -242,45 +232,8 @@ def assemble(tensor: ParallelTensor, spec: Spec) -> ShardedArray:
     )
 
 
-def rule(*names: str) -> Callable[[F], F]:
-    """The rule takes the op's name and function, and then the arguments as NumPy does."""
-
-    def register(handler: F) -> F:
-        _rules.update(dict.fromkeys(names, handler))
-        return handler
-
-    return register
-
-
-def unimplemented(what: str, advice: str = "") -> NoReturn:
-    raise UnimplementedError(
-        f"{what} has no rule for an array that is split. "
-        + (advice or "Use shard_map, or gather the array yourself with .reshard(None) or .numpy().")
-    )
-
-
 def tensor_of(leaf: Any) -> Any:
     return leaf._tensor if isinstance(leaf, ShardedArray) else leaf
-
-
-def on_ranks(name: str, fn: Callable[..., Any], x: ShardedArray, *args: Any) -> Any:
-    """One step, in which `fn` gets each array's block, and may call collectives."""
-    return x._engine.run(Op(name, fn, _nest.map_leaves(tensor_of, (x, *args))))
-
-
-def locally(name: str, fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """An eager op on each array's block."""
-    return _eager.apply_unchecked(name, fn, *_nest.map_leaves(tensor_of, (args, kwargs)))
-
-
-def _family(name: str, fn: Any) -> str:
-    if isinstance(fn, np.ufunc) or name in ("power", "equal", "not_equal"):
-        return "ufunc" if getattr(fn, "signature", None) is None else name
-    return (
-        "ufunc." + name.partition(".")[2]
-        if isinstance(getattr(fn, "__self__", 0), np.ufunc)
-        else name
-    )
 
 
 def _block_if_among(block: Array, ranks: set[int]) -> Array | None:

@@ -88,11 +88,8 @@ def _map_with_specs(function: Callable[[Any, Any], Any], nest: Any, specs: Any, 
 
     if isinstance(specs, dict) and isinstance(nest, dict) and specs.keys() == nest.keys():
         return {key: inside(value, specs[key]) for key, value in nest.items()}
-    if (
-        isinstance(specs, list | tuple)
-        and isinstance(nest, list | tuple)
-        and len(specs) == len(nest)
-    ):
+    is_sequence = isinstance(specs, list | tuple) and isinstance(nest, list | tuple)
+    if is_sequence and len(specs) == len(nest):
         items = map(inside, nest, specs)
         return type(nest)(*items) if hasattr(nest, "_fields") else type(nest)(items)
     if isinstance(specs, dict | list | tuple):

@@ -66,12 +66,8 @@ def move(tensor: Any, tiling: Tiling, sources: Sequence[Box], target: Tiling) ->
     if all(overlap(have, want) == want or 0 in shape_of(want) for have, want in pairs):
         op = Op("reshard", _cut_out, (tensor,), per_rank=pairs, brief=True)
     else:
-        group = tiling.group(tiling.used)
-        op = Op(
-            "reshard",
-            exchange_blocks,
-            (tensor, _nest.Sealed(sources), _nest.Sealed(targets), group),
-        )
+        args = tensor, _nest.Sealed(sources), _nest.Sealed(targets), tiling.holders
+        op = Op("reshard", exchange_blocks, args)
     return tensor._engine.run(op)
 
 

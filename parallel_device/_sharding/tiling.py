@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -62,6 +62,9 @@ class Cut(NamedTuple):
     def whole(length: int) -> Cut:
         return Cut((), (length,))
 
+    def bounds(self) -> list[tuple[int, int]]:
+        return list(itertools.pairwise(itertools.accumulate(self.lengths, initial=0)))
+
 
 @dataclass(frozen=True)
 class Tiling:
@@ -97,6 +100,15 @@ class Tiling:
             return next((axis for axis, axes in enumerate(self.axes) if axes), None)
         return P(*(axes[0] if len(axes) == 1 else axes or None for axes in self.axes))
 
+    @property
+    def holders(self) -> GroupSpec:
+        """The group whose ranks hold the whole array between them, once."""
+        return self.group(self.used)
+
+    def splitting(self, axes: Iterable[int]) -> Axes:
+        """The mesh axes that split any of these axes of the array."""
+        return sum((self.cuts[axis].axes for axis in axes), ())
+
     def count(self, axes: Axes) -> int:
         return math.prod(size for name, size in self.mesh if name in axes)
 
@@ -128,15 +140,9 @@ class Tiling:
 
     def boxes(self) -> list[Box]:
         """Each rank's block."""
-        bounds = [list(itertools.accumulate(cut.lengths, initial=0)) for cut in self.cuts]
-        return [
-            tuple(
-                (edges[position], edges[position + 1])
-                for cut, edges in zip(self.cuts, bounds, strict=True)
-                for position in [self.position(rank, cut.axes)]
-            )
-            for rank in range(math.prod(size for _, size in self.mesh))
-        ]
+        ranks = range(math.prod(size for _, size in self.mesh))
+        axes = [(cut.axes, cut.bounds()) for cut in self.cuts]
+        return [tuple(bounds[self.position(r, names)] for names, bounds in axes) for r in ranks]
 
     def measured(self, shapes: Sequence[tuple[int, ...]], axes: Sequence[Axes]) -> Tiling:
         """The tiling in which the ranks' blocks have these shapes."""

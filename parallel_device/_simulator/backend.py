@@ -59,9 +59,8 @@ class _SimulatedBackend(ThreadBackend):
     def __init__(self, layout: Layout, machine: Machine) -> None:
         self._clock = _Clock()
         self._memories = [Memory(rank, machine.memory_bytes) for rank in range(layout.size)]
-        super().__init__(
-            layout, [_SimulatedDevice(machine, m, self._clock) for m in self._memories]
-        )
+        devices = [_SimulatedDevice(machine, memory, self._clock) for memory in self._memories]
+        super().__init__(layout, devices)
 
     def commit(self, number: int) -> None:
         for worker in self._workers:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -9,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from parallel_device._sharding.blockwise import einsum_labels, label_lengths
+from parallel_device._labels import einsum_labels, label_lengths
 from parallel_device._simulator.machine import Machine
 
 
@@ -22,7 +23,7 @@ class _Link(NamedTuple):
 
 
 def compute_seconds(machine: Machine, flops: float, nbytes: float, dtype: Any) -> float:
-    rate = machine.flops.get(_NAMES[dtype]) or machine.flops["default"]
+    rate = machine.flops.get(_name_of(dtype)) or machine.flops["default"]
     return machine.launch_seconds + max(flops / rate, nbytes / machine.memory_bandwidth)
 
 
@@ -38,9 +39,8 @@ def count_flops(name: str, args: Sequence[Any], arrays: Sequence[Any], result: A
     elif name.startswith("linalg.") and name != "linalg.norm" and first.ndim > 1:
         flops = 2.0 * first.size * min(first.shape[-2:])
     elif name.startswith("fft.") or name.endswith("sort"):
-        flops = (
-            (5 if name.startswith("fft.") else 1) * first.size * math.log2(max((2, *first.shape)))
-        )
+        passes = math.log2(max((2, *first.shape)))
+        flops = first.size * passes * (1 if name.endswith("sort") else 5)
     else:
         flops = max(result.size, first.size)
     return float(flops) * (4 if first.dtype.kind == "c" else 1)
@@ -72,9 +72,8 @@ def collective_seconds(
     if kind in ("all_reduce", "barrier"):
         best = min(2 * one_pass, slowest.seconds(2 * depth, 2 * whole))
     elif kind == "broadcast":
-        best = min(
-            slowest.seconds(count - 1, whole), slowest.seconds(depth, 2 * whole), 2 * one_pass
-        )
+        chain, tree = slowest.seconds(count - 1, whole), slowest.seconds(depth, 2 * whole)
+        best = min(chain, tree, 2 * one_pass)
     else:
         best = one_pass
     return machine.collective_launch_seconds + best
@@ -94,21 +93,14 @@ def transfer_seconds(machine: Machine, traffic: Mapping[int, Mapping[int, int]])
     return machine.collective_launch_seconds + max(times) if times else 0.0
 
 
-class _Names(dict[Any, str]):
-    """`dtype.name` is slow."""
-
-    def __missing__(self, dtype: Any) -> str:
-        self[dtype] = np.dtype(dtype).name
-        return self[dtype]
-
-
-_NAMES = _Names()
+@functools.cache  # `dtype.name` is slow.
+def _name_of(dtype: Any) -> str:
+    return str(np.dtype(dtype).name)
 
 
 def _links(machine: Machine) -> tuple[_Link, _Link]:
-    return _Link(machine.link_latency, machine.link_bandwidth), _Link(
-        machine.network_latency, machine.network_bandwidth
-    )
+    near = _Link(machine.link_latency, machine.link_bandwidth)
+    return near, _Link(machine.network_latency, machine.network_bandwidth)
 
 
 def _node(machine: Machine, rank: int) -> int:

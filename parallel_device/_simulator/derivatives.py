@@ -30,11 +30,9 @@ class _AbstractSpace(ArrayVSpace):  # type: ignore[misc]
 
     def _mut_add(self, x: Any, y: Any) -> Any:
         is_unused = isinstance(x, Abstract) and x._allocation is None
-        return (
-            y
-            if is_unused and isinstance(y, Abstract) and y.shape == x.shape
-            else np.add(x, y, out=x)
-        )
+        if is_unused and isinstance(y, Abstract) and y.shape == x.shape:
+            return y
+        return np.add(x, y, out=x)
 
 
 def _spare_abstract_arrays(name: str) -> None:
@@ -47,11 +45,9 @@ def _spare_abstract_arrays(name: str) -> None:
             return usual(argnums, ans, args, kwargs)
         values = list(map(getval, args))
         # As in a real framework, a product keeps its operands for the backward pass.
-        arrays = [
-            x if name in _PRODUCTS else Abstract(x.shape, x.dtype)
-            for x in values
-            if hasattr(x, "nbytes")
-        ]
+        arrays = [x for x in values if hasattr(x, "nbytes")]
+        if name not in _PRODUCTS:
+            arrays = [Abstract(x.shape, x.dtype) for x in arrays]
         result = Abstract(ans.shape, ans.dtype)
         shapes = [(np.shape(values[number]), np.result_type(values[number])) for number in argnums]
         subscripts = [x if isinstance(x, str) else None for x in values]

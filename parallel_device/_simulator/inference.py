@@ -6,18 +6,17 @@ or from NumPy again, on stand-ins that take no memory.
 
 from __future__ import annotations
 
-import functools
-import inspect
 import math
 from collections.abc import Callable, Hashable
 from typing import Any
 
 import numpy as np
-from numpy.lib.array_utils import normalize_axis_tuple
 
 from parallel_device import _nest
 from parallel_device._arrays import Simulated, hollow
-from parallel_device._sharding.blockwise import einsum_labels, label_lengths
+from parallel_device._checks import axes_of
+from parallel_device._functions import named_arguments
+from parallel_device._labels import einsum_labels, label_lengths, summed_axes
 from parallel_device.errors import FailedPreconditionError, UnimplementedError
 
 Shape = tuple[int, ...]
@@ -42,6 +41,7 @@ _REDUCTIONS = _names(
 _ALONG_AXIS = _names("cumsum cumprod sort argsort roll")
 _SAME_SHAPE = _names("triu tril linalg.inv linalg.cholesky")
 _REARRANGING = _names("concatenate stack vstack hstack repeat tile take take_along_axis getitem")
+_PRODUCTS = _names("matmul dot inner tensordot einsum outer")
 _NO_BYTES = np.dtype([])
 _MOST_KNOWN = 4096
 _known: dict[Hashable, tuple[Any, bool]] = {}
@@ -96,45 +96,44 @@ def _infer(
 
 
 def _shape(name: str, fn: Any, args: Any, kwargs: dict[str, Any]) -> Shape:
-    shapes = [np.shape(arg) if isinstance(arg, list) else getattr(arg, "shape", ()) for arg in args]
-    if name in ("matmul", "dot", "inner", "tensordot", "einsum", "outer"):
-        return _contracted(name, args, shapes, kwargs)
+    shapes = list(map(_shape_of, args))
+    is_plain_ufunc = isinstance(fn, np.ufunc) and fn.signature is None
+    is_plain_transform = name in ("fft.fft", "fft.ifft") and len(args) == 1 and "n" not in kwargs
+    if name in _PRODUCTS:
+        return _product_shape(name, args, shapes, kwargs)
     if kwargs.get("shape") is not None:
         return hollow(kwargs["shape"]).shape
-    is_plain_ufunc = isinstance(fn, np.ufunc) and fn.signature is None
     if is_plain_ufunc or (name in _ELEMENTWISE and (name, len(args)) != ("where", 1)):
-        given = [
-            shape for shape, arg in zip(shapes, args, strict=True) if not isinstance(arg, type)
-        ]
-        return np.broadcast_shapes(
-            *given, *(v.shape for v in kwargs.values() if hasattr(v, "nbytes"))
-        )
-    if (
-        name in _SAME_SHAPE
-        or name.endswith(".accumulate")
-        or (name in ("fft.fft", "fft.ifft") and len(args) == 1 and "n" not in kwargs)
-    ):
+        return np.broadcast_shapes(*shapes, *map(_shape_of, kwargs.values()))
+    if name in _SAME_SHAPE or name.endswith(".accumulate") or is_plain_transform:
         return shapes[0]
     if name.endswith(".reduce"):
-        options = {"axis": args[1] if len(args) > 1 else 0, **kwargs}
-    elif name in _REDUCTIONS or name in _ALONG_AXIS:
-        bound = _signature(name).bind(*args, **kwargs)
-        bound.apply_defaults()
-        options = bound.arguments
-    else:
-        raise UnimplementedError(
-            f"The shape that {name} gives is not known without data. Make its result with "
-            f"pdev.abstract, and declare its cost with pdev.charge."
-        )
-    shape, axis = shapes[0], options["axis"]
+        return _reduced_shape(shapes[0], {"axis": args[1] if len(args) > 1 else 0, **kwargs})
+    if name in _REDUCTIONS:
+        return _reduced_shape(shapes[0], named_arguments(name, args, kwargs))
     if name in _ALONG_AXIS:
-        return (math.prod(shape),) if axis is None and name != "roll" else shape
-    axes = range(len(shape)) if axis is None else normalize_axis_tuple(axis, len(shape))
-    keeps = options.get("keepdims") in (True, 1)
-    return tuple(1 if a in axes else n for a, n in enumerate(shape) if keeps or a not in axes)
+        flattens = named_arguments(name, args, kwargs)["axis"] is None and name != "roll"
+        return (math.prod(shapes[0]),) if flattens else shapes[0]
+    raise UnimplementedError(
+        f"The shape that {name} gives is not known without data. Make its result with "
+        f"pdev.abstract, and declare its cost with pdev.charge."
+    )
 
 
-def _contracted(name: str, args: Any, shapes: list[Shape], kwargs: dict[str, Any]) -> Shape:
+def _shape_of(value: Any) -> Shape:
+    if isinstance(value, list):
+        return np.shape(value)
+    return () if isinstance(value, type) else getattr(value, "shape", ())
+
+
+def _reduced_shape(shape: Shape, options: dict[str, Any]) -> Shape:
+    axes = axes_of(len(shape), options["axis"])
+    if options.get("keepdims") in (True, 1):
+        return tuple(1 if axis in axes else length for axis, length in enumerate(shape))
+    return _without(shape, axes)
+
+
+def _product_shape(name: str, args: Any, shapes: list[Shape], kwargs: dict[str, Any]) -> Shape:
     if name == "einsum":
         labels, output = einsum_labels(args[0], list(map(len, shapes[1:])))
         lengths = label_lengths(labels, shapes[1:])
@@ -144,18 +143,15 @@ def _contracted(name: str, args: Any, shapes: list[Shape], kwargs: dict[str, Any
         return math.prod(a), math.prod(b)
     if name != "tensordot" and (not a or not b):
         return a or b
-    axes: Any = (-1, -2 if name != "inner" and len(b) > 1 else -1)
-    if name == "tensordot":
-        given = kwargs.get("axes", args[2] if len(args) > 2 else 2)
-        axes = given if np.iterable(given) else (range(-given, 0), range(given))
-    left, right = normalize_axis_tuple(axes[0], len(a)), normalize_axis_tuple(axes[1], len(b))
-    if [a[axis] for axis in left] != [b[axis] for axis in right]:
-        raise ValueError(f"{name}: shapes {a} and {b} do not match.")
+    left, right = summed_axes(name, a, b, kwargs.get("axes", args[2] if len(args) > 2 else 2))
     if name == "matmul":
-        return *np.broadcast_shapes(a[:-2], b[:-2]), *a[-2:-1], *b[1:][-1:]
-    return *(n for i, n in enumerate(a) if i not in left), *(
-        n for i, n in enumerate(b) if i not in right
-    )
+        rows, columns = a[-2:-1], b[-1:] if len(b) > 1 else ()
+        return np.broadcast_shapes(a[:-2], b[:-2]) + rows + columns
+    return _without(a, left) + _without(b, right)
+
+
+def _without(shape: Shape, axes: tuple[int, ...]) -> Shape:
+    return tuple(length for axis, length in enumerate(shape) if axis not in axes)
 
 
 def _rearranged(name: str, fn: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -191,9 +187,3 @@ def _one_element(leaf: Any) -> Any:
 
 def _is_array_index(item: Any) -> bool:
     return isinstance(item, list | np.ndarray | Simulated)
-
-
-@functools.cache
-def _signature(name: str) -> inspect.Signature:
-    fn: Any = functools.reduce(getattr, name.split("."), np)
-    return inspect.signature(fn)

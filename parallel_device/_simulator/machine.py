@@ -19,9 +19,14 @@ from parallel_device._checks import integer
 from parallel_device.errors import InvalidArgumentError, NotFoundError
 
 _PRESETS = Path(__file__).parent / "presets"
-_EXTRA_DTYPES = ("bfloat16", "float8_e4m3fn", "float8_e5m2")
+_NUMBERS = "?" + np.typecodes["AllInteger"] + np.typecodes["AllFloat"]
+_DTYPES = sorted({np.dtype(code).name for code in _NUMBERS})
+_DTYPES += ["bfloat16", "float8_e4m3fn", "float8_e5m2"]
 # Below these, a rate is surely in gigabytes or teraflops, and above this a time in microseconds.
 _SLOWEST_RATE, _LEAST_MEMORY, _LONGEST_DELAY = 1e5, 1024, 1.0
+_DELAYS = ("launch_seconds", "collective_launch_seconds", "link_latency", "network_latency")
+_DEFAULTS: dict[str, Any] = {"name": "machine", "devices_per_node": None, "sources": {}}
+_DEFAULTS |= dict.fromkeys(_DELAYS, 0)
 
 
 @dataclasses.dataclass(frozen=True, init=False)
@@ -45,42 +50,20 @@ class Machine:
     sources: Mapping[str, str]
 
     def __init__(self, **figures: Any) -> None:
-        keys = [field.name for field in dataclasses.fields(self)]
         for key in figures:
-            _check_known(key, keys, "key")
+            _check_known(key, _KEYS, "key")
         required = ["flops", "memory_bytes", "memory_bandwidth", "link_bandwidth"]
         required += ["network_bandwidth"] * (figures.get("devices_per_node") is not None)
         if missing := [key for key in required if key not in figures]:
             raise InvalidArgumentError(f"A machine needs {', '.join(missing)}.")
-        values: dict[str, Any] = {
-            "name": str(figures.get("name", "machine")),
-            "flops": _flops(figures["flops"]),
-            "memory_bytes": _amount(
-                figures["memory_bytes"], "memory_bytes", _LEAST_MEMORY, "bytes"
-            ),
-            "devices_per_node": None,
-            "sources": figures.get("sources", {}),
-        }
-        for key in keys:
-            if key.endswith("bandwidth"):
-                given = figures.get(key, figures["link_bandwidth"])
-                values[key] = _amount(given, key, _SLOWEST_RATE, "bytes per second")
-            elif key.endswith(("seconds", "latency")):
-                values[key] = _amount(figures.get(key, 0), key, 0, "seconds", _LONGEST_DELAY)
-        if (per_node := figures.get("devices_per_node")) is not None:
-            values["devices_per_node"] = integer(per_node, "devices_per_node", at_least=1)
-        if not isinstance(values["sources"], Mapping):
-            raise InvalidArgumentError("sources must be a table from keys to text.")
-        for key, source in values["sources"].items():
-            _check_known(key, keys, "key in sources")
-            if not isinstance(source, str):
-                raise InvalidArgumentError(
-                    f"{key} is a number in [sources]. Move it above the tables."
-                )
-        vars(self).update(values)
+        defaults = {**_DEFAULTS, "network_bandwidth": figures["link_bandwidth"]}
+        vars(self).update({key: _checked(key, (defaults | figures)[key]) for key in _KEYS})
 
     def __hash__(self) -> int:
         return hash((self.name, self.link_bandwidth, self.memory_bytes))
+
+
+_KEYS = [field.name for field in dataclasses.fields(Machine)]
 
 
 def load(machine: str | os.PathLike[str]) -> Machine:
@@ -99,37 +82,56 @@ def load(machine: str | os.PathLike[str]) -> Machine:
 
 
 def to_toml(machine: Machine) -> str:
-    def lines(table: Mapping[str, Any]) -> list[str]:
-        plain = {key: v for key, v in table.items() if v is not None and not isinstance(v, Mapping)}
-        return [
-            f"{key} = {v:.6e}" if isinstance(v, float) else f"{key} = {json.dumps(v)}"
-            for key, v in plain.items()
-        ]
+    def section(table: Mapping[str, Any]) -> str:
+        return "".join(
+            f"{key} = {value:.6e}\n" if isinstance(value, float) else f"{key} = {_literal(value)}\n"
+            for key, value in table.items()
+            if value is not None and not isinstance(value, Mapping)
+        )
 
-    tables = [
-        line
-        for key in ("flops", "sources")
-        for line in ["", f"[{key}]", *lines(getattr(machine, key))]
-    ]
-    return "\n".join([*lines(vars(machine)), *tables, ""])
+    tables = [f"[{key}]\n{section(vars(machine)[key])}" for key in ("flops", "sources")]
+    return "\n".join([section(vars(machine)), *tables])
+
+
+def _literal(value: str | int) -> str:
+    return json.dumps(value, ensure_ascii=False)  # TOML has no surrogate pairs.
+
+
+def _checked(key: str, value: Any) -> Any:
+    if key in _DELAYS:
+        return _amount(value, key, 0, "seconds", _LONGEST_DELAY)
+    if key.endswith("bandwidth"):
+        return _amount(value, key, _SLOWEST_RATE, "bytes per second")
+    if key == "memory_bytes":
+        return _amount(value, key, _LEAST_MEMORY, "bytes")
+    if key == "devices_per_node":
+        return None if value is None else integer(value, key, at_least=1)
+    if key == "flops":
+        return _flops(value)
+    return _sources(value) if key == "sources" else str(value)
 
 
 def _flops(given: Any) -> dict[str, float]:
     table = given if isinstance(given, Mapping) else {"default": given}
-    dtypes = {
-        np.dtype(code).name for code in "?" + np.typecodes["AllInteger"] + np.typecodes["AllFloat"]
-    }
-    for key in table:
-        if key in Machine.__annotations__:
-            raise InvalidArgumentError(f"{key} is inside [flops]. Move it above the tables.")
-        _check_known(key, ["default", *sorted(dtypes), *_EXTRA_DTYPES], "dtype in flops")
     if not table:
         raise InvalidArgumentError("flops needs at least one dtype, or default.")
-    rates = {
-        k: _amount(v, f"flops.{k}", _SLOWEST_RATE, "operations per second")
-        for k, v in table.items()
-    }
+    rates = {}
+    for key, rate in table.items():
+        if key in _KEYS:
+            raise InvalidArgumentError(f"{key} is inside [flops]. Move it above the tables.")
+        _check_known(key, ["default", *_DTYPES], "dtype in flops")
+        rates[key] = _amount(rate, f"flops.{key}", _SLOWEST_RATE, "operations per second")
     return {"default": min(rates.values()), **rates}
+
+
+def _sources(table: Any) -> dict[str, str]:
+    if not isinstance(table, Mapping):
+        raise InvalidArgumentError("sources must be a table from keys to text.")
+    for key, source in table.items():
+        _check_known(key, _KEYS, "key in sources")
+        if not isinstance(source, str):
+            raise InvalidArgumentError(f"{key} is a number in [sources]. Move it above the tables.")
+    return dict(table)
 
 
 def _amount(value: Any, key: str, least: float, unit: str, most: float = math.inf) -> float:

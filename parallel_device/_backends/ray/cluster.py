@@ -147,7 +147,7 @@ def _from_lasting_thread(start: Callable[[], Any]) -> None:
     if threading.current_thread() is threading.main_thread():
         start()
     else:
-        Background("parent of Ray", start, then=threading.Event().wait).result()
+        Background("parent of Ray", start, lingers=True).result()
 
 
 def _join(address: str, timeout: float) -> None:

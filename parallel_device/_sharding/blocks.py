@@ -1,0 +1,53 @@
+"""What the rules are made of: calls on each rank's block of an array."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_index
+
+from parallel_device import _eager, _nest
+from parallel_device._arrays import Array, as_array
+from parallel_device._protocol import Op
+from parallel_device._sharding.array import ShardedArray, tensor_of
+
+
+def locally(name: str, fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """An eager op on each array's block."""
+    return _eager.apply_unchecked(name, fn, *_nest.map_leaves(tensor_of, (args, kwargs)))
+
+
+def each_with_its_own(
+    name: str, fn: Callable[[Array, Any], Any], x: ShardedArray, arguments: Sequence[Any]
+) -> Any:
+    """`fn(block, arguments[rank])` on each rank."""
+    return x._engine.run(Op(name, _BlockFirst(fn), (x._tensor,), per_rank=arguments, brief=True))
+
+
+def on_ranks(name: str, fn: Callable[..., Any], x: ShardedArray, *args: Any) -> Any:
+    """One step, in which `fn` gets each array's block, and may call collectives."""
+    return x._engine.run(Op(name, fn, _nest.map_leaves(tensor_of, (x, *args))))
+
+
+def as_operand(value: Any) -> Any:
+    """A list as an array. Python's own scalars stay, since NumPy treats them specially."""
+    if not isinstance(value, list | tuple | range):
+        return value
+    if any(isinstance(leaf, ShardedArray) for leaf in _nest.leaves_of(value)):
+        return np.stack(list(map(as_operand, value)))
+    return as_array(value)
+
+
+def with_one_axis(x: Any, axis: int | None) -> tuple[Any, int]:
+    """As many NumPy functions read `axis`: None means the flattened array."""
+    return (np.ravel(x), 0) if axis is None else (x, normalize_axis_index(axis, np.ndim(x)))
+
+
+class _BlockFirst:
+    def __init__(self, fn: Callable[[Array, Any], Any]) -> None:
+        self._fn = fn
+
+    def __call__(self, argument: Any, block: Array) -> Any:
+        return self._fn(block, argument)

@@ -73,7 +73,7 @@ def tensorflow_op(devices: int) -> float:
     return elapsed
 
 
-def localtensor_op(devices: int) -> float:
+def torch_op(devices: int) -> float:
     import torch
     from torch.distributed._local_tensor import LocalTensor
 

@@ -1,9 +1,13 @@
-"""A data-parallel training step of about 20 ms, and the same arithmetic in a process by itself."""
+"""A data-parallel training step of about 20 ms, and the same arithmetic in a process by itself.
+
+Usage: _training.py BACKEND, or _training.py SEED for the process by itself.
+"""
 
 import sys
+import time
+from collections.abc import Callable
 
 import numpy as np
-from _timing import microseconds
 from threadpoolctl import threadpool_limits
 
 import parallel_device as pdev
@@ -41,24 +45,36 @@ def place(dev: pdev.ParallelDevice) -> tuple[list[pdev.Variable], pdev.ParallelT
     return model, dev.pack([data(rank)[1] for rank in range(len(dev))])
 
 
-def on_a_device(backend: str) -> float:
-    with pdev.ParallelDevice(2, backend=backend) as dev:
-        model, x = place(dev)
-        dev.run(step, model, x)
-        total = sum(gradients_of(*data(rank))[0] for rank in range(2))
-        np.testing.assert_allclose(model[0].numpy(), data(0)[0][0] - RATE * total, atol=1e-6)
-        return microseconds(lambda: dev.run(step, model, x), REPEATS)
+def checked_step(dev: pdev.ParallelDevice) -> Callable[[], object]:
+    model, x = place(dev)
+    dev.run(step, model, x)
+    total = sum(gradients_of(*data(rank))[0] for rank in range(2))
+    np.testing.assert_allclose(model[0].numpy(), data(0)[0][0] - RATE * total, atol=1e-6)
+    return lambda: dev.run(step, model, x)
 
 
-def alone(seed: int) -> float:
+def step_alone(seed: int) -> Callable[[], object]:
     weights, x = data(seed)
+    threadpool_limits(1)
 
     def local_step() -> None:
         weights[:] = [w - RATE * g for w, g in zip(weights, gradients_of(weights, x), strict=True)]
 
-    with threadpool_limits(1):
-        return microseconds(local_step, REPEATS)
+    return local_step
+
+
+def serve(work: Callable[[], object]) -> None:
+    """Time a round for each line of input, so that contenders can take short turns."""
+    for _ in sys.stdin:
+        work()
+        start = time.perf_counter()
+        for _ in range(REPEATS):
+            work()
+        print("RESULT", (time.perf_counter() - start) / REPEATS * 1e6, flush=True)
 
 
 if __name__ == "__main__":
-    print("RESULT", alone(int(sys.argv[1])) if sys.argv[1].isdigit() else on_a_device(sys.argv[1]))
+    if sys.argv[1].isdigit():
+        serve(step_alone(int(sys.argv[1])))
+    else:
+        serve(checked_step(pdev.ParallelDevice(2, backend=sys.argv[1])))

@@ -10,27 +10,42 @@ import statistics
 import subprocess
 import sys
 import tempfile
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 HERE = Path(__file__).parent
 KIB, MIB = 2**10, 2**20
 SIZES = {4: "4 B", 64 * KIB: "64 KiB", MIB: "1 MiB", 64 * MIB: "64 MiB"}
 OTHERS = ["all_gather", "reduce_scatter", "all_to_all", "broadcast"]
+SHORT_TURNS = 10  # Of training, for each turn of the other work.
 
 
 def start(script: str, *args: str, launcher: tuple[str, ...] = ()) -> subprocess.Popen[str]:
     environment = {**os.environ, "PYTHONPATH": str(HERE.parent / "demos")}
     command = [*launcher, sys.executable, str(HERE / script), *args]
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
     return subprocess.Popen(command, env=environment, text=True, **pipes)
 
 
+def next_result(process: subprocess.Popen[str]) -> Any:
+    output = []
+    for line in process.stdout:
+        if "RESULT" in line:
+            return json.loads(line.partition("RESULT")[2])
+        output.append(line)
+    sys.exit(f"{' '.join(process.args)} failed:\n{''.join(output)}")
+
+
 def result_of(process: subprocess.Popen[str]) -> Any:
-    output = process.communicate()[0]
+    result, rest = next_result(process), process.communicate()[0]
     if process.returncode:
-        sys.exit(f"{' '.join(process.args)} failed:\n{output}")
-    return json.loads(output.rpartition("RESULT")[2].splitlines()[0])
+        sys.exit(f"{' '.join(process.args)} failed:\n{rest}")
+    return result
 
 
 def contend(function: str, *args: object, launcher: tuple[str, ...] = ()) -> Any:
@@ -54,66 +69,82 @@ def show(work: str, ours: float, **peers: float) -> None:
     print(f"{work:38} {ours:9.1f}{ratios}", flush=True)
 
 
-def ops() -> None:
+def compare(works: list[str], turns: int, **contenders: Callable[[], Any]) -> None:
+    """Each contender gives a time for each work. They take turns, since machines drift."""
+    times = [[np.ravel(contender()) for contender in contenders.values()] for _ in range(turns)]
+    for work, medians in zip(works, np.median(times, axis=0).T, strict=True):
+        show(work, **dict(zip(contenders, medians, strict=True)))
+
+
+def ops(turns: int) -> None:
     for devices in [2, 8, 64]:
-        peers = {
-            name: contend(f"{name.lower()}_op", devices)
-            for name in ["JAX", "TensorFlow", "LocalTensor"]
-        }
-        show(f"x + x, {devices} threads", contend("our_op", devices), **peers)
+        names = {"ours": "our", "JAX": "jax", "TensorFlow": "tensorflow", "LocalTensor": "torch"}
+        contenders = {name: partial(contend, f"{names[name]}_op", devices) for name in names}
+        compare([f"x + x, {devices} threads"], turns, **contenders)
 
 
-def driver() -> None:
-    ours, jax = (contend(f"{name}_driver_all_reduce", list(SIZES)) for name in ["our", "jax"])
-    for size, own, theirs in zip(SIZES.values(), ours, jax, strict=True):
-        show(f"all_reduce from the driver, {size}", own, JAX=theirs)
-
-
-def ray() -> None:
-    cases = [("all_reduce", n) for n in SIZES] + [(k, n) for k in OTHERS for n in (MIB, 64 * MIB)]
-    times = zip(cases, contend("on_ray", 2, cases), on_mpi(2, cases), on_gloo(cases), strict=True)
-    for (kind, nbytes), ours, mpi, gloo in times:
-        show(f"{kind}, Ray, {SIZES[nbytes]}", ours, MPICH=mpi, gloo=gloo)
-
-
-def crowded() -> None:
-    cases = [("all_reduce", nbytes) for nbytes in list(SIZES)[1:]]
-    for (_, nbytes), ours, mpi in zip(
-        cases, contend("on_ray", 4, cases), on_mpi(4, cases), strict=True
-    ):
-        show(f"all_reduce, 4 Ray ranks, {SIZES[nbytes]}", ours, MPICH=mpi)
-
-
-def nodes() -> None:
-    cases = [("all_reduce", 64 * MIB)]
-    show(
-        "all_reduce, two Ray nodes, 64 MiB",
-        *contend("on_two_ray_nodes", cases),
-        gloo=on_gloo(cases)[0],
+def driver(turns: int) -> None:
+    compare(
+        [f"all_reduce from the driver, {size}" for size in SIZES.values()],
+        turns,
+        ours=partial(contend, "our_driver_all_reduce", list(SIZES)),
+        JAX=partial(contend, "jax_driver_all_reduce", list(SIZES)),
     )
 
 
-def training() -> None:
-    def independent() -> float:
-        return statistics.harmonic_mean(map(result_of, [start("_training.py", s) for s in "01"]))
+def ray(turns: int) -> None:
+    cases = [("all_reduce", n) for n in SIZES] + [(k, n) for k in OTHERS for n in (MIB, 64 * MIB)]
+    compare(
+        [f"{kind}, Ray, {SIZES[nbytes]}" for kind, nbytes in cases],
+        turns,
+        ours=partial(contend, "on_ray", 2, cases),
+        MPICH=partial(on_mpi, 2, cases),
+        gloo=partial(on_gloo, cases),
+    )
 
-    turns = [
-        [independent(), *(result_of(start("_training.py", b)) for b in ["threads", "ray"])]
-        for _ in range(3)
-    ]
-    alone, *ours = map(statistics.median, zip(*turns, strict=True))
-    for backend, own in zip(["threads", "Ray"], ours, strict=True):
-        show(f"training step, {backend}", own, independent=alone)
+
+def crowded(turns: int) -> None:
+    cases = [("all_reduce", nbytes) for nbytes in list(SIZES)[1:]]
+    compare(
+        [f"all_reduce, 4 Ray ranks, {SIZES[nbytes]}" for _, nbytes in cases],
+        turns,
+        ours=partial(contend, "on_ray", 4, cases),
+        MPICH=partial(on_mpi, 4, cases),
+    )
+
+
+def nodes(turns: int) -> None:
+    cases = [("all_reduce", 64 * MIB)]
+    ours, gloo = partial(contend, "on_two_ray_nodes", cases), partial(on_gloo, cases)
+    compare(["all_reduce, two Ray nodes, 64 MiB"], turns, ours=ours, gloo=gloo)
+
+
+def training(turns: int) -> None:
+    def one_round(*processes: subprocess.Popen[str]) -> float:
+        for process in processes:
+            print(file=process.stdin, flush=True)
+        return statistics.harmonic_mean(map(next_result, processes))
+
+    for backend in ["threads", "ray"]:
+        with ExitStack() as stack:
+            ours, *alone = (stack.enter_context(start("_training.py", n)) for n in (backend, *"01"))
+            one_round(ours, *alone)  # Until now they were still starting.
+            contenders = {
+                "ours": partial(one_round, ours),
+                "independent": partial(one_round, *alone),
+            }
+            compare([f"training step, {backend}"], SHORT_TURNS * turns, **contenders)
 
 
 def main() -> None:
     parts = {part.__name__: part for part in [ops, driver, ray, crowded, nodes, training]}
     options = argparse.ArgumentParser(description=__doc__)
     options.add_argument("--only", nargs="+", choices=parts, default=parts)
-    chosen = options.parse_args().only
+    options.add_argument("--turns", type=int, choices=range(1, 10), default=3, metavar="1-9")
+    args = options.parse_args()
     print(f"{'work':38}  ours, us  then each peer: its us, and that over ours")
-    for name in chosen:
-        parts[name]()
+    for name in args.only:
+        parts[name](args.turns)
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 import tempfile
 
 import _training
+from _timing import microseconds
 
 import parallel_device as pdev
 from parallel_device._cli import main as command
@@ -18,7 +19,9 @@ def main() -> None:
             model, x = _training.place(dev)
             with pdev.profile(dev) as report:
                 dev.run(_training.step, model, x)
-        predicted, real = report.seconds * 1e3, _training.on_a_device(backend) / 1e3
+        with pdev.ParallelDevice(2, backend=backend) as dev:
+            real = microseconds(_training.checked_step(dev), _training.REPEATS) / 1e3
+        predicted = report.seconds * 1e3
         print(f"A training step: {predicted:.1f} ms predicted, {real:.1f} ms real\n")
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import ray
 from ray.cluster_utils import Cluster
 
-from parallel_device._backends.ray.cluster import NO_IDLE_WORKERS, private_environment
+from parallel_device._backends.ray.cluster import FRUGAL, private_environment
 
 NODE = {"num_cpus": 32, "object_store_memory": 2**30}
 
@@ -17,7 +17,7 @@ def two_nodes() -> Iterator[Cluster]:
     cluster = Cluster()
     try:
         with private_environment() as worker_environment:
-            cluster.add_node(**NODE, include_dashboard=False, _system_config=dict(NO_IDLE_WORKERS))
+            cluster.add_node(**NODE, include_dashboard=False, _system_config=dict(FRUGAL))
             cluster.add_node(**NODE)
             runtime_env = {"env_vars": worker_environment}
             ray.init(cluster.address, logging_level="warning", runtime_env=runtime_env)

@@ -141,9 +141,8 @@ class WorkerActor:
         """Make new links to all ranks. Returns False if the segment cannot be attached."""
         rank, neighbours = self._worker.rank, self._neighbours
         courier = Courier(self._actors)
-        links: dict[int, Link] = {
-            peer: CourierLink(courier, peer) for peer in range(len(self._nodes)) if peer != rank
-        }
+        peers = [peer for peer in range(len(self._nodes)) if peer != rank]
+        links: dict[int, Link] = {peer: CourierLink(courier, peer, len(peers)) for peer in peers}
         if address is not None:
             try:
                 segment = Segment.attach(address, len(neighbours))

@@ -27,11 +27,13 @@ from parallel_device.errors import FailedPreconditionError, InvalidArgumentError
 
 # The CPUs that a private cluster claims to have. Each rank takes one, and may share a core.
 PRIVATE_CPUS = max(64, 4 * core_count())
-# Otherwise Ray starts an idle worker for each of those CPUs.
-NO_IDLE_WORKERS = {
+FRUGAL = {
+    # Otherwise Ray starts an idle worker for each of those CPUs.
     "enable_worker_prestart": False,
     "prestart_worker_first_driver": False,
     "num_workers_soft_limit": core_count(),
+    # Statistics on Ray's own timers are a fifth of what an idle worker does.
+    "event_stats": False,
 }
 
 _lock = threading.Lock()
@@ -75,7 +77,7 @@ def start_private() -> None:
                 include_dashboard=False,
                 logging_level=logging.WARNING,
                 runtime_env={"env_vars": worker_environment},
-                _system_config=dict(NO_IDLE_WORKERS),
+                _system_config=dict(FRUGAL),
             )
         )
     _private_sessions.add(_connection_id()[0])

@@ -16,6 +16,10 @@ from parallel_device._context import StepContext
 from parallel_device._transport import Seat
 from parallel_device.errors import UnavailableError
 
+# Ray spends milliseconds on each frame, whatever its size, so they are large.
+_SMALLEST_FRAME, _LARGEST_FRAME = 4 * 1024 * 1024, 32 * 1024 * 1024
+_FRAME_BYTES_PER_RANK = 96 * 1024 * 1024
+
 
 class Courier:
     def __init__(self, actors: Sequence[Any]) -> None:
@@ -44,9 +48,8 @@ class Courier:
 
 
 class CourierLink(Link):
-    capacity = 8 * 1024 * 1024
-
-    def __init__(self, courier: Courier, peer: int) -> None:
+    def __init__(self, courier: Courier, peer: int, peers: int) -> None:
+        self.capacity = min(max(_FRAME_BYTES_PER_RANK // peers, _SMALLEST_FRAME), _LARGEST_FRAME)
         self._courier = courier
         self._peer = peer
         self._turn = 0

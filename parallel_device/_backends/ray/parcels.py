@@ -7,19 +7,16 @@ import functools
 import io
 import marshal
 import pickle
-import site
-import sys
-import sysconfig
-import threading
 import weakref
-from collections.abc import Callable, Iterator
-from types import CodeType, FunctionType, ModuleType, SimpleNamespace
+from collections.abc import Callable
+from types import CodeType, FunctionType, SimpleNamespace
 from typing import Any, NamedTuple, NoReturn
 
 import cloudpickle
 import numpy as np
 
 from parallel_device._arrays import Array
+from parallel_device._backends.ray import users_code
 from parallel_device._context import check_same_device
 from parallel_device._engine import Engine, refuse_inside_step
 from parallel_device._handle import Handle, Resource
@@ -27,12 +24,9 @@ from parallel_device._layout import Layout
 from parallel_device.errors import InvalidArgumentError
 
 _IN_BAND_BYTES = 32 * 1024
-_INSTALLED = (
-    sysconfig.get_path("stdlib"),
-    site.getusersitepackages(),
-    *site.getsitepackages(),
-)
-_by_value_lock = threading.RLock()
+# The functions and classes of these packages that travel by name, which is slow to find out.
+_PACKAGES = {"parallel_device", "numpy", "optree", "cloudpickle", "builtins"}
+_by_name: set[object] = set()
 _drivers_classes: weakref.WeakSet[type] = weakref.WeakSet()
 
 
@@ -76,6 +70,7 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
         self._buffers: list[Array] = []
         self._layout = layout
         self._is_lasting = is_lasting
+        self._namespaces: dict[int, dict[str, Any]] = {}
         # The caller keeps these alive until the workers are done with the parcel.
         self.handles: list[Handle] = []
         set_aside = functools.partial(_set_aside_if_large, self._buffers)
@@ -86,44 +81,58 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
         return Parcel(self._file.getvalue(), self._buffers)
 
     def reducer_override(self, obj: Any) -> Any:
-        if type(obj) is np.ndarray and not obj.dtype.hasobject and obj.nbytes:
+        kind = type(obj)
+        if kind is FunctionType or kind is type:
+            return NotImplemented if obj in _by_name else self._reduce_definition(obj)
+        if kind is np.ndarray and not obj.dtype.hasobject and obj.nbytes:
             # NumPy's own pickling copies strided arrays twice, and may change the byte order.
             order: Any = "F" if obj.flags.fnc else "C"
             raw: Any = obj.ravel(order).view(np.uint8)
             return _array, (pickle.PickleBuffer(raw), obj.dtype, obj.shape, order)
+        if kind is CodeType:
+            return marshal.loads, (marshal.dumps(obj),)  # cloudpickle would drop the file's name.
         if isinstance(obj, Handle) and self._layout is not None:
-            check_same_device(obj, self._layout)
-            self.handles.append(obj)
-            parts: Any = obj._parts
-            # A worker that replaced a dead one has to make its resource anew.
-            may_be_lost = self._is_lasting or obj._generation < obj._engine.generation
-            spares = list(parts) if may_be_lost and isinstance(parts[0], Resource) else None
-            return _look_up, (parts.key, obj._generation, spares)
+            return self._reduce_handle(obj, self._layout)
         if isinstance(obj, HeldFunction):
             return _look_up, (obj.key, 0, None)
         if isinstance(obj, Engine):
             return _AbsentEngine, (obj.layout.names,)
-        if type(obj) is FunctionType and hasattr(obj, "_is_autograd_primitive"):
-            reduced = super().reducer_override(obj)
-            if reduced is not NotImplemented:  # It cannot be imported by name.
-                from parallel_device._gradients.pickling import reduce_primitive
+        return self._reduce_definition(obj) if isinstance(obj, type) else NotImplemented
 
-                return reduce_primitive(obj)
-        if type(obj) is CodeType:
-            return marshal.loads, (marshal.dumps(obj),)  # cloudpickle would drop the file's name.
-        if isinstance(obj, type) and self._layout is not None:
-            _drivers_classes.add(obj)
-        return super().reducer_override(obj)
+    def _reduce_handle(self, handle: Handle, layout: Layout) -> Any:
+        check_same_device(handle, layout)
+        self.handles.append(handle)
+        parts: Any = handle._parts
+        # A worker that replaced a dead one has to make its resource anew.
+        may_be_lost = self._is_lasting or handle._generation < handle._engine.generation
+        spares = list(parts) if may_be_lost and isinstance(parts[0], Resource) else None
+        return _look_up, (parts.key, handle._generation, spares)
+
+    def _reduce_definition(self, definition: Any) -> Any:
+        if isinstance(definition, type):
+            if self._layout is not None:
+                _drivers_classes.add(definition)
+        elif hasattr(definition, "_is_autograd_primitive"):
+            from parallel_device._gradients.pickling import reduce_primitive
+
+            has_name = super().reducer_override(definition) is NotImplemented
+            return NotImplemented if has_name else reduce_primitive(definition)
+        elif users_code.travels_by_value(definition):
+            definition = users_code.with_modules_hidden(definition, self._namespaces)
+        reduced = super().reducer_override(definition)
+        if reduced is NotImplemented and str(definition.__module__).partition(".")[0] in _PACKAGES:
+            _by_name.add(definition)
+        return reduced
 
 
 def pack_for_step(
     value: Any, fn: object, layout: Layout, is_lasting: bool = False
 ) -> tuple[Parcel, list[Handle]]:
     """Pickle `value`, which includes the user's `fn`, or say why that cannot be done."""
-    module = _users_module(fn)
+    module = users_code.users_module(fn)
     if module is not None:
         # A module may hold a lock, say. Then the workers import it, and get one of their own.
-        with contextlib.suppress(Exception), _by_value(module):
+        with contextlib.suppress(Exception), users_code.by_value(module):
             packer = Packer(layout, is_lasting)
             return packer.pack(value), packer.handles
     packer = Packer(layout, is_lasting)
@@ -181,27 +190,3 @@ def _set_aside_if_large(buffers: list[Array], buffer: pickle.PickleBuffer) -> bo
     if raw.nbytes > _IN_BAND_BYTES:
         buffers.append(np.frombuffer(raw, np.uint8))
     return raw.nbytes <= _IN_BAND_BYTES
-
-
-def _users_module(fn: object) -> ModuleType | None:
-    """The module of `fn`, if it is the user's own and not an installed one."""
-    while isinstance(fn, functools.partial):
-        fn = fn.func
-    name = getattr(fn, "__module__", None) or ""
-    path = getattr(sys.modules.get(name), "__file__", None)
-    if not path or path.startswith(_INSTALLED) or name.partition(".")[0] == "parallel_device":
-        return None
-    return None if name == "__main__" else sys.modules[name]
-
-
-@contextlib.contextmanager
-def _by_value(module: ModuleType) -> Iterator[None]:
-    """Treat `module` like `__main__`: its functions travel with the globals that they use now."""
-    with _by_value_lock:
-        is_new = module.__name__ not in cloudpickle.list_registry_pickle_by_value()
-        cloudpickle.register_pickle_by_value(module)
-        try:
-            yield
-        finally:
-            if is_new:
-                cloudpickle.unregister_pickle_by_value(module)

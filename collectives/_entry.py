@@ -130,7 +130,7 @@ class Entry:
         if error is not None:
             self.context.fail(error)  # The other ranks are left in mid-exchange.
         elif self.meter is not None:
-            self.meter.depart(self.call, self.context.entered[self.group])
+            self.meter.depart(self.call, self.context.entered[self.group.key])
         self.context.leave()
 
 

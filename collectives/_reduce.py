@@ -12,6 +12,7 @@ from parallel_device import _nest
 from parallel_device._arrays import Array, cut, even_lengths
 from parallel_device._checks import axis_of, integer
 from parallel_device._context import running
+from parallel_device._flat import Flat, flatten
 from parallel_device._handle import Handle
 from parallel_device._layout import GroupSpec
 from parallel_device._transport import Seat, fold_whole
@@ -59,7 +60,7 @@ def all_reduce(x: Any, op: str = "sum", *, group: GroupSpec = None) -> Any:
             if entry.is_abstract:
                 total = entry.empty(arrays[0].shape, reducer.dtype)
             else:
-                total = context.transport.all_reduce(seat, arrays[0].ravel(), reducer)
+                total = context.transport.all_reduce(seat, flatten(arrays[0]), reducer)
         if key is not None and arrays[0] is x:
             context.transport.remember(key, seat, x, reducer)
         return entry.result([total if arrays[0].ndim == 1 else total.reshape(arrays[0].shape)])
@@ -142,8 +143,8 @@ def _buckets(arrays: Sequence[Array]) -> list[list[int]]:
     return buckets
 
 
-def _join(arrays: Sequence[Array]) -> Array:
-    return arrays[0].ravel() if len(arrays) == 1 else np.concatenate(arrays, axis=None)
+def _join(arrays: Sequence[Array]) -> Flat:
+    return flatten(arrays[0]) if len(arrays) == 1 else np.concatenate(arrays, axis=None)
 
 
 def _all_reduce_directly(x: Any, op: str, group: GroupSpec) -> Any:
@@ -153,19 +154,25 @@ def _all_reduce_directly(x: Any, op: str, group: GroupSpec) -> Any:
     """
     if not isinstance(x, Handle) or x._generation != x._engine.direct_generation:
         return None
+    engine, parts = x._engine, x._parts
     if group is not None:
         tensors_from_driver("all_reduce", x, group)
-    engine, parts = x._engine, list(x._parts)
     try:
-        for ranks in engine.layout.partition(group):
-            arrays = [x._parts[rank] for rank in ranks.ranks]
-            shape, dtype = arrays[0].shape, arrays[0].dtype
-            if not dtype.isnative or any(array.shape != shape for array in arrays):
-                return None
-            total = fold_whole([a.ravel() for a in arrays], reduction(op, dtype, len(arrays)))
-            total.setflags(write=False)
-            for rank in ranks.ranks:
-                parts[rank] = total.reshape(shape)
+        if group is None:
+            return engine.tensor_type(engine, [_total(parts, op)] * len(parts))
+        totals: dict[int, Array] = {}
+        for _, ranks in engine.layout.partition(group):
+            totals |= dict.fromkeys(ranks, _total([parts[rank] for rank in ranks], op))
     except Exception:
         return None
-    return engine.tensor_type(engine, parts, x._is_piece and still_pieces([x], group, whole=True))
+    is_piece = still_pieces([x], group, whole=True)
+    return engine.tensor_type(engine, [totals[rank] for rank in range(len(parts))], is_piece)
+
+
+def _total(arrays: Sequence[Array], op: str) -> Array:
+    shape, dtype = arrays[0].shape, arrays[0].dtype
+    if not dtype.isnative or len({array.shape for array in arrays}) > 1:
+        raise ValueError("This is for a step to deal with.")
+    total = fold_whole(list(map(flatten, arrays)), reduction(op, dtype, len(arrays)))
+    total.setflags(write=False)
+    return total if len(shape) == 1 else total.reshape(shape)

@@ -111,7 +111,7 @@ def along(axis: int, item: Any) -> tuple[Any, ...]:
     return *(slice(None),) * axis, item
 
 
-def cut(array: Array, lengths: list[int], axis: int = 0) -> list[Array]:
+def cut(array: Any, lengths: list[int], axis: int = 0) -> list[Array]:
     """Consecutive views of `array`, with the given lengths along `axis`."""
     bounds = itertools.pairwise(itertools.accumulate(lengths, initial=0))
     return [array[along(axis, slice(start, stop))] for start, stop in bounds]

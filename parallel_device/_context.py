@@ -16,7 +16,7 @@ import numpy as np
 from parallel_device._arrays import Array, Simulated, owner
 from parallel_device._background import Bell
 from parallel_device._handle import Handle, Resource
-from parallel_device._layout import Group, GroupSpec, Layout
+from parallel_device._layout import GroupSpec, Layout
 from parallel_device._protocol import Call, Channel, Fault, Progress, Wait, Waiting
 from parallel_device._text import user_line
 from parallel_device.errors import (
@@ -80,7 +80,7 @@ class StepContext:
         self.progress_when_interrupted: Progress | None = None
 
         self.collectives = 0
-        self.entered: dict[Group, int] = {}
+        self.entered: dict[int, int] = {}
         self.sent: dict[Channel, list[str]] = {}
         self.received: dict[Channel, int] = {}
         self._awaited: Call | Channel | None = None
@@ -172,8 +172,9 @@ class StepContext:
             self.check_cancelled()
 
     def enter_collective(self, call: Call) -> None:
-        turn = self.entered.get(call.group, 0)
-        self.entered[call.group] = turn + 1
+        key = call.group.key
+        turn = self.entered.get(key, 0)
+        self.entered[key] = turn + 1
         self.enter(call, turn)
 
     def leave(self) -> None:

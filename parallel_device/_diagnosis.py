@@ -51,7 +51,7 @@ class WaitGraph:
             if report is None:
                 return 0
             if isinstance(wait.on, Call):
-                return report.entered.get(wait.on.group, 0)
+                return report.entered.get(wait.on.group.key, 0)
             return len(report.sent.get(wait.on, ()))
 
         needed = wait.on.group.ranks if isinstance(wait.on, Call) else [wait.on.source]

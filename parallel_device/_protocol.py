@@ -80,7 +80,7 @@ class Wait(NamedTuple):
 class Progress(NamedTuple):
     """How far one rank has come in a step. Its counts only ever grow."""
 
-    entered: dict[Group, int]
+    entered: dict[int, int]  # By the group's key.
     sent: dict[Channel, list[str]]  # The line of each send.
     received: dict[Channel, int]
     wait: Wait | None

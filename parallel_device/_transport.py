@@ -11,9 +11,8 @@ import numpy as np
 
 from parallel_device._arrays import Array
 from parallel_device._context import StepContext
+from parallel_device._flat import CHUNK_BYTES, Flat, Strided, chunks_of
 from parallel_device._protocol import Call
-
-_CHUNK_BYTES = 256 * 1024
 
 
 class Reducer(Protocol):
@@ -58,11 +57,11 @@ class Transport(ABC):
         """Every member's `note`, a small Python value."""
 
     @abstractmethod
-    def all_reduce(self, seat: Seat, flat: Array, reducer: Reducer) -> Array:
+    def all_reduce(self, seat: Seat, flat: Flat, reducer: Reducer) -> Array:
         """A new array: the fold of every member's `flat`."""
 
     @abstractmethod
-    def reduce_scatter(self, seat: Seat, pieces: Sequence[Array], reducer: Reducer) -> Array:
+    def reduce_scatter(self, seat: Seat, pieces: Sequence[Flat], reducer: Reducer) -> Array:
         """A new array: the fold of the flat piece that each member has for this one."""
 
     @abstractmethod
@@ -91,18 +90,13 @@ class Transport(ABC):
         """Lose this worker as a crash would."""
 
 
-def fold_whole(flats: Sequence[Array], reducer: Reducer) -> Array:
+def fold_whole(flats: Sequence[Flat], reducer: Reducer) -> Array:
     """Fold a chunk at a time, so that the running total stays in the cache."""
     result = np.empty(flats[0].size, reducer.dtype)
     is_one_pass = len(flats) <= 2 and reducer.accumulator == reducer.dtype
-    if is_one_pass or result.nbytes <= _CHUNK_BYTES:
-        reducer.fold(flats, result)
+    if result.nbytes <= CHUNK_BYTES or (is_one_pass and Strided not in map(type, flats)):
+        reducer.fold(list(map(np.asarray, flats)), result)
     else:
         for chunk in chunks_of(result):
-            reducer.fold([flat[chunk] for flat in flats], result[chunk])
+            reducer.fold([np.asarray(flat[chunk]) for flat in flats], result[chunk])
     return result
-
-
-def chunks_of(flat: Array) -> list[slice]:
-    length = _CHUNK_BYTES // flat.itemsize
-    return [slice(start, start + length) for start in range(0, flat.size, length)]

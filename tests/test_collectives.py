@@ -1,3 +1,6 @@
+import collections
+import tracemalloc
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -141,6 +144,69 @@ def test_results_are_the_callers_own_and_inputs_free_to_change(quad, length):
         return True
 
     assert quad.run(step)
+
+
+LAYOUTS = {
+    "transposed": lambda x: x.T.copy().T,
+    "every other": lambda x: np.repeat(x, 2, axis=-1)[..., ::2],
+    "backwards": lambda x: x[::-1].copy()[::-1],
+    "plain": lambda x: x,
+}
+
+
+@pytest.mark.parametrize("shape", [(700_001,), (2, 350_001), (41, 3, 5003)])
+def test_large_inputs_may_lie_differently_in_memory_on_each_rank(quad, shape):
+    def step():
+        whole = np.arange(np.prod(shape), dtype="int32").reshape(shape)
+        x = list(LAYOUTS.values())[pdev.rank()](whole)
+        assert_same(collectives.all_reduce(x), 4 * whole.astype(int))
+        assert_same(collectives.all_reduce([x], "max", group="data")[0], whole)
+        piece = np.array_split(whole, 4, -1)[pdev.rank()]
+        assert_same(collectives.reduce_scatter(x, "min", -1), piece)
+        return x
+
+    x = quad.run(step)
+    assert_same(collectives.all_reduce(x, "max").numpy(), x.numpy())
+
+
+@pytest.mark.parametrize("layout", ["plain", "transposed"])
+def test_a_collective_needs_its_result_and_a_fixed_buffer(devices, real_backend, layout):
+    calls = [
+        collectives.all_reduce,
+        lambda x: collectives.all_reduce(x, "mean"),
+        lambda x: collectives.reduce_scatter(x, axis=1),
+        lambda x: collectives.all_gather(x, axis=1),
+        lambda x: collectives.all_to_all(x, 1, 0),
+        collectives.broadcast,
+        lambda x: collectives.permute(x, [(0, 1)]),
+    ]
+    sharing = 2 if real_backend == "threads" else 1
+
+    def extra_bytes(call):
+        x = LAYOUTS[layout](np.ones((2048, 2048), "float32"))
+        collectives.barrier()
+        tracemalloc.start()
+        collectives.barrier()
+        result = call(x)
+        collectives.barrier()
+        peak = tracemalloc.get_traced_memory()[1]
+        collectives.barrier()
+        tracemalloc.stop()
+        return peak / sharing - result.nbytes
+
+    dev = devices(real_backend, 2)
+    for call in calls:
+        assert 0 <= max(dev.unpack(dev.run(extra_bytes, call))) < 4 * 2**20
+
+
+def test_a_broadcast_keeps_the_users_named_tuple(quad):
+    Pair = collections.namedtuple("Pair", "first second")
+
+    def step():
+        pair = collectives.broadcast(None if pdev.rank() else Pair(1, np.arange(3)))
+        return isinstance(pair, Pair), pair.second
+
+    assert lists(quad, quad.run(step)[0]) == [True] * 4
 
 
 def reduced_three_ways(op, dtype):

@@ -86,6 +86,20 @@ def test_workers_import_from_the_drivers_path(dev, tmp_path, monkeypatch):
     assert int(dev.run(answer)) == 42
 
 
+def test_submodules_that_a_function_reaches_are_imported(dev, tmp_path, monkeypatch):
+    (tmp_path / "outer_package" / "inner").mkdir(parents=True)
+    (tmp_path / "outer_package" / "__init__.py").touch()
+    (tmp_path / "outer_package" / "inner" / "leaf.py").write_text("VALUE = 7")
+    monkeypatch.syspath_prepend(tmp_path)
+    program = """import outer_package.inner.leaf
+def step(scale=2, *, offset=1):
+    return [outer_package.inner.leaf.VALUE * scale + offset + step.extra for _ in "a"][0]
+step.extra = 100"""
+    namespace = {"__name__": "__main__"}
+    exec(program, namespace)
+    assert int(dev.run(namespace["step"])) == 115
+
+
 def test_output_arrives_while_the_step_runs(dev, signal, monkeypatch):
     printed = signal()
 

@@ -11,7 +11,8 @@ import numpy as np
 
 from parallel_device._arrays import Array
 from parallel_device._context import Mailbox, StepContext
-from parallel_device._transport import Reducer, Seat, Transport, chunks_of, fold_whole
+from parallel_device._flat import Flat, chunks_of
+from parallel_device._transport import Reducer, Seat, Transport, fold_whole
 
 # Up to this many bytes, one rank does a whole reduction sooner than all could meet again.
 _SMALL_BYTES = 256 * 1024
@@ -33,7 +34,7 @@ class ThreadTransport(Transport):
         notes: list[Any] = self.meet(seat, note, lambda notes: notes)
         return notes
 
-    def all_reduce(self, seat: Seat, flat: Array, reducer: Reducer) -> Array:
+    def all_reduce(self, seat: Seat, flat: Flat, reducer: Reducer) -> Array:
         if flat.nbytes <= _SMALL_BYTES:
             total: Array = self.meet(seat, flat, lambda flats: fold_whole(flats, reducer))
             return total.copy()
@@ -43,14 +44,14 @@ class ThreadTransport(Transport):
         first, last = (len(chunks) * p // len(flats) for p in (seat.position, seat.position + 1))
         for chunk in chunks[first:last]:
             seat.context.check_cancelled()
-            reducer.fold([other[chunk] for other in flats], result[chunk])
+            reducer.fold([np.asarray(other[chunk]) for other in flats], result[chunk])
             for other in results:
                 if other is not result:
                     other[chunk] = result[chunk]
         self._finish_reading(seat)
         return result
 
-    def reduce_scatter(self, seat: Seat, pieces: Sequence[Array], reducer: Reducer) -> Array:
+    def reduce_scatter(self, seat: Seat, pieces: Sequence[Flat], reducer: Reducer) -> Array:
         result = fold_whole([other[seat.position] for other in self.share(seat, pieces)], reducer)
         self._finish_reading(seat)
         return result

@@ -23,7 +23,7 @@ from parallel_device._protocol import Call
 from parallel_device._transport import Seat
 
 _CACHE_LINE = 64  # Also room enough for a sem_t.
-_LARGEST_FRAME = 512 * 1024
+_LARGEST_FRAME = 1024 * 1024
 _SMALLEST_FRAME = 4 * 1024
 _FRAME_BYTES_PER_RANK = 2 * 1024 * 1024
 _POLL_SECONDS = 0.0005

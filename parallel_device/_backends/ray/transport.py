@@ -11,24 +11,26 @@ import itertools
 import os
 import pickle
 import signal
-from collections.abc import Hashable, Mapping, Sequence
+import sys
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import cloudpickle
 import numpy as np
 
-from parallel_device._arrays import Array, cut, even_lengths
+from parallel_device._arrays import Array, blocks_of, cut, even_lengths
 from parallel_device._backends.ray.courier import Courier
 from parallel_device._backends.ray.frames import Link, empty_into, into_frames
 from parallel_device._backends.ray.repeats import RepeatedAllReduce
 from parallel_device._backends.ray.shared_memory import SharedLink
 from parallel_device._context import StepContext
+from parallel_device._flat import Flat
 from parallel_device._layout import Group
 from parallel_device._transport import Reducer, Seat, Transport
 
 # If a rank would send no more than this in all, it sends everyone its whole buffer, in one round.
 _ONE_ROUND_BYTES = 16 * 1024
-_ONE_SHARED_ROUND_BYTES = 256 * 1024
+_ONE_SHARED_ROUND_BYTES = 1024 * 1024
 _MOST_REPEATS = 256
 
 
@@ -78,7 +80,7 @@ class ProcessTransport(Transport):
         placed = dict(zip(itertools.chain(*nodes), itertools.chain(*by_node), strict=True))
         return [placed[position] for position in range(len(placed))]
 
-    def all_reduce(self, seat: Seat, flat: Array, reducer: Reducer) -> Array:
+    def all_reduce(self, seat: Seat, flat: Flat, reducer: Reducer) -> Array:
         nodes, local, leaders = self._teams(seat.call.group)
         result = np.empty(flat.size, reducer.dtype)
         if len(nodes) == 1:
@@ -96,10 +98,10 @@ class ProcessTransport(Transport):
             _route(seat, local.links, {}, {0: [result]})
         return result
 
-    def reduce_scatter(self, seat: Seat, pieces: Sequence[Array], reducer: Reducer) -> Array:
+    def reduce_scatter(self, seat: Seat, pieces: Sequence[Flat], reducer: Reducer) -> Array:
         nodes, local, _ = self._teams(seat.call.group)
         if len(nodes) > 1:
-            total = self.all_reduce(seat, np.concatenate(pieces), reducer)
+            total = self.all_reduce(seat, np.concatenate(list(map(np.asarray, pieces))), reducer)
             return cut(total, [piece.size for piece in pieces])[seat.position].copy()
         result = np.empty(pieces[seat.position].size, reducer.dtype)
         _fold(seat, local, pieces, result, reducer)
@@ -112,10 +114,9 @@ class ProcessTransport(Transport):
         incoming: Mapping[int, Sequence[Array]],
     ) -> None:
         me, ranks = seat.position, seat.call.group.ranks
-        for target, array in zip(incoming.get(me, ()), outgoing.get(me, ()), strict=True):
-            target[...] = array
         links = {p: self._links[ranks[p]] for p in outgoing.keys() | incoming.keys() if p != me}
-        _route(seat, links, outgoing, incoming)
+        own = zip(outgoing.get(me, ()), incoming.get(me, ()), strict=True)
+        _route(seat, links, outgoing, incoming, own)
 
     def post(self, context: StepContext, rank: int, key: Hashable, message: Any) -> None:
         if rank == context.rank:
@@ -153,13 +154,13 @@ def _with_leader(local: _Team) -> _Team:
     return local if local.me == 0 else local._replace(links={0: local.links[0]})
 
 
-def _takes_one_round(team: _Team, array: Array) -> bool:
+def _takes_one_round(team: _Team, array: Flat) -> bool:
     is_shared = all(isinstance(link, SharedLink) for link in team.links.values())
     limit = _ONE_SHARED_ROUND_BYTES if is_shared else _ONE_ROUND_BYTES
     return len(team.links) <= 1 or array.nbytes * len(team.links) <= limit
 
 
-def _all_reduce(seat: Seat, team: _Team, flat: Array, result: Array, reducer: Reducer) -> None:
+def _all_reduce(seat: Seat, team: _Team, flat: Flat, result: Array, reducer: Reducer) -> None:
     size = len(team.links) + 1
     if _takes_one_round(team, flat):
         _fold(seat, team, [flat] * size, result, reducer)
@@ -175,7 +176,7 @@ def _all_reduce(seat: Seat, team: _Team, flat: Array, result: Array, reducer: Re
 def _fold(
     seat: Seat,
     team: _Team,
-    pieces: Sequence[Array],
+    pieces: Sequence[Flat],
     out: Array,
     reducer: Reducer,
     partial: bool = False,
@@ -185,12 +186,14 @@ def _fold(
     dtype = pieces[me].dtype
     length = capacity // dtype.itemsize
     # Even empty arrays take one round, in which the members check that they agree.
-    for start in range(0, max(map(len, pieces)) or 1, length):
+    for start in range(0, max([piece.size for piece in pieces]) or 1, length):
         chunk = slice(start, start + length)
+        own = np.asarray(pieces[me][chunk])
         for peer, link in links.items():
-            link.send(seat, (pieces[peer][chunk],))
+            piece = pieces[peer]
+            link.send(seat, (own if piece is pieces[me] else np.asarray(piece[chunk]),))
         arrived = [link.receive(seat).view(dtype) for link in links.values()]
-        arrived.insert(me, pieces[me][chunk])
+        arrived.insert(me, own)
         reducer.fold(arrived, out[chunk], partial=partial)
 
 
@@ -199,7 +202,12 @@ def _route(
     links: Mapping[int, Link],
     outgoing: Mapping[int, Sequence[Array]],
     incoming: Mapping[int, Sequence[Array]],
+    own: Iterable[tuple[Array, Array]] = (),
 ) -> None:
+    """`own` pairs this member's arrays for itself with their targets.
+
+    A frame's worth of those is copied in each round, while it is in the cache and the peers work.
+    """
     rounds = {
         link: itertools.zip_longest(
             into_frames(outgoing.get(peer, ()), link.capacity),
@@ -208,27 +216,42 @@ def _route(
         )
         for peer, link in links.items()
     }
+    capacity = min([link.capacity for link in rounds], default=sys.maxsize)
+    copies = itertools.chain.from_iterable(
+        zip(blocks_of(array, capacity), blocks_of(target, capacity), strict=True)
+        for array, target in own
+    )
     while frames := {link: pair for link, rest in rounds.items() if (pair := next(rest, None))}:
         for link, (blocks, _) in frames.items():
             link.send(seat, blocks)
+        for block, target in itertools.islice(copies, 1):
+            target[...] = block
         for link, (_, targets) in frames.items():
             empty_into(link.receive(seat), targets)
+    for block, target in copies:
+        target[...] = block
 
 
 def _swap_notes(seat: Seat, team: _Team, note: Any) -> list[Any]:
     """Every member's note. A note's last frame is the first that is not full."""
-    data = np.frombuffer(b"" if note is None else cloudpickle.dumps(note), np.uint8)
-    received = {peer: bytearray() for peer in team.links}
-    links = dict(team.links)
-    for turn in itertools.count(1):
+    data = np.frombuffer(b"" if note is None else _pickled(note), np.uint8)
+    received = dict.fromkeys(team.links, b"")
+    links, start = team.links, 0
+    while links:
+        stop = start + team.capacity
         for link in links.values():
-            link.send(seat, (data[(turn - 1) * link.capacity : turn * link.capacity],))
-        for peer, link in list(links.items()):
-            received[peer] += link.receive(seat).data
-            if max(len(data), len(received[peer])) < turn * link.capacity:
-                del links[peer]
-        if not links:
-            break
+            link.send(seat, (data[start:stop],))
+        for peer, link in links.items():
+            received[peer] += link.receive(seat).tobytes()
+        links = {p: link for p, link in links.items() if max(len(data), len(received[p])) >= stop}
+        start = stop
     notes = [pickle.loads(theirs) if theirs else None for theirs in received.values()]
     notes.insert(team.me, note)
     return notes
+
+
+def _pickled(note: Any) -> bytes:
+    try:
+        return pickle.dumps(note)  # Many times quicker, and enough for all but the user's classes.
+    except (pickle.PicklingError, AttributeError):
+        return bytes(cloudpickle.dumps(note))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import operator
+import importlib
 import site
 import sys
 import sysconfig
@@ -75,10 +75,17 @@ class _Module:
         paths = [module.__name__]
         for parent in paths:
             paths += [path for name in names if (path := f"{parent}.{name}") in sys.modules]
-        self._modules = [module, *(sys.modules[path] for path in paths[1:])]
+        self._arguments = module, paths[1:]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return operator.getitem, (self._modules, 0)
+        return _with_submodules, self._arguments
+
+
+def _with_submodules(module: ModuleType, paths: list[str]) -> ModuleType:
+    for path in paths:
+        with contextlib.suppress(ImportError):  # The name may have been there by coincidence.
+            importlib.import_module(path)
+    return module
 
 
 @functools.lru_cache(maxsize=1024)

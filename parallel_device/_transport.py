@@ -46,6 +46,8 @@ class Transport(ABC):
     # Seconds that a rank stays blocked before it tells the driver. It decides only how soon a
     # deadlock is found, never whether there is one.
     patience: float
+    # Whether `share` hands over the very objects, and not copies.
+    shares_objects = False
     # All-reduces that `remember` has prepared, by the caller's key.
     repeats: Mapping[Hashable, Callable[[StepContext, Array], Array]] = MappingProxyType({})
 

@@ -315,3 +315,13 @@ def test_restore_brings_back_what_a_dead_worker_held(dev, state, path):
     restore(path, state)
     assert lists(dev, state["ids"]) == [0, 1]
     assert_usable(dev)
+
+
+def test_threads_share_one_copy_of_a_mirrored_value(devices, path):
+    dev = devices("threads", 4)
+    variable = pdev.Variable(np.arange(1000.0), device=dev)
+    save(path, variable)
+    restore(path, variable)
+    assert len(set(lists(dev, dev.run(lambda: variable.read().ctypes.data)))) == 1
+    variable += dev.device_ids
+    assert lists(dev, variable[1]) == [1, 2, 3, 4]

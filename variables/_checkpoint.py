@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,7 +13,7 @@ import optree
 
 from parallel_device import _nest
 from parallel_device._arrays import Box, content_hash, overlap
-from parallel_device._context import current
+from parallel_device._context import StepContext, current
 from parallel_device._engine import Engine
 from parallel_device._handle import Resource
 from parallel_device._protocol import Op
@@ -44,6 +45,7 @@ class _Share(NamedTuple):
 
     pieces: list[Piece]
     box: Box
+    ranks: list[int]  # All that read the same.
 
 
 def save(path: str | os.PathLike[str], nest: Any) -> str:
@@ -89,14 +91,14 @@ def _write_own_files(
     _check_shared(draft.manifest)
     arrays = []
     for key, handle in zip(keys, handles, strict=True):
-        with _About(key):
+        with _about(key):
             arrays.append(np.asarray(_ops.read_variable(handle)))
     contents = [_manifest.sha256([str(a.dtype), a.shape, content_hash(a)]) for a in arrays]
     everyones = share_quietly(context, contents)
     workloads = [0] * context.layout.size
     written = []
     for index, array in enumerate(arrays):
-        with _About(keys[index]):
+        with _about(keys[index]):
             layout, copies = _copies([own[index] for own in everyones], boxes[index])
         writers = []
         for ranks in copies:
@@ -114,14 +116,19 @@ def _write_own_files(
 
 def _copies(contents: list[str], boxes: list[Box] | None) -> tuple[str, list[list[int]]]:
     """A variable's layout, and for each of its pieces the ranks that hold it."""
-    holders: dict[Box, list[int]] = {}
-    for rank, box in enumerate(boxes or [()] * len(contents)):
-        holders.setdefault(box, []).append(rank)
+    holders = _holders(boxes or [()] * len(contents))
     if all(len({contents[rank] for rank in ranks}) == 1 for ranks in holders.values()):
         return "sharded" if len(holders) > 1 else "mirrored", list(holders.values())
     if boxes:
         raise InvalidArgumentError("It is sharded, but ranks that hold the same block differ.")
     return "per_rank", [[rank] for rank in range(len(contents))]
+
+
+def _holders(boxes: list[Box]) -> dict[Box, list[int]]:
+    holders: dict[Box, list[int]] = {}
+    for rank, box in enumerate(boxes):
+        holders.setdefault(box, []).append(rank)
+    return holders
 
 
 def _read_own_files(
@@ -132,9 +139,23 @@ def _read_own_files(
     handles: list[Resource],
 ) -> None:
     _check_shared(manifest)
-    for key, (pieces, box), dtype, handle in zip(keys, shares, dtypes, handles, strict=True):
-        with _About(key):
-            _ops.take_over(handle, [_pieces.read(manifest.parent, pieces, dtype, box)])
+    context = current("restore")
+    for key, share, dtype, handle in zip(keys, shares, dtypes, handles, strict=True):
+        with _about(key):
+            _ops.take_over(handle, [_read_share(context, manifest.parent, share, dtype)])
+
+
+def _read_share(context: StepContext, folder: Path, share: _Share, dtype: np.dtype[Any]) -> Any:
+    """Ranks in one process that need the same block read it once, since nobody can change it."""
+    ranks = share.ranks
+    if len(ranks) == 1 or not context.transport.shares_objects:
+        return _pieces.read(folder, share.pieces, dtype, share.box)
+    array = None
+    if context.rank == ranks[0]:
+        array = _pieces.read(folder, share.pieces, dtype, share.box)
+        array.setflags(write=False)
+    group = None if len(ranks) == context.layout.size else ranks
+    return context.borrow_part(share_quietly(context, array, group)[0], context.generation)
 
 
 def _check_shared(path: Path) -> None:
@@ -145,18 +166,14 @@ def _check_shared(path: Path) -> None:
         )
 
 
-class _About:
-    """Says which variable an error of ours concerns."""
-
-    def __init__(self, key: Key) -> None:
-        self._key = key
-
-    def __enter__(self) -> None:
-        pass
-
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        if isinstance(error, ParallelDeviceError):
-            error.args = (f"{shorten(show(self._key))}: {error}",)
+@contextlib.contextmanager
+def _about(key: Key) -> Iterator[None]:
+    """Say which variable an error of ours concerns."""
+    try:
+        yield
+    except ParallelDeviceError as error:
+        error.args = (f"{shorten(show(key))}: {error}",)
+        raise
 
 
 def _describe(key: Key, variable: Variable, ranks: Sequence[_Written]) -> Saved:
@@ -176,7 +193,7 @@ def _fingerprint(saved: Saved, ranks: Sequence[_Written]) -> str:
 def _shares(saved: Saved, variable: Variable) -> list[_Share]:
     template, ranks = variable._template, variable._engine.layout.size
     if saved.shape is None and template is None:
-        return [_Share([piece], piece.box) for piece in saved.pieces]
+        return [_Share([piece], piece.box, [rank]) for rank, piece in enumerate(saved.pieces)]
     if saved.shape is None or (template and template.shape != saved.shape):
         found = "per-rank values" if saved.shape is None else f"shape {saved.shape}"
         raise InvalidArgumentError(
@@ -184,7 +201,11 @@ def _shares(saved: Saved, variable: Variable) -> list[_Share]:
             f"shape {variable.shape}."
         )
     boxes = template.boxes() if template else [tuple((0, n) for n in saved.shape)] * ranks
-    return [_Share([p for p in saved.pieces if p.box == b or overlap(p.box, b)], b) for b in boxes]
+    shares = {
+        box: _Share([p for p in saved.pieces if p.box == box or overlap(p.box, box)], box, holders)
+        for box, holders in _holders(boxes).items()
+    }
+    return [shares[box] for box in boxes]
 
 
 def _find(key: Key, available: dict[Key, Saved], folder: Path, ranks: int) -> Saved:

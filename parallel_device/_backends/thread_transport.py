@@ -23,6 +23,8 @@ _MEETING_OVER = "meeting over"
 class ThreadTransport(Transport):
     """All ranks of one step share one of these, so nothing is left over for the next step."""
 
+    shares_objects = True
+
     def __init__(self, size: int) -> None:
         # Many ranks take a while just to arrive, and their reports would only add to that.
         self.patience = 0.002 + 0.0005 * size

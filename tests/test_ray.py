@@ -100,6 +100,17 @@ step.extra = 100"""
     assert int(dev.run(namespace["step"])) == 115
 
 
+@pytest.mark.parametrize("length", [10_000, 100_000, 1_000_000])
+def test_host_arrays_of_any_size_arrive_as_they_were_and_read_only(dev, length):
+    arrays = [np.arange(length) + offset for offset in range(3)]
+    packed = dev.pack([arrays, arrays[::-1]])
+    seen = dev.run(lambda xs: [(x.sum(), x.flags.writeable) for x in xs], arrays)
+    totals = [x.sum() for x in arrays]
+    arrays[0][:] = 0
+    assert dev.unpack(seen) == [[(total, False) for total in totals]] * 2
+    assert dev.unpack([tensor.sum() for tensor in packed]) == [totals, totals[::-1]]
+
+
 def test_output_arrives_while_the_step_runs(dev, signal, monkeypatch):
     printed = signal()
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import dataclasses
 import itertools
+import math
 import os
 import pickle
 import sys
@@ -37,6 +38,8 @@ from parallel_device._ray_options import Ray
 
 # If no step comes for this long to carry the chores, they go in a call of their own.
 _IDLE_SECONDS = 0.1
+# Up to this many bytes in all, arrays arrive sooner through hotlines than through Ray's store.
+_PIPED_BYTES = 2 * 1024 * 1024
 
 
 class _Shipment(NamedTuple):
@@ -76,8 +79,10 @@ class RayBackend(Backend):
     def prepare(self, op: Op) -> _Shipment:
         self.check_alive()
         shared = op if op.per_rank is None else dataclasses.replace(op, per_rank=None)
-        parcel, handles = pack_for_step(shared, op.fn, self._layout)
-        packed = (Packer(in_band=op.is_instalment).pack(own) for own in op.per_rank or ())
+        room = _PIPED_BYTES / self._layout.size if self._crew.all_have_hotlines() else 0
+        parcel, handles = pack_for_step(shared, op.fn, self._layout, in_band_bytes=room)
+        room = math.inf if op.is_instalment else room
+        packed = (Packer(in_band_bytes=room).pack(own) for own in op.per_rank or ())
         per_rank = None if op.per_rank is None else list(map(_stow, packed))
         function = op.fn if isinstance(op.fn, HeldFunction) else None
         return _Shipment(_stow(parcel), per_rank, function, op.brief or not op.fetch, handles)

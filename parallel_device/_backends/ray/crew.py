@@ -70,6 +70,9 @@ class Crew:
         """From now on, put (rank, outcome) in `inbox` for each call about step `number`."""
         self._switchboard.connect(number, inbox)
 
+    def all_have_hotlines(self) -> bool:
+        return len(self._hotlines) == self._layout.size
+
     def call(self, rank: int, number: int, method: str, *args: Any, by_hotline: bool) -> None:
         if by_hotline and rank in self._hotlines:
             self._hotlines[rank].call(number, method, *args)

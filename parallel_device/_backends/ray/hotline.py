@@ -2,8 +2,8 @@
 
 A Ray call costs about a millisecond, which is most of a small step. Over a hotline the driver makes
 the same calls, `execute` and `resume`, for a fraction of that. All else still goes through Ray,
-which also reports a worker's death and carries large arrays, other than instalments: its object
-store frees those too slowly.
+which also reports a worker's death and carries arrays of many megabytes, other than instalments:
+its object store frees those too slowly.
 """
 
 from __future__ import annotations

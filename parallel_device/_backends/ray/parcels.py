@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import io
 import marshal
 import pickle
@@ -23,7 +22,7 @@ from parallel_device._handle import Handle, Resource
 from parallel_device._layout import Layout
 from parallel_device.errors import InvalidArgumentError
 
-_IN_BAND_BYTES = 32 * 1024
+_SMALL_BYTES = 32 * 1024
 # The functions and classes of these packages that travel by name, which is slow to find out.
 _PACKAGES = {"parallel_device", "numpy", "optree", "cloudpickle", "builtins"}
 _by_name: set[object] = set()
@@ -62,23 +61,38 @@ class HeldFunction(Held):
         raise NotImplementedError("Only the workers can call this.")
 
 
+class _LargeArrays:
+    def __init__(self, in_band_bytes: float) -> None:
+        self.set_aside: list[Array] = []
+        self._room = in_band_bytes
+
+    def stays_in_band(self, buffer: pickle.PickleBuffer) -> bool:
+        raw = buffer.raw()
+        if raw.nbytes <= _SMALL_BYTES:
+            return True
+        self._room -= raw.nbytes
+        if self._room < 0:
+            self.set_aside.append(np.frombuffer(raw, np.uint8))
+        return self._room >= 0
+
+
 class Packer(cloudpickle.Pickler):  # type: ignore[misc]
     def __init__(
-        self, layout: Layout | None = None, is_lasting: bool = False, in_band: bool = False
+        self, layout: Layout | None = None, is_lasting: bool = False, in_band_bytes: float = 0
     ) -> None:
+        """Small arrays go inside the pickle, and so do the first `in_band_bytes` of larger ones."""
         self._file = io.BytesIO()
-        self._buffers: list[Array] = []
+        self._large = _LargeArrays(in_band_bytes)
         self._layout = layout
         self._is_lasting = is_lasting
         self._namespaces: dict[int, dict[str, Any]] = {}
         # The caller keeps these alive until the workers are done with the parcel.
         self.handles: list[Handle] = []
-        set_aside = functools.partial(_set_aside_if_large, self._buffers)
-        super().__init__(self._file, 5, None if in_band else set_aside)
+        super().__init__(self._file, 5, self._large.stays_in_band)
 
     def pack(self, value: Any) -> Parcel:
         self.dump(value)
-        return Parcel(self._file.getvalue(), self._buffers)
+        return Parcel(self._file.getvalue(), self._large.set_aside)
 
     def reducer_override(self, obj: Any) -> Any:
         kind = type(obj)
@@ -126,16 +140,16 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
 
 
 def pack_for_step(
-    value: Any, fn: object, layout: Layout, is_lasting: bool = False
+    value: Any, fn: object, layout: Layout, is_lasting: bool = False, in_band_bytes: float = 0
 ) -> tuple[Parcel, list[Handle]]:
     """Pickle `value`, which includes the user's `fn`, or say why that cannot be done."""
     module = users_code.users_module(fn)
     if module is not None:
         # A module may hold a lock, say. Then the workers import it, and get one of their own.
         with contextlib.suppress(Exception), users_code.by_value(module):
-            packer = Packer(layout, is_lasting)
+            packer = Packer(layout, is_lasting, in_band_bytes)
             return packer.pack(value), packer.handles
-    packer = Packer(layout, is_lasting)
+    packer = Packer(layout, is_lasting, in_band_bytes)
     try:
         return packer.pack(value), packer.handles
     except InvalidArgumentError:
@@ -183,10 +197,3 @@ def _look_up(*args: object) -> NoReturn:
 def _array(buffer: Any, dtype: np.dtype[Any], shape: tuple[int, ...], order: Any) -> Array:
     array = np.ndarray(shape, dtype, buffer, order=order)
     return array if array.flags.aligned else array.copy(order="K")
-
-
-def _set_aside_if_large(buffers: list[Array], buffer: pickle.PickleBuffer) -> bool:
-    raw = buffer.raw()
-    if raw.nbytes > _IN_BAND_BYTES:
-        buffers.append(np.frombuffer(raw, np.uint8))
-    return raw.nbytes <= _IN_BAND_BYTES

@@ -13,7 +13,7 @@ from parallel_device._custom import CustomDevice
 from parallel_device._layout import Layout
 from parallel_device.errors import InvalidArgumentError
 
-_PLACEMENTS = ("pack", "spread", "strict_pack", "strict_spread")
+PLACEMENTS = ("pack", "spread", "strict_pack", "strict_spread")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,9 +38,9 @@ class Ray(BackendOptions):
             raise InvalidArgumentError(
                 f"address must be text such as 'host:6379', but got {self.address!r}."
             )
-        if not isinstance(self.placement, str) or self.placement.lower() not in _PLACEMENTS:
+        if not isinstance(self.placement, str) or self.placement.lower() not in PLACEMENTS:
             raise InvalidArgumentError(
-                f"placement must be one of {_PLACEMENTS}, but got {self.placement!r}."
+                f"placement must be one of {PLACEMENTS}, but got {self.placement!r}."
             )
         if self.resources is not None and not (
             isinstance(self.resources, Mapping)

@@ -5,7 +5,12 @@ import pytest
 import parallel_device as pdev
 from parallel_device._cli import bench, main
 
-QUICK = ["bench", "--min-bytes", "20", "--max-bytes", "100"]
+QUICK = ["bench", "--min-bytes", "20", "--max-bytes", "80"]
+
+
+@pytest.fixture(autouse=True)
+def few_repeats(monkeypatch):
+    monkeypatch.setattr(bench, "_MOST_REPEATS", 5)
 
 
 @pytest.mark.parametrize("kind", bench.COLLECTIVES)
@@ -23,6 +28,13 @@ def test_the_table(real_backend, capsys):
     assert main([*QUICK, "--backend", real_backend]) == 0
     _, header, *rows = capsys.readouterr().out.splitlines()
     assert "busbw, GB/s" in header and [row.split()[0] for row in rows] == ["20", "80"]
+
+
+def test_across_nodes_up_to_the_largest_size(cluster, capsys):
+    options = "--backend", "ray", "--placement", "strict_spread", "--max-bytes", "100", "--json"
+    assert main([*QUICK, *options]) == 0
+    results = json.loads(capsys.readouterr().out)["results"]
+    assert [row["nbytes"] for row in results] == [20, 80, 100]
 
 
 def test_wrong_values_are_counted_and_fail_the_command(monkeypatch, capsys):
@@ -45,6 +57,8 @@ def test_the_machine_file_opens_in_the_simulator(tmp_path, monkeypatch):
         (["--max-bytes", "999G"], "not a size from 4 to 64G"),
         (["--min-bytes", "1MiB", "--max-bytes", "1k"], "more than"),
         (["--address", "127.0.0.1:1"], "needs --backend ray"),
+        (["--placement", "spread"], "needs --backend ray"),
+        (["--machine", "."], "a file name"),
         (["--devices", "0"], "at least 1"),
     ],
 )

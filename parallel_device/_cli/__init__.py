@@ -6,11 +6,12 @@ import argparse
 import json
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 import parallel_device as pdev
 from parallel_device._cli import bench, calibrate
+from parallel_device._ray_options import PLACEMENTS
 from parallel_device._simulator.machine import to_toml
 
 _LARGEST_BYTES = 2**36
@@ -21,38 +22,58 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = parser.parse_args(argv)
     if args.min_bytes > args.max_bytes:
         parser.error("--min-bytes is more than --max-bytes")
-    if args.address and args.backend != "ray":
-        parser.error("--address needs --backend ray")
-    if args.machine and (args.devices < 2 or not args.machine.parent.is_dir()):
-        parser.error("--machine needs two or more devices, and a folder that exists")
+    for option in ("address", "placement"):
+        if vars(args)[option] and args.backend != "ray":
+            parser.error(f"--{option} needs --backend ray")
+    if args.machine and (
+        args.devices < 2 or args.machine.is_dir() or not args.machine.parent.is_dir()
+    ):
+        parser.error("--machine needs two or more devices, and a file name in a folder that exists")
     try:
         return _bench(args)
-    except (pdev.errors.ParallelDeviceError, OSError) as error:
+    except (pdev.errors.ParallelDeviceError, OSError, MemoryError) as error:
         print(f"{type(error).__name__}: {error}", file=sys.stderr)
         return 1
 
 
 def _bench(args: argparse.Namespace) -> int:
-    sizes = [args.min_bytes * 4**n for n in range(32) if args.min_bytes * 4**n <= args.max_bytes]
-    backend = pdev.Ray(address=args.address) if args.backend == "ray" else args.backend
-    rows = []
+    backend = args.backend
+    if backend == "ray":
+        backend = pdev.Ray(address=args.address, placement=args.placement or "pack")
     with pdev.ParallelDevice(args.devices, backend=backend) as dev:
-        if not args.json:
-            print(f"{args.collective} of float32 on {args.devices} devices, {args.backend}")
-            print("size, bytes      time, us  algbw, GB/s  busbw, GB/s  wrong values")
-        for nbytes in sizes:
-            rows.append(row := bench.measure(dev, args.collective, nbytes))
-            if not args.json:
-                rates = f"{row.algorithm_bandwidth / 1e9:12.3f} {row.bus_bandwidth / 1e9:12.3f}"
-                print(
-                    f"{row.nbytes:11} {row.seconds * 1e6:13.1f} {rates} {row.wrong:13}", flush=True
-                )
-        if args.json:
-            about = {key: vars(args)[key] for key in ("collective", "backend", "devices")}
-            print(json.dumps({**about, "results": [row._asdict() for row in rows]}, indent=1))
+        rows = (bench.measure(dev, args.collective, nbytes) for nbytes in _sizes(args))
+        measured = _print_json(args, rows) if args.json else _print_table(args, rows)
         if args.machine:
-            args.machine.write_text(to_toml(calibrate.measure_machine(dev, args.machine.stem)))
-    return int(any(row.wrong for row in rows))
+            machine = calibrate.measure_machine(dev, args.machine.stem)
+            args.machine.write_text(to_toml(machine), "utf-8")
+    return int(any(row.wrong for row in measured))
+
+
+def _sizes(args: argparse.Namespace) -> Iterator[int]:
+    """Both ends, and steps of four between them."""
+    nbytes = args.min_bytes
+    while nbytes < args.max_bytes:
+        yield nbytes
+        nbytes *= 4
+    yield args.max_bytes
+
+
+def _print_table(args: argparse.Namespace, rows: Iterable[bench.Row]) -> list[bench.Row]:
+    print(f"{args.collective} of float32 on {args.devices} devices, {args.backend}")
+    print("size, bytes      time, us  algbw, GB/s  busbw, GB/s  wrong values", flush=True)
+    printed = []
+    for row in rows:
+        rates = f"{row.algorithm_bandwidth / 1e9:12.3f} {row.bus_bandwidth / 1e9:12.3f}"
+        print(f"{row.nbytes:11} {row.seconds * 1e6:13.1f} {rates} {row.wrong:13}", flush=True)
+        printed.append(row)
+    return printed
+
+
+def _print_json(args: argparse.Namespace, rows: Iterable[bench.Row]) -> list[bench.Row]:
+    printed = list(rows)
+    about = {key: vars(args)[key] for key in ("collective", "backend", "devices")}
+    print(json.dumps({**about, "results": [row._asdict() for row in printed]}, indent=1))
+    return printed
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -64,6 +85,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--backend", choices=["threads", "ray"], default="threads")
     add("--devices", type=int, default=2)
     add("--address", help="a running Ray cluster, as host:port")
+    add("--placement", choices=PLACEMENTS, help="on Ray; spread measures the links between nodes")
     add("--min-bytes", type=_size, default=4, help="of one rank's input, such as 64K (default 4)")
     add("--max-bytes", type=_size, default="64M", help="(default 64M)")
     add("--json", action="store_true", help="print JSON, in bytes and seconds")

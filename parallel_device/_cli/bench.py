@@ -16,6 +16,7 @@ from parallel_device._device import ParallelDevice
 
 COLLECTIVES = ["all_reduce", "all_gather", "reduce_scatter", "all_to_all", "broadcast"]
 _ROUNDS = 5
+_MOST_REPEATS, _VALUES_PER_ROUND = 500, 2**24
 
 
 class Row(NamedTuple):
@@ -40,7 +41,8 @@ def time_and_check(
 ) -> tuple[float, int]:
     """On one rank: the median seconds per call, and how many values came out wrong."""
     x = _input(me, count)
-    seconds = median_seconds(lambda: collective(x), repeats=min(max(2**24 // count, 2), 500))
+    repeats = min(max(_VALUES_PER_ROUND // count, 2), _MOST_REPEATS)
+    seconds = median_seconds(lambda: collective(x), repeats)
     result, expected = collective(x), _expected(kind, count, me, ranks)
     wrong = np.count_nonzero(result != expected) if result.shape == expected.shape else count
     return seconds, int(wrong + np.count_nonzero(x != _input(me, count)))

@@ -149,6 +149,8 @@ class AsyncEngine(Engine):
             elif _is_host_array(leaf):
                 leaves[index] = np.array(leaf, subok=True)  # The caller is free to change its own.
                 host_bytes += leaves[index].nbytes
+            elif type(leaf) is slice:
+                leaves[index] = slice(*map(_frozen, (leaf.start, leaf.stop, leaf.step)))
         if op.per_rank is not None:
             queued.per_rank = _nest.map_leaves(lambda own: own.copy(), op.per_rank)
             host_bytes += sum(own.nbytes for own in _nest.leaves_of(op.per_rank))
@@ -289,6 +291,10 @@ class AsyncEngine(Engine):
     def _wake_sleepers(self) -> None:
         for bell in list(self._sleepers):
             bell.ring()
+
+
+def _frozen(bound: Any) -> Any:
+    return bound.copy() if isinstance(bound, np.ndarray) else bound
 
 
 def _is_host_array(leaf: Any) -> bool:

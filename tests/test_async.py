@@ -36,9 +36,11 @@ def test_ops_return_at_once_and_see_host_values_as_they_were(lazy, hold):
     x = lazy.pack([host, host]) + host + offsets + lazy.replicate(host)
     v.assign_add(collectives.all_reduce(x))
     quotient, remainder = divmod(v.read().sum(), 4)
+    first = x[: (length := np.array(1))]
     host += 100
-    offsets[0] = 100
+    offsets[0] = length[()] = 100
     release()
+    assert first.shape == (1,)
     assert (quotient.shape, float(quotient), float(remainder)) == ((), 4, 2)
 
 

@@ -171,3 +171,13 @@ def test_what_cannot_be_differentiated_is_refused(dev):
         with pytest.raises(kind, match=cause):
             call()
     assert_usable(dev)
+
+
+def test_a_captured_tensor_needs_an_argument_on_the_device(devices):
+    dev = devices("threads", 2)
+    x = dev.pack([1.0, 2.0])
+    gradient = pdev.grad(lambda w: w * x)
+    with pytest.raises(errors.InvalidArgumentError) as caught:
+        gradient(3.0)
+    assert "dev.replicate" in caught.value.__notes__[0]
+    assert dev.unpack(gradient(dev.replicate(3.0))) == [1, 2]

@@ -15,8 +15,14 @@ from parallel_device._context import running
 from parallel_device._handle import Handle
 from parallel_device._operand import Distributed
 from parallel_device._protocol import Op
-from parallel_device.errors import InvalidArgumentError, UnimplementedError
+from parallel_device._text import add_note
+from parallel_device.errors import InvalidArgumentError, ParallelDeviceError, UnimplementedError
 from parallel_device.variables import Variable
+
+_ON_THE_DRIVER = (
+    "No argument is a tensor, so this was differentiated on the driver. To use tensors or "
+    "collectives, place an argument with dev.replicate, or differentiate inside dev.run."
+)
 
 
 def grad(fn: Callable[..., Any], argnum: int | Sequence[int] = 0) -> Callable[..., Any]:
@@ -93,11 +99,16 @@ class _Forward(_Transform):
 
 
 def _on_each_rank(transform: _Transform, *args: Any, **kwargs: Any) -> Any:
-    if running.context is None:
-        for leaf in _nest.leaves_of((args, kwargs)):
-            if isinstance(leaf, Handle | Variable | Distributed):
-                return leaf._engine.run(Op(transform.__name__, transform, args, kwargs))
-    return transform.here(*args, **kwargs)
+    if running.context is not None:
+        return transform.here(*args, **kwargs)
+    for leaf in _nest.leaves_of((args, kwargs)):
+        if isinstance(leaf, Handle | Variable | Distributed):
+            return leaf._engine.run(Op(transform.__name__, transform, args, kwargs))
+    try:
+        return transform.here(*args, **kwargs)
+    except (ParallelDeviceError, TypeError) as error:
+        add_note(error, _ON_THE_DRIVER)
+        raise
 
 
 def _check_differentiable(nest: Any) -> None:

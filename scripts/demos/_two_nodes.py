@@ -9,6 +9,8 @@ from ray.cluster_utils import Cluster
 from parallel_device._backends.ray.cluster import FRUGAL, private_environment
 
 NODE = {"num_cpus": 32, "object_store_memory": 2**30}
+# Ray writes a node off after five failed checks, which are three seconds apart by default.
+CONFIG = {**FRUGAL, "health_check_period_ms": 1000}
 
 
 @contextlib.contextmanager
@@ -17,7 +19,7 @@ def two_nodes() -> Iterator[Cluster]:
     cluster = Cluster()
     try:
         with private_environment() as worker_environment:
-            cluster.add_node(**NODE, include_dashboard=False, _system_config=dict(FRUGAL))
+            cluster.add_node(**NODE, include_dashboard=False, _system_config=dict(CONFIG))
             cluster.add_node(**NODE)
             runtime_env = {"env_vars": worker_environment}
             ray.init(cluster.address, logging_level="warning", runtime_env=runtime_env)

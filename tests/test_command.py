@@ -8,11 +8,6 @@ from parallel_device._cli import bench, main
 QUICK = ["bench", "--min-bytes", "20", "--max-bytes", "80"]
 
 
-@pytest.fixture(autouse=True)
-def few_repeats(monkeypatch):
-    monkeypatch.setattr(bench, "_MOST_REPEATS", 5)
-
-
 @pytest.mark.parametrize("kind", bench.COLLECTIVES)
 def test_each_collective_as_json(kind, capsys):
     assert main([*QUICK, "--collective", kind, "--devices", "3", "--json"]) == 0

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import gc
+import math
 import statistics
-import time
+import timeit
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -16,7 +18,8 @@ from parallel_device._device import ParallelDevice
 
 COLLECTIVES = ["all_reduce", "all_gather", "reduce_scatter", "all_to_all", "broadcast"]
 _ROUNDS = 5
-_MOST_REPEATS, _VALUES_PER_ROUND = 500, 2**24
+_ROUND_SECONDS = 0.03
+_WITH_GC = gc.enable  # As its setup, since timeit would switch the collector off.
 
 
 class Row(NamedTuple):
@@ -37,11 +40,10 @@ def measure(dev: ParallelDevice, kind: str, nbytes: int) -> Row:
 
 
 def time_and_check(
-    kind: str, collective: Callable[[Array], Array], count: int, me: int, ranks: int
+    kind: str, collective: Callable[[Array], Array], count: int, me: int, ranks: int, repeats: int
 ) -> tuple[float, int]:
     """On one rank: the median seconds per call, and how many values came out wrong."""
     x = _input(me, count)
-    repeats = min(max(_VALUES_PER_ROUND // count, 2), _MOST_REPEATS)
     seconds = median_seconds(lambda: collective(x), repeats)
     result, expected = collective(x), _expected(kind, count, me, ranks)
     wrong = np.count_nonzero(result != expected) if result.shape == expected.shape else count
@@ -50,17 +52,20 @@ def time_and_check(
 
 def median_seconds(work: Callable[[], object], repeats: int) -> float:
     """Per call, over five rounds that follow a warm-up."""
-    rounds = []
-    for _ in range(_ROUNDS + 1):
-        start = time.perf_counter()
-        for _ in range(repeats):
-            work()
-        rounds.append((time.perf_counter() - start) / repeats)
-    return statistics.median(rounds[1:])
+    _, *rounds = timeit.repeat(work, _WITH_GC, repeat=1 + _ROUNDS, number=repeats)
+    return statistics.median(rounds) / repeats
 
 
 def _on_rank(kind: str, count: int) -> tuple[float, int]:
-    return time_and_check(kind, getattr(collectives, kind), count, rank(), size())
+    collective = getattr(collectives, kind)
+    return time_and_check(kind, collective, count, rank(), size(), _repeats(collective, count))
+
+
+def _repeats(collective: Callable[[Array], Array], count: int) -> int:
+    """How many calls fill a round, as all ranks agree. That differs a thousandfold by backend."""
+    x = _input(rank(), count)
+    quickest = min(timeit.repeat(lambda: collective(x), _WITH_GC, repeat=3, number=1))
+    return math.ceil(_ROUND_SECONDS / float(collectives.all_gather(quickest).max()))
 
 
 def _input(member: int, count: int) -> Array:

@@ -7,6 +7,7 @@ import json
 import os
 import sys
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 from _timing import microseconds
@@ -33,7 +34,7 @@ def our_op(devices: int) -> float:
     return time_op(lambda: x + x, dev.unpack, devices, 3000)
 
 
-def on_jax_devices(devices: int, count: int):
+def on_jax_devices(devices: int, count: int) -> tuple[Any, Any]:
     import jax
 
     mesh = jax.make_mesh((devices,), ("d",))
@@ -41,7 +42,7 @@ def on_jax_devices(devices: int, count: int):
     return mesh, jax.device_put(np.concatenate(pieces(devices, count)), sharding)
 
 
-def start_jax(devices: int):
+def start_jax(devices: int) -> Any:
     import jax
 
     jax.config.update("jax_platforms", "cpu")
@@ -81,9 +82,13 @@ def torch_op(devices: int) -> float:
     return time_op(lambda: x + x, lambda y: list(y._local_tensors.values()), devices)
 
 
+def repeats_for(nbytes: int) -> int:
+    return min(max(2**26 // nbytes, 2), 500)
+
+
 def time_from_driver(all_reduce: Callable, nbytes: int) -> float:
     assert (np.asarray(all_reduce()) == 3).all()
-    return microseconds(all_reduce, min(max(2**26 // nbytes, 2), 500))
+    return microseconds(all_reduce, repeats_for(nbytes))
 
 
 def our_driver_all_reduce(sizes: list[int]) -> list[float]:
@@ -104,14 +109,15 @@ def jax_driver_all_reduce(sizes: list[int]) -> list[float]:
 
 def time_cases(find: Callable[[str], Callable], cases: Cases, rank: int, ranks: int) -> np.ndarray:
     outcomes = [
-        time_and_check(kind, find(kind), nbytes // 4, rank, ranks) for kind, nbytes in cases
+        time_and_check(kind, find(kind), nbytes // 4, rank, ranks, repeats_for(nbytes))
+        for kind, nbytes in cases
     ]
     assert not any(wrong for _, wrong in outcomes)
     return np.array([seconds * 1e6 for seconds, _ in outcomes])
 
 
-def on_ray(components, cases: Cases) -> list[float]:
-    def step():
+def on_ray(components: int | list[str], cases: Cases) -> list[float]:
+    def step() -> np.ndarray:
         return time_cases(lambda kind: getattr(collectives, kind), cases, pdev.rank(), pdev.size())
 
     with pdev.ParallelDevice(components, backend="ray") as dev:

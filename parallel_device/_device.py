@@ -16,7 +16,9 @@ from parallel_device._backends import Backend, BackendOptions
 from parallel_device._backends.threads import ThreadBackend
 from parallel_device._cancellation import CancellationManager
 from parallel_device._checks import axis_of, integer, seconds
-from parallel_device._components import Component, CustomComponent, Inner, NestedComponent
+from parallel_device._components import Component
+from parallel_device._components.custom import CustomComponent
+from parallel_device._components.nested import Inner, NestedComponent
 from parallel_device._context import check_same_device
 from parallel_device._custom import CustomDevice
 from parallel_device._engine import Engine

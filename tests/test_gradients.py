@@ -179,5 +179,5 @@ def test_a_captured_tensor_needs_an_argument_on_the_device(devices):
     gradient = pdev.grad(lambda w: w * x)
     with pytest.raises(errors.InvalidArgumentError) as caught:
         gradient(3.0)
-    assert "dev.replicate" in caught.value.__notes__[0]
+    assert "dev.replicate" in caught.value.__notes__[-1]
     assert dev.unpack(gradient(dev.replicate(3.0))) == [1, 2]

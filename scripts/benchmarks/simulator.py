@@ -3,13 +3,14 @@
 import argparse
 import time
 
+import numpy as np
 from _timing import peak_mib
 
 import parallel_device as pdev
 from parallel_device import collectives
 
 
-def step(x, w):
+def step(x: np.ndarray, w: np.ndarray) -> np.ndarray:
     for _ in range(100):
         x = collectives.all_reduce(x @ w)
     return x

@@ -8,8 +8,10 @@ from sklearn.datasets import load_digits
 
 import parallel_device as pdev
 
+Array = np.ndarray | pdev.ShardedArray
 
-def kmeans(points, centres, rounds):
+
+def kmeans(points: Array, centres: Array, rounds: int) -> tuple[Array, Array]:
     """The centres after some rounds of Lloyd's algorithm, and each point's cluster."""
     for _ in range(rounds):
         labels = ((centres**2).sum(axis=1) - 2 * (points @ centres.T)).argmin(axis=1)
@@ -18,7 +20,7 @@ def kmeans(points, centres, rounds):
     return centres, labels
 
 
-def pca(points, components):
+def pca(points: Array, components: int) -> tuple[Array, Array]:
     """The points along their main axes, and the share of the variance that each axis explains."""
     centred = points - points.mean(axis=0)
     variances, axes = np.linalg.eigh(centred.T @ centred)

@@ -16,6 +16,10 @@ from sklearn.datasets import load_digits
 import parallel_device as pdev
 from parallel_device import P, collectives
 
+Array = numpy.ndarray
+Weights = dict[str, Array]
+Loss = Callable[[Weights, Array, Array], float]
+
 STEPS, LEARNING_RATE, EXAMPLES = 10, 0.5, 256
 RANKS, WIDTH, MICRO_BATCHES = 4, 64, 4
 EVERY_RANK = 0  # As a spec: the first axis, split over all the ranks.
@@ -27,34 +31,34 @@ STACKED = {"w": random.normal(0, 0.2, (RANKS, 64, 64))}
 ROUTER = random.normal(size=(64, RANKS))
 
 
-def cross_entropy(logits, labels):
+def cross_entropy(logits: Array, labels: Array) -> float:
     log_totals = np.log(np.sum(np.exp(logits), axis=1))
     return np.sum(log_totals - np.sum(logits * np.eye(10)[labels], axis=1)) / EXAMPLES
 
 
-def plain_loss(weights, images, labels):
+def plain_loss(weights: Weights, images: Array, labels: Array) -> float:
     return cross_entropy(np.tanh(images @ weights["w1"]) @ weights["w2"], labels)
 
 
-def fully_sharded_loss(shards, images, labels):
+def fully_sharded_loss(shards: Weights, images: Array, labels: Array) -> float:
     """FSDP: gather the weights to use them. The derivative of that is a reduce-scatter."""
     return plain_loss(collectives.all_gather(shards), images, labels)
 
 
-def tensor_parallel_loss(weights, images, labels):
+def tensor_parallel_loss(weights: Weights, images: Array, labels: Array) -> float:
     """Examples are split along "data", and the hidden units along "model"."""
     partial = np.tanh(images @ weights["w1"]) @ weights["w2"]
     logits = collectives.all_reduce(partial, group="model")
     return cross_entropy(logits, labels) / pdev.size("model")  # Each of those ranks has all of it.
 
 
-def deep_loss(weights, images, labels):
+def deep_loss(weights: Weights, images: Array, labels: Array) -> float:
     for layer in range(RANKS):
         images = np.tanh(images @ weights["w"][layer])
     return cross_entropy(images[:, :10], labels)
 
 
-def pipeline_loss(weights, images, labels):
+def pipeline_loss(weights: Weights, images: Array, labels: Array) -> float:
     """Each rank is one layer. At every tick it works on a micro-batch, and passes it on."""
     stage, forward = pdev.rank(), list(itertools.pairwise(range(RANKS)))
     batches, answers = numpy.split(images, MICRO_BATCHES), numpy.split(labels, MICRO_BATCHES)
@@ -68,13 +72,13 @@ def pipeline_loss(weights, images, labels):
     return loss
 
 
-def experts_loss(weights, images, labels):
+def experts_loss(weights: Weights, images: Array, labels: Array) -> float:
     chosen = (images @ ROUTER).argmax(axis=1)
     outputs = (np.tanh(images[chosen == e] @ weights["w"][e]) for e in range(RANKS))
     return sum(cross_entropy(y[:, :10], labels[chosen == e]) for e, y in enumerate(outputs))
 
 
-def expert_parallel_loss(weights, images, labels):
+def expert_parallel_loss(weights: Weights, images: Array, labels: Array) -> float:
     """Each rank is one expert. Examples go to theirs, however many that is, and come back."""
     chosen = (images @ ROUTER).argmax(axis=1)
     order, sent = numpy.argsort(chosen), numpy.bincount(chosen, minlength=RANKS)
@@ -85,9 +89,9 @@ def expert_parallel_loss(weights, images, labels):
 
 
 class Layout(NamedTuple):
-    loss: Callable[..., Any]
-    one_device_loss: Callable[..., Any]
-    weights: dict[str, numpy.ndarray]
+    loss: Loss
+    one_device_loss: Loss
+    weights: Weights
     weight_specs: Any
     data_spec: Any
     copies_along: str | None = None  # The mesh axis along which ranks hold the same weights.
@@ -110,7 +114,9 @@ LAYOUTS = {
 }
 
 
-def descend(loss, weights, images, labels, copies_along=None):
+def descend(
+    loss: Loss, weights: Weights, images: Array, labels: Array, copies_along: str | None = None
+) -> tuple[Weights, Array]:
     """Returns the trained weights, and this rank's share of the first and last loss."""
     losses = []
     for _ in range(STEPS):
@@ -127,15 +133,14 @@ def check(dev: pdev.ParallelDevice, name: str) -> None:
     images, labels = (values[:EXAMPLES] for values in load_digits(return_X_y=True))
     images = images / 16
 
-    def train(weights, data):
+    def train(weights: Weights, data: list[Array]) -> tuple[Weights, Array]:
         trained, losses = descend(layout.loss, weights, *data, layout.copies_along)
         return trained, collectives.all_reduce(losses)
 
     specs = layout.weight_specs
     data = [pdev.shard(values, dev, layout.data_spec) for values in (images, labels)]
-    trained, losses = pdev.shard_map(train, (specs, layout.data_spec), (specs, None))(
-        layout.weights, data
-    )
+    train_sharded = pdev.shard_map(train, (specs, layout.data_spec), (specs, None))
+    trained, losses = train_sharded(layout.weights, data)
     expected, _ = descend(layout.one_device_loss, layout.weights, images, labels)
     gap = max(abs(trained[key].numpy() - expected[key]).max() for key in expected)
     print(f"{name:18}  loss {losses[0]:.3f} -> {losses[1]:.3f}, within {gap:.0e} of one device")

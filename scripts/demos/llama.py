@@ -11,13 +11,15 @@ extend the line; --every-layer simulates the whole depth instead, in some ten mi
 import argparse
 import dataclasses
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import autograd.numpy as np
 from matplotlib.figure import Figure
 
 import parallel_device as pdev
 from parallel_device import collectives
+
+Array = Any  # An abstract one, which autograd may be tracing.
 
 WIDTH, HIDDEN, HEAD, HEADS, KEY_HEADS, VOCABULARY = 8192, 28672, 128, 64, 8, 32000
 SEQUENCE, HALF, GIB = 4096, "float16", 2**30
@@ -30,11 +32,11 @@ class Outcome(NamedTuple):
     peak_bytes: float
 
 
-def normalise(x):
+def normalise(x: Array) -> Array:
     return x * (np.sum(x * x, axis=-1, keepdims=True) / WIDTH + 1e-5) ** -0.5
 
 
-def layer(shards, x):
+def layer(shards: dict[str, Array], x: Array) -> Array:
     w, h = collectives.all_gather(shards, group="data"), normalise(x)
     # Heads go as (sequence, key head, query head within it, position, feature).
     groups = w["k"].shape[1] // HEAD
@@ -47,17 +49,16 @@ def layer(shards, x):
     x = x + collectives.all_reduce(np.reshape(mixed, (*x.shape[:2], -1)) @ w["o"], group="tensor")
     h = normalise(x)
     gate = h @ w["gate"]
-    return x + collectives.all_reduce(
-        gate / (1 + np.exp(-gate)) * (h @ w["up"]) @ w["down"], group="tensor"
-    )
+    hidden = gate / (1 + np.exp(-gate)) * (h @ w["up"])
+    return x + collectives.all_reduce(hidden @ w["down"], group="tensor")
 
 
-def loss(shard, x):
+def loss(shard: Array, x: Array) -> Array:
     logits = normalise(x) @ collectives.all_gather(shard, group="data")
     return np.sum(np.log(collectives.all_reduce(np.sum(np.exp(logits), axis=-1), group="tensor")))
 
 
-def train_step(layers, head, x):
+def train_step(layers: list[dict[str, Array]], head: Array, x: Array) -> None:
     inputs = []
     for shards in layers:
         inputs.append(x)
@@ -78,15 +79,10 @@ def simulate(machine: pdev.Machine, devices: int, tensor: int, depth: int) -> Ou
     shapes |= {"o": (WIDTH // tensor, WIDTH), "down": (HIDDEN // tensor, WIDTH)}
     shapes |= dict.fromkeys(["gate", "up"], (WIDTH, HIDDEN // tensor))
     # With no limit, we learn by how much a layout fails to fit.
-    unlimited = pdev.Simulator(
-        pdev.Machine(**{**dataclasses.asdict(machine), "memory_bytes": math.inf})
-    )
-    with pdev.ParallelDevice(
-        devices, backend=unlimited, mesh={"data": data, "tensor": tensor}
-    ) as dev:
-        shards = {
-            name: pdev.abstract((rows // data, n), HALF) for name, (rows, n) in shapes.items()
-        }
+    unlimited = pdev.Simulator(dataclasses.replace(machine, memory_bytes=math.inf))
+    mesh = {"data": data, "tensor": tensor}
+    shards = {name: pdev.abstract((rows // data, n), HALF) for name, (rows, n) in shapes.items()}
+    with pdev.ParallelDevice(devices, backend=unlimited, mesh=mesh) as dev:
         layers = dev.replicate([shards] * depth)
         head = dev.replicate(pdev.abstract((WIDTH // data, VOCABULARY // tensor), HALF))
         optimiser = dev.replicate(pdev.abstract((3, depth, sum(s.size for s in shards.values()))))
@@ -107,14 +103,10 @@ def plot(outcomes: list[Outcome], limit: float, path: str) -> None:
     figure = Figure(figsize=(9, 3.2), dpi=110, layout="constrained")
     time, memory = figure.subplots(1, 2)
     names = [outcome.layout for outcome in outcomes]
+    communication = [outcome.communication for outcome in outcomes]
     compute = [outcome.seconds - outcome.communication for outcome in outcomes]
     time.bar(names, compute, label="compute")
-    time.bar(
-        names,
-        [o.communication for o in outcomes],
-        bottom=compute,
-        label="communication",
-    )
+    time.bar(names, communication, bottom=compute, label="communication")
     time.set(xlabel="data x tensor", ylabel="step time, s")
     time.legend()
     memory.bar(names, [outcome.peak_bytes / GIB for outcome in outcomes], color="grey")

@@ -29,7 +29,8 @@ from parallel_device._backends.ray.parcels import Packer, Parcel, unpack
 from parallel_device._backends.ray.shared_memory import Segment
 from parallel_device._backends.ray.transport import ProcessTransport
 from parallel_device._blas import blas_threads, core_count
-from parallel_device._components import Component, CustomComponent
+from parallel_device._components import Component
+from parallel_device._components.custom import CustomComponent
 from parallel_device._context import Mailbox, StepContext
 from parallel_device._custom import CustomDevice
 from parallel_device._handle import Resource

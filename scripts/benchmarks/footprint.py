@@ -5,13 +5,20 @@ import time
 
 import numpy as np
 import psutil
+import ray
 from _timing import peak_mib
 
 import parallel_device as pdev
 from parallel_device import collectives
 from parallel_device._cli.bench import COLLECTIVES
 
-IDLE_SECONDS = 10
+IDLE_SECONDS = 30
+
+
+@ray.remote
+class Plain:
+    def pid(self) -> int:
+        return os.getpid()
 
 
 def extra_mib(x: np.ndarray, kind: str, ranks_in_process: int) -> float:
@@ -22,20 +29,30 @@ def extra_mib(x: np.ndarray, kind: str, ranks_in_process: int) -> float:
     return (peak_mib() - before) / ranks_in_process - result.nbytes / 2**20
 
 
+def show_idling(pids: dict[str, int]) -> None:
+    processes = {name: psutil.Process(pid) for name, pid in pids.items()}
+    time.sleep(1)
+    before = {name: sum(process.cpu_times()[:2]) for name, process in processes.items()}
+    time.sleep(IDLE_SECONDS)
+    for name, process in processes.items():
+        share = (sum(process.cpu_times()[:2]) - before[name]) / IDLE_SECONDS
+        print(f"  when idle, {name} uses {share:.2%} of a core")
+
+
 def main() -> None:
     for backend in ["threads", "ray"]:
+        print(backend)
         with pdev.ParallelDevice(2, backend=backend) as dev:
-            x, sharing = dev.run(np.ones, 2**24, np.float32), 2 if backend == "threads" else 1
-            extras = [max(dev.unpack(dev.run(extra_mib, x, kind, sharing))) for kind in COLLECTIVES]
-            print(f"{backend}: at most {max(extras):.1f} MiB per rank beyond the result")
-            pids = {os.getpid(), *map(int, dev.unpack(dev.run(os.getpid)))}
-            processes = list(map(psutil.Process, sorted(pids)))
-            time.sleep(1)
-            for process in processes:
-                process.cpu_percent()
-            time.sleep(IDLE_SECONDS)
-            shares = ", ".join(f"{process.cpu_percent():.1f}%" for process in processes)
-            print(f"{backend}: when idle, the driver and any workers use {shares} of a core")
+            x, sharing = dev.run(np.ones, (4096, 4096), "float32"), 2 if backend == "threads" else 1
+            for name, tensor in {"contiguous": x, "transposed": x.T}.items():
+                extras = [dev.unpack(dev.run(extra_mib, tensor, k, sharing)) for k in COLLECTIVES]
+                print(f"  {name}: at most {np.max(extras):.1f} MiB per rank beyond the result")
+            pids = {"the driver": os.getpid()}
+            if backend == "ray":
+                plain = Plain.remote()
+                pids["a worker"] = int(dev.unpack(dev.run(os.getpid))[0])
+                pids["a plain Ray actor"] = ray.get(plain.pid.remote())
+            show_idling(pids)
 
 
 if __name__ == "__main__":

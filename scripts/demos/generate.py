@@ -32,9 +32,8 @@ def shard_weights(dev: pdev.ParallelDevice, weights: dict[str, np.ndarray], head
     }
     local = {}
     for name, value in weights.items():
-        shape, axis = splits.get(
-            name.split(".", 2)[2] if name[:2] == "h." else name, (value.shape, None)
-        )
+        within_layer = name.split(".", 2)[2] if name.startswith("h.") else name
+        shape, axis = splits.get(within_layer, (value.shape, None))
         local[name] = pdev.shard(value.reshape(shape), dev, axis).local
     return local
 

@@ -53,7 +53,7 @@ class PortableError:
 def users_traceback(error: BaseException) -> str:
     """The traceback, from the first frame that is not the worker's own."""
     frames = error.__traceback__
-    while frames and frames.tb_frame.f_globals.get("__name__") in _WORKER_MODULES:
+    while frames and str(frames.tb_frame.f_globals.get("__name__")).startswith(_WORKER_MODULES):
         frames = frames.tb_next
     return "".join(traceback.format_exception(type(error), error, frames)).rstrip()
 

@@ -6,6 +6,7 @@ Every operator, method and NumPy function ends in `_apply(name, fn, args, kwargs
 from __future__ import annotations
 
 import functools
+import inspect
 import operator
 from collections.abc import Callable, Collection, Iterator
 from typing import Any, NoReturn, Protocol
@@ -109,6 +110,9 @@ class Operand:
         if fn in _NEEDS_ONE_VALUE:
             values = _each_operand(kwargs.values(), np.asarray)
             return fn(*_each_operand(args, np.asarray), **dict(zip(kwargs, values, strict=True)))
+        if not args:  # As in np.sum(a=x).
+            bound = inspect.signature(fn).bind(**kwargs)
+            args, kwargs = bound.args, bound.kwargs
         return self._apply(function_name(fn), fn, args, kwargs)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
@@ -132,6 +136,10 @@ class Operand:
 
     def __complex__(self) -> complex:
         return complex(self._one_array())
+
+    def __round__(self, ndigits: int | None = None) -> Any:
+        scalar: Any = self._one_array()[()]
+        return round(scalar, ndigits)
 
     def __index__(self) -> int:
         return operator.index(self._one_array())

@@ -1,3 +1,4 @@
+import operator
 import warnings
 
 import numpy as np
@@ -188,6 +189,41 @@ def test_layouts(dev, mesh):
         float(pdev.shard(np.ones(4), dev).local.sum())
 
 
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda x: np.apply_along_axis(np.flatnonzero, 1, x[:3] == 1),
+        lambda x: np.apply_along_axis(lambda row: row[row > row.mean()].max(), 1, x[:3]),
+        lambda x: np.apply_along_axis(lambda row, n: np.eye(n) * row[0], 0, x[:, :2], n=2),
+        lambda x: x[:2, :2][np.array([0, 1]), np.array([1, 1])],
+        lambda x: np.median(a=x, axis=0),
+        lambda x: np.histogram(x > 0, 2)[0],
+        lambda x: x[: x.sum() - 6],
+        lambda x: x.astype("m8[s]").cumsum(0).mean(0),
+        lambda x: operator.isub(x.astype("float32"), np.ones(8)),
+        lambda x: operator.iadd(x.sum(), 0.5),
+    ],
+)
+@pytest.mark.parametrize("spec", [0, None])
+@pytest.mark.usefixtures("quietly")
+def test_less_usual_calls(mesh, call, spec):
+    whole = np.eye(8, dtype=int)
+    assert_same(call(pdev.shard(whole, mesh, spec)).numpy(), call(whole))
+
+
+def test_in_place_operators_refuse_what_numpy_refuses(dev):
+    x = pdev.shard(np.arange(4), dev)
+    with pytest.raises(TypeError, match="from float64 to int64"):
+        x += 0.5
+    with pytest.raises(ValueError, match=r"shape \(2, 4\)"):
+        x *= np.ones((2, 4), int)
+
+
+def test_a_full_reduction_prints_and_rounds_as_a_number(dev):
+    mean = pdev.shard([1, 1, 2], dev).mean()
+    assert (f"{mean}", round(mean, 2), round(mean)) == (str(4 / 3), 1.33, 1)
+
+
 def test_a_contraction_moves_the_least(mesh):
     tall, small = np.ones((400, 8)), np.ones((8, 6))
     rows = pdev.shard(tall, mesh, P("data"))
@@ -213,6 +249,7 @@ def test_a_small_array_indexed_by_a_sharded_one(dev):
         (np.median, "median"),
         (lambda x: np.fft.fft(x.ravel()), "fft.fft"),
         (lambda x: x.sum(initial=1), "sum with these arguments"),
+        (lambda x: x[:2, :2][np.array([False, True]), np.array([0, 1])], "several arrays"),
         (lambda x: x.__setitem__(0, 1), "Item assignment"),
     ],
 )
@@ -253,6 +290,7 @@ def test_shard_map(mesh):
     assert float(rest["total"]) == (x @ w).sum()
     with pytest.raises(errors.InvalidArgumentError, match="declared replicated, but differs"):
         pdev.shard_map(np.sum, 0, None)(pdev.shard(x, mesh))
+    assert pdev.shard_map(lambda b, k=1: b * k, 0, 0)(pdev.shard(x, mesh), k=2).max() == 28
     with pytest.raises(errors.InvalidArgumentError, match="in_specs"):
         mapped(pdev.shard(x, mesh))
 
@@ -278,6 +316,8 @@ def test_sharded_variables(mesh):
     assert lists(mesh, mesh.run(lambda: len(v))) == [3, 3, 2, 2]
     with pytest.raises(errors.InvalidArgumentError, match=r"shape \(3, 3\)"):
         v.assign(np.ones((3, 3)))
+    with pytest.raises(errors.InvalidArgumentError, match=r"shape \(5, 3\)"):
+        v.assign(0)
 
 
 def test_a_sharded_checkpoint_restores_in_any_layout(mesh, devices, tmp_path):

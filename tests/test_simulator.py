@@ -57,6 +57,8 @@ def test_compute_follows_the_roofline(make):
             (lambda: a @ a, 2 * 256**3 / 1e12),
             (lambda: a.dot(a), 2 * 256**3 / 1e12),
             (lambda: np.einsum("ij,jk", half, half), 2 * 256**3 / 4e12),
+            (lambda: np.einsum("ij,kl,jk,->il", a, a, a, 2, optimize=True), 4 * 256**3 / 1e12),
+            (lambda: a.var(0), 4 * 257 * 256 / 1e11),
             (lambda: a + a, 3 * 4 * 256**2 / 1e11),
             (lambda: a.astype("float32"), 2 * 4 * 256**2 / 1e11),
             (lambda: a.sum(axis=0), 4 * 257 * 256 / 1e11),
@@ -68,6 +70,52 @@ def test_compute_follows_the_roofline(make):
         assert seconds_of(dev, lambda: a.T[1:, None]) == 0
 
 
+@pytest.mark.parametrize("make", [pdev.abstract, np.ones], ids=["abstract", "real"])
+def test_in_place_operators_keep_their_dtype_and_take_no_memory(make):
+    def step(x):
+        y = x.astype("float16")
+        y += x
+        y @= x
+        with pytest.raises(TypeError):
+            y *= 1j
+        with pytest.raises(ValueError):
+            y += x[None]
+        return y
+
+    with simulated(1) as dev:
+        x = dev.replicate(make((256, 256), "float32"))
+        with pdev.profile(dev) as report:
+            assert dev.run(step, x).dtype == np.float16
+    assert report.peak_bytes == [6 * 256**2]
+    assert report.seconds > 2 * 256**3 / 4e12
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda x: x[:, :1] + (1, 2, 3),
+        lambda x: x[:, :1] * range(5),
+        lambda x: np.outer(x, (1, 2)),
+        lambda x: x @ [1, 2, 3, 4],
+        lambda x: np.triu(x[0]),
+        lambda x: np.sum(a=x, axis=1),
+        lambda x: np.stack(arrays=[x, x]),
+        lambda x: np.concatenate([x, x], None),
+        lambda x: np.concatenate((x, np.ones((3, 1))), axis=-1),
+        lambda x: np.repeat(x, [1, 0, 3], 0),
+        lambda x: x.repeat(2),
+    ],
+)
+def test_less_usual_calls_on_abstract_arrays(call):
+    actual, expected = call(pdev.abstract((3, 4))), call(np.ones((3, 4), "float32"))
+    assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
+
+
+def test_rearranging_a_huge_abstract_array_visits_no_element():
+    x = pdev.abstract((10**8, 10**6))
+    assert np.concatenate([x, np.repeat(x, 2, 1)], 1).shape == (10**8, 3 * 10**6)
+
+
 def test_charge_declares_what_cannot_be_seen(devices):
     def step():
         np.ones((50, 50)) @ np.ones((50, 50))
@@ -75,6 +123,8 @@ def test_charge_declares_what_cannot_be_seen(devices):
 
     with simulated(1) as dev:
         assert seconds_of(dev, step) == pytest.approx(3)
+        dev.run(lambda: pdev.charge(seconds=np.float32(100)))
+        assert seconds_of(dev, lambda: pdev.charge(seconds=1e-6)) == pytest.approx(1e-6)
     assert seconds_of(devices("threads", 2), lambda: pdev.charge(seconds=1000)) < 100
     with pytest.raises(errors.InvalidArgumentError, match="flops"):
         pdev.charge(flops=-1)

@@ -181,18 +181,18 @@ class Variable(Operand):
     def _do(self, fn: Callable[..., Any], *values: Any) -> Any:
         if running.context is not None:
             return fn(self._resources()[0], *values)
-        args = self._handle, *map(self._blocks, map(_one_value, values))
+        args = self._handle, *(self._blocks(_one_value(value), fn) for value in values)
         if isinstance(self._handle, Resource):
             refuse_inside_step()  # This is a thread that a step on Ray has started.
         return self._engine.run(Op(fn.__name__, fn, args, brief=True, structure=outputs_of(fn)))
 
-    def _blocks(self, value: Any) -> Any:
+    def _blocks(self, value: Any, fn: Callable[..., Any]) -> Any:
         """What the ranks of a sharded variable get of a value for the whole."""
         if self._template is None or isinstance(value, Handle):
             return value
         if np.shape(value) == self._template.shape:
             return self._template.fit(self._engine, value)
-        if np.ndim(value):
+        if np.ndim(value) or fn is _ops.assign_variable:
             raise InvalidArgumentError(
                 f"A value of shape {np.shape(value)} cannot go into a variable of shape "
                 f"{self._template.shape}."

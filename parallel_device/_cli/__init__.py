@@ -7,6 +7,7 @@ import json
 import re
 import sys
 from collections.abc import Iterable, Iterator, Sequence
+from os.path import isdir
 from pathlib import Path
 
 import parallel_device as pdev
@@ -25,9 +26,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     for option in ("address", "placement"):
         if vars(args)[option] and args.backend != "ray":
             parser.error(f"--{option} needs --backend ray")
-    if args.machine and (
-        args.devices < 2 or args.machine.is_dir() or not args.machine.parent.is_dir()
-    ):
+    if args.machine and (args.devices < 2 or isdir(args.machine) or not isdir(args.machine.parent)):
         parser.error("--machine needs two or more devices, and a file name in a folder that exists")
     try:
         return _bench(args)
@@ -97,5 +96,5 @@ def _size(text: str) -> int:
     match = re.fullmatch(r"(\d{1,12}) ?([kmg]?)i?b?", text, re.IGNORECASE)
     nbytes = int(match[1]) * 1024 ** " kmg".index(match[2].lower() or " ") if match else 0
     if not 4 <= nbytes <= _LARGEST_BYTES:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a size from 4 to 64G")
-    return nbytes
+        raise argparse.ArgumentTypeError(f"{text!r} is not a size from 4 to 64G, in whole units")
+    return nbytes - nbytes % 4  # Whole float32 values.

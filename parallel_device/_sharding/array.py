@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
+import operator
 from collections.abc import Collection, Sequence
 from typing import Any, NoReturn, Self
 
@@ -14,6 +16,7 @@ from parallel_device._context import check_same_device, current, running
 from parallel_device._device import ParallelDevice, host_array
 from parallel_device._engine import Engine
 from parallel_device._handle import Handle
+from parallel_device._in_place import InPlace, check_fits
 from parallel_device._operand import Distributed, value_of
 from parallel_device._policy import check_placement
 from parallel_device._protocol import Op
@@ -22,10 +25,10 @@ from parallel_device._sharding.rules import apply_rule, unimplemented
 from parallel_device._sharding.tiling import Axes, Spec, Tiling
 from parallel_device._tensor import ParallelTensor, check_holds_arrays, copy_off
 from parallel_device._text import rank_table
-from parallel_device.errors import InvalidArgumentError
+from parallel_device.errors import InvalidArgumentError, ParallelDeviceError
 
 
-class ShardedArray(Distributed):
+class ShardedArray(Distributed, InPlace):
     """One logical array, divided among the ranks of a device. Make one with `shard`.
 
     NumPy code gives the answer that it would give on the whole array, as a `ShardedArray`.
@@ -104,6 +107,15 @@ class ShardedArray(Distributed):
         blocks = rank_table({rank: _show(box) for rank, box in enumerate(self._tiling.boxes())})
         return f"ShardedArray(shape={self.shape}, dtype={self.dtype}, spec={self.spec},\n{blocks})"
 
+    def __str__(self) -> str:
+        """A 0-d array prints as the number that NumPy would have given."""
+        with contextlib.suppress(ParallelDeviceError):
+            return repr(self) if self.ndim else str(self.numpy())
+        return repr(self)
+
+    def __getitem__(self, index: Any) -> Any:
+        return super().__getitem__(_nest.map_leaves(_with_plain_bounds, index))
+
     def __index__(self) -> int:
         if self.ndim:  # NumPy tries this first on any index, so it must not gather.
             raise TypeError("Only a 0-d array can be an index.")
@@ -144,6 +156,11 @@ class ShardedArray(Distributed):
         if not any(array._tiling.used for array in arrays):
             return self._apply_to_copies(name, fn, args, kwargs)
         return apply_rule(name, fn, args, {k: v for k, v in kwargs.items() if k != "out"})
+
+    def _update(self, name: str, other: Any) -> Any:
+        result = getattr(np, name)(self, other)
+        check_fits(name, result, self)
+        return result if result.dtype == self.dtype else result.astype(self.dtype)
 
     def _apply_to_copies(self, name: str, fn: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """Every rank has all of every operand, so any function will do."""
@@ -234,6 +251,13 @@ def assemble(tensor: ParallelTensor, spec: Spec) -> ShardedArray:
 
 def tensor_of(leaf: Any) -> Any:
     return leaf._tensor if isinstance(leaf, ShardedArray) else leaf
+
+
+def _with_plain_bounds(item: Any) -> Any:
+    if not isinstance(item, slice):
+        return item
+    bounds = item.start, item.stop, item.step
+    return slice(*(None if bound is None else operator.index(bound) for bound in bounds))
 
 
 def _block_if_among(block: Array, ranks: set[int]) -> Array | None:

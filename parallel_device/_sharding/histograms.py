@@ -43,7 +43,10 @@ def _histogram(
 ) -> Any:
     if isinstance(bins, str):
         unimplemented(f"histogram with bins={bins!r}", "Give a number of bins, or their edges.")
+    if not isinstance(a, ShardedArray) and not isinstance(weights, ShardedArray):
+        return np.histogram(a, _on_host(bins), _on_host(range), density, weights)
     a, weights = _with_weights(a, weights)
+    a = a.astype(np.uint8) if a.dtype == bool else a
     if range is None and not np.ndim(bins) and a.size:
         range = a.min(), a.max()
     results = on_ranks(
@@ -64,7 +67,7 @@ def _on_host(value: Any) -> Any:
     return value.numpy()[()] if isinstance(value, ShardedArray) else value
 
 
-def _with_weights(x: Any, weights: Any) -> tuple[ShardedArray, Any]:
+def _with_weights(x: Any, weights: Any) -> tuple[Any, Any]:
     if weights is None:
         return x, None
     x, weights = as_operand(x), as_operand(weights)

@@ -82,11 +82,10 @@ def _within(span: range, bounds: tuple[int, int]) -> slice:
 
 def _item(item: Any) -> Any:
     """An index item as None, an ellipsis, a slice, an int or an array."""
-    if item is None or item is ...:
+    if item is None or item is ... or isinstance(item, slice):
         return item
-    if isinstance(item, slice):
-        parts = item.start, item.stop, item.step
-        return slice(*(None if part is None else operator.index(part) for part in parts))
+    if isinstance(item, str):
+        unimplemented("Indexing by a field's name")
     array = item if isinstance(item, ShardedArray) else as_array(as_operand(item))
     if array.ndim:
         return array.astype(np.intp) if not array.size and isinstance(item, list) else array
@@ -132,5 +131,5 @@ def _stand_in(item: Any) -> Any:
 
 def _is_one_per_row(x: ShardedArray, rows: Array, columns: Any) -> bool:
     """Whether this is `x[np.arange(len(x)), columns]`."""
-    is_plain = isinstance(rows, np.ndarray) and columns.dtype != bool
+    is_plain = isinstance(rows, np.ndarray) and bool not in (rows.dtype, columns.dtype)
     return is_plain and columns.shape == (len(x),) and np.array_equal(rows, np.arange(len(x)))

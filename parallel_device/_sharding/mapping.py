@@ -26,13 +26,13 @@ def shard_map(fn: Callable[..., Any], in_specs: Any, out_specs: Any) -> Callable
 
     `in_specs` has a spec for each argument, and `out_specs` says how the results' blocks fit
     together. One spec may stand for a whole nest. An output that its spec declares replicated must
-    be the same on those ranks.
+    be the same on those ranks. Keyword arguments go to every rank as they are.
     """
     if not callable(fn):
         raise InvalidArgumentError(f"shard_map needs a function, but got {fn!r}.")
 
     @functools.wraps(fn)
-    def mapped(*args: Any) -> Any:
+    def mapped(*args: Any, **kwargs: Any) -> Any:
         arrays = [x for x in _nest.leaves_of(args) if isinstance(x, ShardedArray | Variable)]
         if not arrays:
             raise InvalidArgumentError("shard_map needs a ShardedArray among the arguments.")
@@ -41,7 +41,7 @@ def shard_map(fn: Callable[..., Any], in_specs: Any, out_specs: Any) -> Callable
         if len(args) == 1 and isinstance(specs, dict):
             specs = (specs,)
         blocks = _map_with_specs(functools.partial(_as_block, engine), args, specs, "in_specs")
-        op = Op(getattr(fn, "__name__", "shard_map"), _Checked(fn, out_specs), blocks)
+        op = Op(getattr(fn, "__name__", "shard_map"), _Checked(fn, out_specs), blocks, kwargs)
         return _map_with_specs(assemble, engine.run(op), out_specs, "out_specs")
 
     return mapped
@@ -53,8 +53,9 @@ class _Checked:
         self._out_specs = out_specs
         self.__module__ = getattr(fn, "__module__", None) or __name__  # It decides how fn travels.
 
-    def __call__(self, *args: Any) -> Any:
-        return _map_with_specs(_check_output, self._fn(*args), self._out_specs, "out_specs")
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        results = self._fn(*args, **kwargs)
+        return _map_with_specs(_check_output, results, self._out_specs, "out_specs")
 
 
 def _check_output(value: Any, spec: Any) -> Any:

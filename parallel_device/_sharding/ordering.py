@@ -31,10 +31,10 @@ def _scan(name: str, fn: Any, a: Any, axis: Any = None, dtype: Any = None) -> Sh
 
 def _carried(block: Array, ufunc: np.ufunc, axis: int, group: GroupSpec) -> Any:
     """Add to a block's running totals the totals of the blocks before it."""
-    last = block[along(axis, slice(-1, None))]
-    totals = all_gather(ufunc.reduce(last, axis, block.dtype, keepdims=True), axis, group=group)
+    last, dtype = block[along(axis, slice(-1, None))], block.dtype.type
+    totals = all_gather(ufunc.reduce(last, axis, dtype, keepdims=True), axis, group=group)
     earlier = totals[along(axis, slice(rank(group)))]
-    return ufunc(ufunc.reduce(earlier, axis, block.dtype, keepdims=True), block)
+    return ufunc(ufunc.reduce(earlier, axis, dtype, keepdims=True), block)
 
 
 @rule("sort")

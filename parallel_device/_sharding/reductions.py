@@ -76,7 +76,8 @@ def _total(
     name: str, fn: Any, a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False
 ) -> ShardedArray:
     dtype = getattr(np, name)(np.zeros(1, a.dtype), dtype=dtype).dtype
-    return _Plan(a._tiling, axis, keepdims).run(name, _combined, a, accumulator_for(dtype), dtype)
+    accumulator = accumulator_for(dtype).type  # NumPy refuses a dtype that has a unit of time.
+    return _Plan(a._tiling, axis, keepdims).run(name, _combined, a, accumulator, dtype)
 
 
 @rule("any", "all")

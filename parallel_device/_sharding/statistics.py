@@ -20,7 +20,7 @@ def _mean(
 ) -> Any:
     dtype = _result_dtype(np.mean, a, dtype)
     add_up = np.nansum if name == "nanmean" else np.sum
-    total = add_up(a, axis, accumulator_for(dtype), keepdims=keepdims)
+    total = add_up(a, axis, accumulator_for(dtype).type, keepdims=keepdims)
     return (total / _count(name, a, axis, keepdims)).astype(dtype)
 
 

@@ -13,6 +13,7 @@ from parallel_device import _nest
 from parallel_device._arrays import Array, Simulated, hollow
 from parallel_device._checks import integer
 from parallel_device._context import running
+from parallel_device._in_place import InPlace, check_fits
 from parallel_device._operand import Operand, value_of
 from parallel_device._simulator import inference
 from parallel_device._simulator.meter import Allocation, VirtualMeter, virtual_meter
@@ -20,7 +21,7 @@ from parallel_device.errors import FailedPreconditionError, InvalidArgumentError
 from parallel_device.variables._ops import check_dtype
 
 
-class Abstract(Operand, Simulated):
+class Abstract(Operand, InPlace, Simulated):
     __slots__ = ("_allocation", "dtype", "itemsize", "nbytes", "ndim", "shape", "size")
 
     def __init__(
@@ -41,7 +42,8 @@ class Abstract(Operand, Simulated):
         pass
 
     def __setitem__(self, index: Any, value: Any) -> None:
-        target = self[index]
+        is_mask = isinstance(index, Abstract) and index.dtype == bool
+        target = self if is_mask else self[index]
         np.broadcast_to(hollow(np.shape(value)), target.shape)
         if meter := virtual_meter():
             meter.charge("setitem", 0, 2 * target.nbytes, 0, self.dtype)
@@ -55,18 +57,22 @@ class Abstract(Operand, Simulated):
     def _adopted(self) -> Abstract:
         return self
 
+    def _update(self, name: str, other: Any) -> Any:
+        return self._apply(name, getattr(np, name), (self, other), {"out": self})
+
     def _hollow(self) -> Array:
         return hollow(self.shape, self.dtype)
 
     def _apply(self, name: str, fn: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         out = kwargs.pop("out", None)
         out = out[0] if isinstance(out, tuple) else out
-        arrays = []
+        args, arrays = inference.with_arrays_for_lists(name, fn, args), []
         for leaf in _nest.flatten_arguments(args, kwargs)[0]:
             if isinstance(leaf, (Abstract, np.ndarray)):
                 arrays.append(leaf)
             elif isinstance(leaf, Operand) and running.context is not None:
-                return self._apply(name, fn, *_nest.map_leaves(value_of, (args, kwargs)))
+                values = _nest.map_leaves(value_of, (args, {**kwargs, "out": out}))
+                return self._apply(name, fn, *values)
             elif hasattr(type(leaf), "__array_ufunc__"):
                 return NotImplemented  # A tensor or a traced value, which knows what to do with us.
         if name.endswith(".at") and not isinstance(args[0], Abstract):
@@ -74,6 +80,8 @@ class Abstract(Operand, Simulated):
         result, is_view = inference.infer(name, fn, args, kwargs)
         if is_view:
             return _nest.map_leaves(functools.partial(_view_of, arrays[0]), result)
+        if isinstance(out, Abstract) and type(fn) is np.ufunc and "casting" not in kwargs:
+            check_fits(name, result[0] if type(result) is tuple else result, out)
         meter = virtual_meter()
         made = [
             out if isinstance(out, Abstract) else allocated(like.shape, like.dtype, meter)

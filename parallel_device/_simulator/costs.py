@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -12,6 +13,8 @@ import numpy as np
 
 from parallel_device._labels import einsum_labels, label_lengths
 from parallel_device._simulator.machine import Machine
+
+_MOST_ORDERS = 120  # All there are for five operands.
 
 
 class _Link(NamedTuple):
@@ -30,12 +33,12 @@ def compute_seconds(machine: Machine, flops: float, nbytes: float, dtype: Any) -
 def count_flops(name: str, args: Sequence[Any], arrays: Sequence[Any], result: Any) -> float:
     """A multiplication and an addition count as two."""
     first = arrays[0]
-    if name in ("matmul", "dot", "inner", "vecdot") and len(arrays) == 2 and first.ndim:
+    if name in ("matmul", "dot", "inner", "vecdot") and len(arrays) > 1 and first.ndim:
         flops = 2.0 * result.size * first.shape[-1]
-    elif name == "tensordot" and len(arrays) == 2:
+    elif name == "tensordot" and len(arrays) > 1:
         flops = 2 * math.sqrt(float(first.size) * arrays[1].size * result.size)
-    elif name == "einsum" and isinstance(args[0], str) and len(arrays) == len(args) - 1:
-        flops = _einsum_flops(args[0], [array.shape for array in arrays])
+    elif name == "einsum" and isinstance(args[0], str):
+        flops = _einsum_flops(args[0], [getattr(arg, "shape", ()) for arg in args[1:]])
     elif name.startswith("linalg.") and name != "linalg.norm" and first.ndim > 1:
         flops = 2.0 * first.size * min(first.shape[-2:])
     elif name.startswith("fft.") or name.endswith("sort"):
@@ -108,12 +111,17 @@ def _node(machine: Machine, rank: int) -> int:
 
 
 def _einsum_flops(subscripts: str, shapes: list[tuple[int, ...]]) -> float:
-    """Contracting two operands at a time, from the left."""
+    """Contracting two operands at a time, in the best order. Scalars come for free."""
     labels, output = einsum_labels(subscripts, list(map(len, shapes)))
     lengths = label_lengths(labels, shapes)
-    flops, carried = 0.0, set(labels[0])
-    for index, own in enumerate(labels[1:], start=2):
-        carried |= set(own)
-        flops += 2.0 * math.prod(lengths[label] for label in carried)
-        carried &= {*output, *(label for later in labels[index:] for label in later)}
-    return flops or float(math.prod(shapes[0]))
+
+    def from_the_left(order: Sequence[list[Any]]) -> float:
+        flops, carried = 0.0, set(order[0] if order else ())
+        for index, own in enumerate(order[1:], start=2):
+            carried |= set(own)
+            flops += 2.0 * math.prod(lengths[label] for label in carried)
+            carried &= {*output, *itertools.chain(*order[index:])}
+        return flops
+
+    orders = itertools.islice(itertools.permutations(filter(None, labels)), _MOST_ORDERS)
+    return min(map(from_the_left, orders)) or float(max(map(math.prod, shapes)))

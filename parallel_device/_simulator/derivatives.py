@@ -10,6 +10,7 @@ from autograd.numpy.numpy_boxes import ArrayBox
 from autograd.numpy.numpy_vspaces import ArrayVSpace
 from autograd.tracer import getval
 
+from parallel_device._arrays import hollow
 from parallel_device._simulator.abstract import Abstract, allocated
 from parallel_device._simulator.meter import virtual_meter
 from parallel_device._simulator.tracked import Tracked
@@ -50,11 +51,11 @@ def _spare_abstract_arrays(name: str) -> None:
             arrays = [Abstract(x.shape, x.dtype) for x in arrays]
         result = Abstract(ans.shape, ans.dtype)
         shapes = [(np.shape(values[number]), np.result_type(values[number])) for number in argnums]
-        subscripts = [x if isinstance(x, str) else None for x in values]
+        outlines = [x if isinstance(x, str) else hollow(getattr(x, "shape", ())) for x in values]
 
         def gradient(shape: tuple[int, ...], dtype: Any) -> Abstract:
             if meter := virtual_meter():  # Each gradient is as much work as the forward op.
-                meter.computed(name, subscripts, arrays, [result])
+                meter.computed(name, outlines, arrays, [result])
             return allocated(shape, dtype, meter)
 
         return lambda g: [gradient(*like) for like in shapes]

@@ -42,9 +42,23 @@ _ALONG_AXIS = _names("cumsum cumprod sort argsort roll")
 _SAME_SHAPE = _names("triu tril linalg.inv linalg.cholesky")
 _REARRANGING = _names("concatenate stack vstack hstack repeat tile take take_along_axis getitem")
 _PRODUCTS = _names("matmul dot inner tensordot einsum outer")
+_TAKING_ONLY_ARRAYS = _names("where clip isclose power equal not_equal einsum")
+_SEQUENCES = frozenset([list, tuple, range])
 _NO_BYTES = np.dtype([])
 _MOST_KNOWN = 4096
 _known: dict[Hashable, tuple[Any, bool]] = {}
+
+
+def with_arrays_for_lists(name: str, fn: Any, args: Any) -> Any:
+    """Where NumPy would take a list, tuple or range for an array."""
+    if _SEQUENCES.isdisjoint(map(type, args)):
+        return args
+    if type(fn) is np.ufunc or name in _TAKING_ONLY_ARRAYS:
+        count = len(args)
+    else:
+        count = 2 if name in _PRODUCTS else 0
+    operands = (np.asarray(arg) if type(arg) in _SEQUENCES else arg for arg in args[:count])
+    return *operands, *args[count:]
 
 
 def infer(name: str, fn: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> tuple[Any, bool]:
@@ -96,7 +110,7 @@ def _infer(
 
 
 def _shape(name: str, fn: Any, args: Any, kwargs: dict[str, Any]) -> Shape:
-    shapes = list(map(_shape_of, args))
+    shapes: list[Shape] = list(map(_shape_of, args))
     is_plain_ufunc = isinstance(fn, np.ufunc) and fn.signature is None
     is_plain_transform = name in ("fft.fft", "fft.ifft") and len(args) == 1 and "n" not in kwargs
     if name in _PRODUCTS:
@@ -105,6 +119,8 @@ def _shape(name: str, fn: Any, args: Any, kwargs: dict[str, Any]) -> Shape:
         return hollow(kwargs["shape"]).shape
     if is_plain_ufunc or (name in _ELEMENTWISE and (name, len(args)) != ("where", 1)):
         return np.broadcast_shapes(*shapes, *map(_shape_of, kwargs.values()))
+    if name in ("triu", "tril") and len(shapes[0]) == 1:
+        return shapes[0] + shapes[0]
     if name in _SAME_SHAPE or name.endswith(".accumulate") or is_plain_transform:
         return shapes[0]
     if name.endswith(".reduce"):
@@ -121,7 +137,7 @@ def _shape(name: str, fn: Any, args: Any, kwargs: dict[str, Any]) -> Shape:
 
 
 def _shape_of(value: Any) -> Shape:
-    if isinstance(value, list):
+    if type(value) in (list, range):
         return np.shape(value)
     return () if isinstance(value, type) else getattr(value, "shape", ())
 
@@ -166,7 +182,16 @@ def _rearranged(name: str, fn: Any, args: Any, kwargs: dict[str, Any]) -> Any:
             )
     weightless = _nest.map_leaves(lambda x: np.empty(x.shape, _NO_BYTES), data)
     options = {key: value for key, value in kwargs.items() if key != "dtype"}
-    return hollow(_on(_hollow_like, fn, (weightless, *args[1:]), options).shape, dtype)
+    if name not in ("concatenate", "repeat"):
+        return hollow(_on(_hollow_like, fn, (weightless, *args[1:]), options).shape, dtype)
+    # These two would still visit every element, so they get an extra axis of length 0.
+    given = dict(zip(["repeats", "axis"] if name == "repeat" else ["axis"], args[1:], strict=False))
+    given = {"axis": None if name == "repeat" else 0, **given, **options}
+    if given["axis"] is None:
+        weightless, given["axis"] = _nest.map_leaves(np.ravel, weightless), 0
+    given["axis"] += given["axis"] >= 0
+    empty = _nest.map_leaves(lambda x: np.empty((0, *x.shape), _NO_BYTES), weightless)
+    return hollow(fn(empty, **given).shape[1:], dtype)
 
 
 def _on(stand_in: Callable[[Any], Any], fn: Any, args: Any, kwargs: dict[str, Any]) -> Any:

@@ -196,4 +196,4 @@ def charge(*, flops: float = 0, nbytes: float = 0, seconds: float = 0) -> None:
         if not isinstance(amount, numbers.Real) or not 0 <= amount < math.inf:
             raise InvalidArgumentError(f"{name} must be zero or more, but got {amount!r}.")
     if meter := virtual_meter():
-        meter.charge("charge", flops, nbytes, seconds, np.dtype(np.float32))
+        meter.charge("charge", float(flops), float(nbytes), float(seconds), np.dtype(np.float32))

@@ -13,6 +13,10 @@ from parallel_device._operand import function_name
 from parallel_device._simulator.meter import Allocation, virtual_meter
 
 
+def _as_method(fn: Any) -> Any:
+    return lambda *args, **kwargs: fn(*args, **kwargs)
+
+
 class Tracked(np.ndarray[Any, Any], Simulated):
     _allocation: Allocation | None = None
 
@@ -42,8 +46,9 @@ class Tracked(np.ndarray[Any, Any], Simulated):
             return NotImplemented
         return _metered(function_name(fn), fn, args, kwargs)
 
-    def dot(self, b: Any, out: Any = None) -> Any:
-        return np.dot(self, b, out)
+    # As methods, these would go unseen, or be charged for NumPy's own temporaries.
+    dot, mean, var, std = map(_as_method, [np.dot, np.mean, np.var, np.std])
+    argmin, argmax = map(_as_method, [np.argmin, np.argmax])
 
     def __repr__(self) -> str:
         return repr(self.view(np.ndarray))
@@ -60,7 +65,8 @@ class Tracked(np.ndarray[Any, Any], Simulated):
 
 
 def _metered(name: str, fn: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
-    arrays = [x for x in _nest.flatten_arguments(args, kwargs)[0] if isinstance(x, np.ndarray)]
+    inputs = _nest.flatten_arguments(args, {k: v for k, v in kwargs.items() if k != "out"})[0]
+    arrays = [x for x in inputs if isinstance(x, np.ndarray)]
     originals: dict[int, Any] = {}
 
     def untracked(leaf: Any) -> Any:

@@ -25,7 +25,7 @@ class Strided:
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         blocks = _blocks(self._array, self._span.start, self._span.start + self.size)
-        return np.concatenate(blocks, axis=None)
+        return blocks[0].ravel() if len(blocks) == 1 else np.concatenate(blocks, axis=None)
 
 
 Flat = Array | Strided

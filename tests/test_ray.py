@@ -1,6 +1,7 @@
 """What only the Ray backend does."""
 
 import contextlib
+import functools
 import http.server
 import json
 import os
@@ -100,11 +101,40 @@ step.extra = 100"""
     assert int(dev.run(namespace["step"])) == 115
 
 
+def test_a_cached_function_travels(dev):
+    @functools.cache
+    def fibonacci(n):
+        return n if n < 2 else fibonacci(n - 1) + fibonacci(n - 2)
+
+    assert int(dev.run(lambda: fibonacci(80))) == fibonacci(80)
+
+
+def test_a_users_package_keeps_its_globals_and_is_not_run_again(dev, tmp_path, monkeypatch):
+    (tmp_path / "training").mkdir()
+    (tmp_path / "training" / "state.py").write_text(
+        "VALUE = 0\nread = lambda: VALUE\ndef write():\n    global VALUE\n    VALUE = 5"
+    )
+    (tmp_path / "training" / "__init__.py").write_text(
+        """import collections, sys
+from parallel_device import collectives
+from training.state import read, write
+Box = collections.namedtuple("Box", "value")
+def step():
+    write()
+    return collectives.broadcast(Box(read())).value, "training" in sys.modules"""
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    from training import step
+
+    assert dev.unpack(dev.run(step)) == [(5, False)] * 2
+
+
 @pytest.mark.parametrize("length", [10_000, 100_000, 1_000_000])
 def test_host_arrays_of_any_size_arrive_as_they_were_and_read_only(dev, length):
     arrays = [np.arange(length) + offset for offset in range(3)]
     packed = dev.pack([arrays, arrays[::-1]])
     seen = dev.run(lambda xs: [(x.sum(), x.flags.writeable) for x in xs], arrays)
+    assert not dev.run(lambda: arrays[0].flags.writeable)
     totals = [x.sum() for x in arrays]
     arrays[0][:] = 0
     assert dev.unpack(seen) == [[(total, False) for total in totals]] * 2

@@ -143,6 +143,7 @@ def _read_own_files(
     for key, share, dtype, handle in zip(keys, shares, dtypes, handles, strict=True):
         with _about(key):
             _ops.take_over(handle, [_read_share(context, manifest.parent, share, dtype)])
+        context.release_inputs()  # If the value was cast, what was read is of no more use.
 
 
 def _read_share(context: StepContext, folder: Path, share: _Share, dtype: np.dtype[Any]) -> Any:

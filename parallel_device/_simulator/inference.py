@@ -137,9 +137,8 @@ def _shape(name: str, fn: Any, args: Any, kwargs: dict[str, Any]) -> Shape:
 
 
 def _shape_of(value: Any) -> Shape:
-    if type(value) in (list, range):
-        return np.shape(value)
-    return () if isinstance(value, type) else getattr(value, "shape", ())
+    is_array = isinstance(value, np.ndarray | Simulated | list | range)
+    return tuple(np.shape(value)) if is_array else ()
 
 
 def _reduced_shape(shape: Shape, options: dict[str, Any]) -> Shape:

@@ -102,9 +102,13 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
             # NumPy's own pickling copies strided arrays twice, and may change the byte order.
             order: Any = "F" if obj.flags.fnc else "C"
             raw: Any = obj.ravel(order).view(np.uint8)
+            if raw.nbytes > _SMALL_BYTES:
+                raw.setflags(write=False)  # As Ray's store would leave it, whichever way it goes.
             return _array, (pickle.PickleBuffer(raw), obj.dtype, obj.shape, order)
         if kind is CodeType:
             return marshal.loads, (marshal.dumps(obj),)  # cloudpickle would drop the file's name.
+        if kind is users_code.CACHED and users_code.travels_by_value(obj):
+            return users_code.with_empty_cache, (obj.__wrapped__, obj.cache_parameters())
         if isinstance(obj, Handle) and self._layout is not None:
             return self._reduce_handle(obj, self._layout)
         if isinstance(obj, HeldFunction):

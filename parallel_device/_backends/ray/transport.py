@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 import os
 import pickle
 import signal
@@ -15,12 +16,12 @@ import sys
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-import cloudpickle
 import numpy as np
 
 from parallel_device._arrays import Array, blocks_of, cut, even_lengths
 from parallel_device._backends.ray.courier import Courier
 from parallel_device._backends.ray.frames import Link, empty_into, into_frames
+from parallel_device._backends.ray.parcels import Packer
 from parallel_device._backends.ray.repeats import RepeatedAllReduce
 from parallel_device._backends.ray.shared_memory import SharedLink
 from parallel_device._context import StepContext
@@ -234,24 +235,18 @@ def _route(
 
 def _swap_notes(seat: Seat, team: _Team, note: Any) -> list[Any]:
     """Every member's note. A note's last frame is the first that is not full."""
-    data = np.frombuffer(b"" if note is None else _pickled(note), np.uint8)
-    received = dict.fromkeys(team.links, b"")
+    pickled = b"" if note is None else Packer(in_band_bytes=math.inf).pack(note).data
+    data = np.frombuffer(pickled, np.uint8)
+    received = {peer: bytearray() for peer in team.links}
     links, start = team.links, 0
     while links:
         stop = start + team.capacity
         for link in links.values():
             link.send(seat, (data[start:stop],))
         for peer, link in links.items():
-            received[peer] += link.receive(seat).tobytes()
+            received[peer] += link.receive(seat).data
         links = {p: link for p, link in links.items() if max(len(data), len(received[p])) >= stop}
         start = stop
     notes = [pickle.loads(theirs) if theirs else None for theirs in received.values()]
     notes.insert(team.me, note)
     return notes
-
-
-def _pickled(note: Any) -> bytes:
-    try:
-        return pickle.dumps(note)  # Many times quicker, and enough for all but the user's classes.
-    except (pickle.PicklingError, AttributeError):
-        return bytes(cloudpickle.dumps(note))

@@ -19,6 +19,8 @@ _INSTALLED = (sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.ge
 _ATTRIBUTES = "__qualname__", "__module__", "__doc__", "__kwdefaults__", "__annotations__"
 _registry_lock = threading.RLock()
 
+CACHED = type(functools.cache(int))  # cloudpickle would send these by name only.
+
 
 def users_module(fn: object) -> ModuleType | None:
     """The module of `fn`, if it is the user's own and not an installed one."""
@@ -44,9 +46,19 @@ def by_value(module: ModuleType) -> Iterator[None]:
                 cloudpickle.unregister_pickle_by_value(module)
 
 
-def travels_by_value(fn: FunctionType) -> bool:
-    is_local = "<" in fn.__qualname__
-    return is_local or fn.__module__ in {"__main__", *cloudpickle.list_registry_pickle_by_value()}
+def travels_by_value(fn: Any) -> bool:
+    """This has to agree with cloudpickle, or one module's functions would get separate globals."""
+    packages = {"__main__", *cloudpickle.list_registry_pickle_by_value()}
+    if f"{fn.__module__}.".startswith(tuple(f"{package}." for package in packages)):
+        return True
+    found: Any = sys.modules.get(fn.__module__)
+    for name in fn.__qualname__.split("."):
+        found = getattr(found, name, None)
+    return found is not fn
+
+
+def with_empty_cache(fn: FunctionType, parameters: dict[str, Any]) -> Any:
+    return functools.lru_cache(**parameters)(fn)
 
 
 def with_modules_hidden(fn: FunctionType, namespaces: dict[int, dict[str, Any]]) -> FunctionType:

@@ -15,7 +15,6 @@ import threading
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple, TypeVar, cast
 
-import numpy as np
 import ray
 
 from parallel_device._backends.ray import hotline
@@ -25,7 +24,8 @@ from parallel_device._backends.ray.exceptions import PortableError, users_traceb
 from parallel_device._backends.ray.frames import Link
 from parallel_device._backends.ray.open_files import OpenFile
 from parallel_device._backends.ray.output import Output, Recorder
-from parallel_device._backends.ray.parcels import Packer, Parcel, unpack
+from parallel_device._backends.ray.parcels import Parcel, unpack
+from parallel_device._backends.ray.replies import Reply, describe, seal
 from parallel_device._backends.ray.shared_memory import Segment
 from parallel_device._backends.ray.transport import ProcessTransport
 from parallel_device._blas import blas_threads, core_count
@@ -45,14 +45,6 @@ LANES = {"control": 1, "mail": 1, "vigil": 1}
 _OUTPUT_SECONDS = 0.1
 
 
-class Described(NamedTuple):
-    """All that the driver knows of an array on a worker."""
-
-    shape: tuple[int, ...]
-    dtype: np.dtype[Any]
-    size: int
-
-
 class Chores(NamedTuple):
     """Commands that need no answer, and so ride along with the next one that does."""
 
@@ -70,13 +62,6 @@ class Order(NamedTuple):
     brief: bool
     op: bytes | None
     own: bytes | None
-
-
-class Reply(NamedTuple):
-    news: News | None  # None if the step runs on and there is nothing to tell.
-    error: PortableError | None
-    output: Output
-    log: list[str]  # From a custom device.
 
 
 def _command(method: F) -> F:
@@ -265,7 +250,7 @@ class WorkerActor:
                 news.error = news.result = None
             elif isinstance(news.result, Outputs):
                 self._uncommitted = number, news.result.parts
-                news.result = news.result._replace(parts=list(map(_describe, news.result.parts)))
+                news.result = news.result._replace(parts=list(map(describe, news.result.parts)))
             else:
                 self._uncommitted = number, []
         output = self._recorder.take(whole_lines=not isinstance(news, Finished))
@@ -275,10 +260,4 @@ class WorkerActor:
         self, news: News | None, error: BaseException | None, output: Output
     ) -> bytes | Parcel:
         portable = None if error is None else PortableError(error)
-        return Packer().pack(Reply(news, portable, output, self._device._take_log())).compact()
-
-
-def _describe(part: Any) -> Described | Resource:
-    if isinstance(part, Resource):
-        return part.emptied()
-    return Described(part.shape, part.dtype, part.size)
+        return seal(Reply(news, portable, output, self._device._take_log()))

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import ray
 
 from parallel_device._backends import Backend, Inbox
-from parallel_device._backends.ray.actor import Chores, Order, Reply
+from parallel_device._backends.ray.actor import Chores, Order
 from parallel_device._backends.ray.calls import cause_of, is_death
 from parallel_device._backends.ray.crew import Crew
 from parallel_device._backends.ray.output import replay
@@ -27,8 +27,8 @@ from parallel_device._backends.ray.parcels import (
     Packer,
     Parcel,
     pack_for_step,
-    unpack,
 )
+from parallel_device._backends.ray.replies import unseal
 from parallel_device._background import Bell
 from parallel_device._custom import CustomDevice
 from parallel_device._handle import Handle
@@ -130,8 +130,7 @@ class RayBackend(Backend):
                 raise outcome
             self._crew.bury(rank, cause_of(outcome))
             return Died(rank, self.dead[rank])
-        reply: Reply = unpack(outcome)
-        news, error, output, log = reply
+        news, error, output, log = unseal(outcome)
         if log:
             self._devices[rank]._extend_log(log)
         if output and (warning := replay(output, self._warnings_seen)):
@@ -190,7 +189,7 @@ class RayBackend(Backend):
 
     def _close_devices(self) -> None:
         answers = self._crew.ask_all(lambda rank, actor: actor.close_device.remote(), lambda: None)
-        replies: list[Reply] = [unpack(answers[rank]) for rank in sorted(answers)]
+        replies = [unseal(answers[rank]) for rank in sorted(answers)]
         for reply in replies:
             replay(reply.output, self._warnings_seen)
         for reply in replies:

@@ -32,7 +32,7 @@ FRUGAL = {
     "enable_worker_prestart": False,
     "prestart_worker_first_driver": False,
     "num_workers_soft_limit": core_count(),
-    # Statistics on Ray's own timers are a fifth of what an idle worker does.
+    # Statistics on Ray's own timers add to what an idle worker does.
     "event_stats": False,
 }
 

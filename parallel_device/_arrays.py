@@ -149,6 +149,14 @@ def shape_of(box: Box) -> tuple[int, ...]:
     return tuple(stop - start for start, stop in box)
 
 
+def holders_of(boxes: list[Box]) -> dict[Box, list[int]]:
+    """From each rank's block to the ranks that hold each block."""
+    holders: dict[Box, list[int]] = {}
+    for rank, box in enumerate(boxes):
+        holders.setdefault(box, []).append(rank)
+    return holders
+
+
 def overlap(a: Box, b: Box) -> Box | None:
     box = tuple((max(p[0], q[0]), min(p[1], q[1])) for p, q in zip(a, b, strict=True))
     return box if all(start < stop for start, stop in box) else None

@@ -39,6 +39,10 @@ def axes_of(ndim: int, axis: Any) -> tuple[int, ...]:
     return tuple(range(ndim)) if axis is None else normalize_axis_tuple(axis, ndim)
 
 
+def can_concatenate(shapes: list[tuple[int, ...]], axis: int) -> bool:
+    return len({(len(shape), shape[:axis], shape[axis + 1 :]) for shape in shapes}) == 1
+
+
 def shape_pattern(value: Any, name: str) -> tuple[int | None, ...]:
     """A shape in which None stands for any length."""
     lengths = value if isinstance(value, tuple | list) else [value]

@@ -15,7 +15,7 @@ from parallel_device._asynchronous import AsyncEngine
 from parallel_device._backends import Backend, BackendOptions
 from parallel_device._backends.threads import ThreadBackend
 from parallel_device._cancellation import CancellationManager
-from parallel_device._checks import axis_of, integer, seconds
+from parallel_device._checks import axis_of, can_concatenate, integer, seconds
 from parallel_device._components import Component
 from parallel_device._components.custom import CustomComponent
 from parallel_device._components.nested import Inner, NestedComponent
@@ -141,7 +141,7 @@ class ParallelDevice(Nestable):
         tensor = self._own(tensor, "concatenate")
         shapes = tensor.shapes
         axis = axis_of(shapes[0], axis)
-        if len({(len(shape), shape[:axis], shape[axis + 1 :]) for shape in shapes}) > 1:
+        if not can_concatenate(shapes, axis):
             raise InvalidArgumentError(
                 f"concatenate needs shapes that differ only along axis {axis}.\n"
                 f"{rank_table(dict(enumerate(map(str, shapes))))}"

@@ -17,6 +17,8 @@ from parallel_device.errors import AlreadyExistsError, InvalidArgumentError, Not
 Function = Callable[..., Any]
 F = TypeVar("F", bound=Function)
 
+signature_of = functools.cache(inspect.signature)
+
 _built_in: dict[str, Function] = {}
 _outputs: dict[Function, _nest.Structure | None] = {}
 
@@ -84,9 +86,6 @@ def numpy_function(name: str) -> Function | None:
 
 def named_arguments(name: str, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
     """Every argument of a call to that NumPy function, defaults included."""
-    bound = _signature(numpy_function(name)).bind(*args, **kwargs)
+    bound = signature_of(numpy_function(name)).bind(*args, **kwargs)
     bound.apply_defaults()
     return bound.arguments
-
-
-_signature = functools.cache(inspect.signature)

@@ -6,7 +6,6 @@ Every operator, method and NumPy function ends in `_apply(name, fn, args, kwargs
 from __future__ import annotations
 
 import functools
-import inspect
 import operator
 from collections.abc import Callable, Collection, Iterator
 from typing import Any, NoReturn, Protocol
@@ -16,6 +15,7 @@ import numpy as np
 from parallel_device import _nest
 from parallel_device._arrays import Array, Box
 from parallel_device._context import running
+from parallel_device._functions import signature_of
 from parallel_device.errors import InvalidArgumentError
 
 Method = Callable[..., Any]
@@ -111,7 +111,7 @@ class Operand:
             values = _each_operand(kwargs.values(), np.asarray)
             return fn(*_each_operand(args, np.asarray), **dict(zip(kwargs, values, strict=True)))
         if not args:  # As in np.sum(a=x).
-            bound = inspect.signature(fn).bind(**kwargs)
+            bound = signature_of(fn).bind(**kwargs)
             args, kwargs = bound.args, bound.kwargs
         return self._apply(function_name(fn), fn, args, kwargs)
 

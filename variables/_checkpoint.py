@@ -12,7 +12,7 @@ import numpy as np
 import optree
 
 from parallel_device import _nest
-from parallel_device._arrays import Box, content_hash, overlap
+from parallel_device._arrays import Box, content_hash, holders_of, overlap
 from parallel_device._context import StepContext, current
 from parallel_device._engine import Engine
 from parallel_device._handle import Resource
@@ -116,19 +116,12 @@ def _write_own_files(
 
 def _copies(contents: list[str], boxes: list[Box] | None) -> tuple[str, list[list[int]]]:
     """A variable's layout, and for each of its pieces the ranks that hold it."""
-    holders = _holders(boxes or [()] * len(contents))
+    holders = holders_of(boxes or [()] * len(contents))
     if all(len({contents[rank] for rank in ranks}) == 1 for ranks in holders.values()):
         return "sharded" if len(holders) > 1 else "mirrored", list(holders.values())
     if boxes:
         raise InvalidArgumentError("It is sharded, but ranks that hold the same block differ.")
     return "per_rank", [[rank] for rank in range(len(contents))]
-
-
-def _holders(boxes: list[Box]) -> dict[Box, list[int]]:
-    holders: dict[Box, list[int]] = {}
-    for rank, box in enumerate(boxes):
-        holders.setdefault(box, []).append(rank)
-    return holders
 
 
 def _read_own_files(
@@ -204,7 +197,7 @@ def _shares(saved: Saved, variable: Variable) -> list[_Share]:
     boxes = template.boxes() if template else [tuple((0, n) for n in saved.shape)] * ranks
     shares = {
         box: _Share([p for p in saved.pieces if p.box == box or overlap(p.box, box)], box, holders)
-        for box, holders in _holders(boxes).items()
+        for box, holders in holders_of(boxes).items()
     }
     return [shares[box] for box in boxes]
 

@@ -11,7 +11,7 @@ from typing import Any, NoReturn, Self
 import numpy as np
 
 from parallel_device import _eager, _nest
-from parallel_device._arrays import Array, Box, shape_of, slices_of
+from parallel_device._arrays import Array, Box, holders_of, shape_of, slices_of
 from parallel_device._context import check_same_device, current, running
 from parallel_device._device import ParallelDevice, host_array
 from parallel_device._engine import Engine
@@ -95,8 +95,7 @@ class ShardedArray(Distributed, InPlace):
 
     def numpy(self) -> Array:
         """The whole array, gathered on the driver."""
-        boxes = self._tiling.boxes()
-        holders = {box: rank for rank, box in reversed(list(enumerate(boxes)))}
+        holders = {box: ranks[0] for box, ranks in holders_of(self._tiling.boxes()).items()}
         blocks = self._engine.run(copy_off(_block_if_among, self._tensor, set(holders.values())))
         whole = np.empty(self.shape, self.dtype)
         for box, rank in holders.items():
@@ -109,12 +108,15 @@ class ShardedArray(Distributed, InPlace):
 
     def __str__(self) -> str:
         """A 0-d array prints as the number that NumPy would have given."""
-        with contextlib.suppress(ParallelDeviceError):
-            return repr(self) if self.ndim else str(self.numpy())
+        if not self.ndim:
+            with contextlib.suppress(ParallelDeviceError):  # It may be abstract, or lost.
+                return str(self.numpy())
         return repr(self)
 
     def __getitem__(self, index: Any) -> Any:
-        return super().__getitem__(_nest.map_leaves(_with_plain_bounds, index))
+        if isinstance(index, tuple):
+            return super().__getitem__(tuple(map(_with_plain_bounds, index)))
+        return super().__getitem__(_with_plain_bounds(index))
 
     def __index__(self) -> int:
         if self.ndim:  # NumPy tries this first on any index, so it must not gather.

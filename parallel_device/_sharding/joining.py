@@ -9,7 +9,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from parallel_device._arrays import Box, along
-from parallel_device._checks import axes_of
+from parallel_device._checks import axes_of, can_concatenate
 from parallel_device._sharding import moving
 from parallel_device._sharding.array import ShardedArray, conform
 from parallel_device._sharding.blocks import as_operand, locally
@@ -25,7 +25,7 @@ def _concatenate(name: str, fn: Any, arrays: Any, /, axis: Any = 0, **options: A
     like = max(sharded, key=lambda x: (bool(x._tiling.used), x.size))
     axis = normalize_axis_index(axis or 0, like.ndim)
     shapes = list(map(np.shape, arrays))
-    if len({(len(shape), shape[:axis], shape[axis + 1 :]) for shape in shapes}) > 1:
+    if not can_concatenate(shapes, axis):
         raise InvalidArgumentError(f"Cannot concatenate shapes {shapes} along axis {axis}.")
     starts = list(itertools.accumulate((shape[axis] for shape in shapes), initial=0))
     cut = like._tiling.even_cut(starts[-1], like._tiling.axes[axis])

@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-import functools
-import inspect
 from collections.abc import Callable
 from typing import Any, NoReturn, TypeVar
 
 import numpy as np
 
+from parallel_device._functions import signature_of
 from parallel_device.errors import UnimplementedError
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 _rules: dict[str, Callable[..., Any]] = {}
-_signature = functools.cache(inspect.signature)
 
 
 def rule(*names: str) -> Callable[[F], F]:
@@ -35,7 +33,7 @@ def apply_rule(name: str, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
     if handler is None:
         unimplemented(name)
     try:
-        _signature(handler).bind(name, fn, *args, **kwargs)
+        signature_of(handler).bind(name, fn, *args, **kwargs)
     except TypeError as error:
         unimplemented(f"{name} with these arguments ({error})")
     return handler(name, fn, *args, **kwargs)

@@ -38,7 +38,7 @@ def count_flops(name: str, args: Sequence[Any], arrays: Sequence[Any], result: A
     elif name == "tensordot" and len(arrays) > 1:
         flops = 2 * math.sqrt(float(first.size) * arrays[1].size * result.size)
     elif name == "einsum" and isinstance(args[0], str):
-        flops = _einsum_flops(args[0], [getattr(arg, "shape", ()) for arg in args[1:]])
+        flops = _einsum_flops(args[0], tuple(getattr(arg, "shape", ()) for arg in args[1:]))
     elif name.startswith("linalg.") and name != "linalg.norm" and first.ndim > 1:
         flops = 2.0 * first.size * min(first.shape[-2:])
     elif name.startswith("fft.") or name.endswith("sort"):
@@ -110,7 +110,8 @@ def _node(machine: Machine, rank: int) -> int:
     return rank // machine.devices_per_node if machine.devices_per_node else 0
 
 
-def _einsum_flops(subscripts: str, shapes: list[tuple[int, ...]]) -> float:
+@functools.lru_cache(maxsize=256)  # Every rank asks the same.
+def _einsum_flops(subscripts: str, shapes: tuple[tuple[int, ...], ...]) -> float:
     """Contracting two operands at a time, in the best order. Scalars come for free."""
     labels, output = einsum_labels(subscripts, list(map(len, shapes)))
     lengths = label_lengths(labels, shapes)

@@ -25,7 +25,7 @@ class WaitGraph:
         self._returned = returned
         self._waits = {rank: report.wait for rank, report in reports.items() if report.wait}
         self._waiters: dict[Hashable, list[int]] = defaultdict(list)
-        for rank, wait in self._waits.items():
+        for rank, wait in sorted(self._waits.items()):
             self._waiters[_event(wait)].append(rank)
         self._awaited = {
             event: self._yet_to_come(self._waits[ranks[0]])
@@ -37,13 +37,31 @@ class WaitGraph:
         return {rank for rank, wait in self._waits.items() if self._awaited[_event(wait)]}
 
     def fault(self) -> ParallelDeviceError | None:
-        for ranks in self._waiters.values():
-            waits = {rank: self._waits[rank] for rank in ranks}
-            calls = {rank: wait.on for rank, wait in waits.items() if isinstance(wait.on, Call)}
-            if len({call.digest for call in calls.values()}) > 1:
-                return _mismatch(calls, waits)
+        if disputes := self._disputes():
+            waits = {rank: self._waits[rank] for rank in self._waiters[disputes[0]]}
+            absent = {
+                rank: "has returned" if rank in self._returned else "did not get this far"
+                for rank in self._awaited[disputes[0]]
+            }
+            return _mismatch(waits, absent)
         stuck = self._stuck()
         return self._deadlock(stuck) if stuck else None
+
+    def stragglers(self) -> set[int]:
+        """The ranks that may still be on their way to a collective that is sure to fail."""
+        stuck = self._stuck()
+        doomed = {*self._disputes(), *(_event(self._waits[rank]) for rank in stuck)}
+        awaited = {rank for event in doomed for rank in self._awaited[event]}
+        return awaited.difference(stuck, self._returned)
+
+    def _disputes(self) -> list[Hashable]:
+        """The collectives that their ranks have called differently."""
+        disputes = []
+        for event, ranks in self._waiters.items():
+            calls = [self._waits[rank].on for rank in ranks]
+            if len({call.digest for call in calls if isinstance(call, Call)}) > 1:
+                disputes.append(event)
+        return disputes
 
     def _yet_to_come(self, wait: Wait) -> list[int]:
         def count(rank: int) -> int:
@@ -96,7 +114,7 @@ class WaitGraph:
 def unreceived_messages(reports: Mapping[int, Progress]) -> CollectiveMismatchError | None:
     """For use once every rank has returned."""
     rows: dict[int, str] = {}
-    for rank, report in reports.items():
+    for rank, report in sorted(reports.items()):
         for channel, lines in report.sent.items():
             received = reports[channel.to].received.get(channel, 0)
             if received < len(lines):
@@ -114,7 +132,8 @@ def _event(wait: Wait) -> Hashable:
     return (wait.on.group.key if isinstance(wait.on, Call) else wait.on), wait.turn
 
 
-def _mismatch(calls: Mapping[int, Call], waits: Mapping[int, Wait]) -> CollectiveMismatchError:
+def _mismatch(waits: Mapping[int, Wait], absent: dict[int, str]) -> CollectiveMismatchError:
+    calls = {rank: wait.on for rank, wait in waits.items() if isinstance(wait.on, Call)}
     distinct = list({call.digest: call for call in calls.values()}.values())
     first = distinct[0]
     paths = {path for call in distinct for path in call.leaves}
@@ -132,7 +151,8 @@ def _mismatch(calls: Mapping[int, Call], waits: Mapping[int, Wait]) -> Collectiv
         advice = first.advice
     turn = next(iter(waits.values())).turn
     return CollectiveMismatchError(
-        f"the ranks disagree on collective {turn} of this step.\n{rank_table(rows)}\n{advice}"
+        f"the ranks disagree on collective {turn} of this step.\n"
+        f"{rank_table(rows | absent)}\n{advice}"
     )
 
 

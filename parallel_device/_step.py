@@ -33,7 +33,7 @@ class Step:
         self._inbox: Inbox = queue.SimpleQueue()
         self._reports: dict[int, Progress] = {}
         self._interruption: BaseException | None = None
-        self._timeout = self._deadline = math.inf
+        self._timeout = self._deadline = self._failed_at = math.inf
         self.set_timeout(timeout)
 
     def set_timeout(self, timeout: float | None) -> None:
@@ -66,7 +66,7 @@ class Step:
             if self._succeeded():
                 return [self.finished[rank].result for rank in range(self._layout.size)]
         backend.abort()
-        give_up_at = time.monotonic() + GRACE_SECONDS
+        give_up_at = min(self._failed_at, time.monotonic()) + GRACE_SECONDS
         while self._pending() and (remaining := give_up_at - time.monotonic()) > 0:
             self._hear(backend, remaining)
         raise self._root_cause()
@@ -84,14 +84,28 @@ class Step:
                 self.interrupt(self._lateness())
                 return
             news = self._hear(backend, max(remaining, 0))
-            if isinstance(news, Died) or (isinstance(news, Finished) and news.error is not None):
+            if _is_failure(news):
                 return
             unexamined |= news is not None
             # Catch up first: one look at a thousand reports, not a thousand looks.
             if unexamined and self._inbox.empty() and len(self._reports) > len(self.finished):
                 unexamined = False
                 if self._wait_graph().fault():
+                    self._await_stragglers(backend)
                     return
+
+    def _await_stragglers(self, backend: Backend) -> None:
+        """The error shows each rank's call, so ranks that lag get half the grace to make theirs.
+
+        Once cancelled, they would stop in whichever earlier collective they had come to.
+        """
+        self._failed_at = time.monotonic()
+        until = self._failed_at + GRACE_SECONDS / 2
+        while self._interruption is None and (remaining := until - time.monotonic()) > 0:
+            if self._inbox.empty() and not self._wait_graph().stragglers():
+                return
+            if _is_failure(self._hear(backend, remaining)):
+                return
 
     def _hear(self, backend: Backend, timeout: float) -> object:
         try:
@@ -148,6 +162,10 @@ class Step:
         fault = self._wait_graph().fault() or unreceived_messages(self._reports)
         assert fault is not None
         return fault
+
+
+def _is_failure(news: object) -> bool:
+    return isinstance(news, Died) or (isinstance(news, Finished) and news.error is not None)
 
 
 def unavailable(deaths: Iterable[tuple[int, str]], layout: Layout) -> UnavailableError:

@@ -1,6 +1,7 @@
 """The failure table, cell by cell. After each failure, the next all-reduce must be right."""
 
 import contextlib
+import math
 import os
 import re
 import signal as posix_signal
@@ -10,7 +11,7 @@ import pytest
 from helpers import assert_usable, in_thread, lists, notes
 
 import parallel_device as pdev
-from parallel_device import collectives, errors
+from parallel_device import _step, collectives, errors
 from parallel_device._background import Background
 from parallel_device.testing import inject
 
@@ -38,6 +39,12 @@ def fails(quad, nothing_changes_and_the_device_works_afterwards):
     return run
 
 
+@pytest.fixture
+def unhurried(monkeypatch):
+    """The driver gives up on no rank, so its message does not depend on the machine's load."""
+    monkeypatch.setattr(_step, "GRACE_SECONDS", math.inf)
+
+
 @pytest.mark.parametrize(
     "wait", [collectives.barrier, lambda: collectives.recv(3), lambda: collectives.all_reduce(X)]
 )
@@ -57,7 +64,7 @@ def test_a_rank_raises_and_the_others_are_cancelled(fails, signal, wait):
         event.wait()
 
 
-def test_a_mismatch_shows_each_ranks_call_and_line(fails):
+def test_a_mismatch_shows_each_ranks_call_and_line(fails, unhurried):
     def step(rank):
         collectives.barrier()
         collectives.all_reduce(np.ones((127 if rank == 1 else 128, 64), np.float32))
@@ -69,6 +76,43 @@ def test_a_mismatch_shows_each_ranks_call_and_line(fails):
         f'  rank 1:                 all_reduce(float32[127, 64], op="sum") at {line}',
         "all_reduce needs one shape on every rank; all_gather accepts different lengths.",
     ]
+
+
+@pytest.mark.parametrize("is_mismatch", [True, False])
+def test_a_rank_that_is_a_few_collectives_behind_is_shown_too(
+    fails, unhurried, signal, monkeypatch, is_mismatch
+):
+    found, fault = signal(), _step.WaitGraph.fault
+    monkeypatch.setattr(_step.WaitGraph, "fault", lambda g: fault(g) and (found.set() or fault(g)))
+
+    def step(rank):
+        if rank > 1:
+            found.wait()
+            for _ in range(20):
+                collectives.barrier(group=[2, 3])
+        if rank != 1 or is_mismatch:
+            collectives.all_reduce(X[rank == 1 :])
+
+    error = fails(errors.CollectiveMismatchError if is_mismatch else errors.DeadlockError, step)
+    assert re.search(r"\n  rank 0, rank 2, rank 3: .*all_reduce\(float32\[3\]", str(error))
+
+
+def test_a_mismatch_says_which_ranks_never_came_to_it(fails, signal):
+    never = signal()
+    error = fails(
+        errors.CollectiveMismatchError,
+        lambda rank: never.wait() if rank > 1 else collectives.all_reduce(X[rank:]),
+    )
+    assert "\n  rank 2, rank 3: did not get this far\n" in str(error)
+
+
+def test_an_error_is_not_held_up_by_ranks_that_it_does_not_concern(fails, unhurried):
+    def step(rank):
+        while rank > 1:
+            collectives.barrier(group="model")
+        collectives.all_reduce(X[rank:], group="model")
+
+    assert "rank 2" not in str(fails(errors.CollectiveMismatchError, step))
 
 
 MISMATCHES = {
@@ -99,7 +143,7 @@ def test_ranks_disagree(fails, shown):
     assert re.search(r"\n  rank 3: .* at test_failures.py:\d+\n", str(error))
 
 
-def test_a_rank_returns_while_others_wait(fails):
+def test_a_rank_returns_while_others_wait(fails, unhurried):
     error = fails(errors.DeadlockError, lambda rank: rank != 2 and collectives.all_reduce(X))
     assert re.search(r"rank 0, rank 1, rank 3: waits for rank 2 in all_reduce.*py:\d+", str(error))
     assert re.search("rank 2: +has returned", str(error))

@@ -181,16 +181,22 @@ def _rearranged(name: str, fn: Any, args: Any, kwargs: dict[str, Any]) -> Any:
             )
     weightless = _nest.map_leaves(lambda x: np.empty(x.shape, _NO_BYTES), data)
     options = {key: value for key, value in kwargs.items() if key != "dtype"}
-    if name not in ("concatenate", "repeat"):
-        return hollow(_on(_hollow_like, fn, (weightless, *args[1:]), options).shape, dtype)
-    # These two would still visit every element, so they get an extra axis of length 0.
-    given = dict(zip(["repeats", "axis"] if name == "repeat" else ["axis"], args[1:], strict=False))
-    given = {"axis": None if name == "repeat" else 0, **given, **options}
-    if given["axis"] is None:
-        weightless, given["axis"] = _nest.map_leaves(np.ravel, weightless), 0
-    given["axis"] += given["axis"] >= 0
-    empty = _nest.map_leaves(lambda x: np.empty((0, *x.shape), _NO_BYTES), weightless)
-    return hollow(fn(empty, **given).shape[1:], dtype)
+    fn = _QUICKER.get(name, fn)
+    return hollow(_on(_hollow_like, fn, (weightless, *args[1:]), options).shape, dtype)
+
+
+def _along_empty(fn: Any, data: Any, axis: int | None, **options: Any) -> Any:
+    """For functions that would still visit every element: with an extra axis of 0 there is none."""
+    if axis is None:
+        data, axis = _nest.map_leaves(np.ravel, data), 0
+    empty = _nest.map_leaves(lambda x: np.empty((0, *x.shape), _NO_BYTES), data)
+    return hollow(fn(empty, axis=axis + (axis >= 0), **options).shape[1:])
+
+
+_QUICKER: dict[str, Callable[..., Any]] = {
+    "concatenate": lambda arrays, axis=0, **kw: _along_empty(np.concatenate, arrays, axis, **kw),
+    "repeat": lambda a, repeats, axis=None: _along_empty(np.repeat, a, axis, repeats=repeats),
+}
 
 
 def _on(stand_in: Callable[[Any], Any], fn: Any, args: Any, kwargs: dict[str, Any]) -> Any:

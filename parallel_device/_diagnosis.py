@@ -31,17 +31,18 @@ class WaitGraph:
             event: self._yet_to_come(self._waits[ranks[0]])
             for event, ranks in self._waiters.items()
         }
+        self._disputed = [event for event, ranks in self._waiters.items() if self._disagree(ranks)]
 
     def blocked(self) -> set[int]:
         """The ranks that, as far as is known, are held up by another."""
         return {rank for rank, wait in self._waits.items() if self._awaited[_event(wait)]}
 
     def fault(self) -> ParallelDeviceError | None:
-        if disputes := self._disputes():
-            waits = {rank: self._waits[rank] for rank in self._waiters[disputes[0]]}
+        if self._disputed:
+            waits = {rank: self._waits[rank] for rank in self._waiters[self._disputed[0]]}
             absent = {
-                rank: "has returned" if rank in self._returned else "did not get this far"
-                for rank in self._awaited[disputes[0]]
+                rank: "has returned" if rank in self._returned else "was not seen to arrive"
+                for rank in self._awaited[self._disputed[0]]
             }
             return _mismatch(waits, absent)
         stuck = self._stuck()
@@ -50,18 +51,13 @@ class WaitGraph:
     def stragglers(self) -> set[int]:
         """The ranks that may still be on their way to a collective that is sure to fail."""
         stuck = self._stuck()
-        doomed = {*self._disputes(), *(_event(self._waits[rank]) for rank in stuck)}
+        doomed = {_event(self._waits[rank]) for rank in stuck}
         awaited = {rank for event in doomed for rank in self._awaited[event]}
         return awaited.difference(stuck, self._returned)
 
-    def _disputes(self) -> list[Hashable]:
-        """The collectives that their ranks have called differently."""
-        disputes = []
-        for event, ranks in self._waiters.items():
-            calls = [self._waits[rank].on for rank in ranks]
-            if len({call.digest for call in calls if isinstance(call, Call)}) > 1:
-                disputes.append(event)
-        return disputes
+    def _disagree(self, ranks: list[int]) -> bool:
+        calls = [self._waits[rank].on for rank in ranks]
+        return len({call.digest for call in calls if isinstance(call, Call)}) > 1
 
     def _yet_to_come(self, wait: Wait) -> list[int]:
         def count(rank: int) -> int:
@@ -77,7 +73,7 @@ class WaitGraph:
 
     def _stuck(self) -> set[int]:
         """Strike off every rank that may yet move on; the blocked ranks that remain never will."""
-        stuck = self.blocked()
+        stuck = self.blocked().union(*(self._waiters[event] for event in self._disputed))
         events_needing: dict[int, list[Hashable]] = defaultdict(list)
         for event, ranks in self._awaited.items():
             for rank in ranks:
@@ -87,7 +83,7 @@ class WaitGraph:
         for rank in free:
             for event in events_needing.get(rank, ()):
                 missing[event] -= 1
-                if not missing[event]:
+                if not missing[event] and event not in self._disputed:
                     stuck.difference_update(self._waiters[event])
                     free.extend(self._waiters[event])
         return stuck

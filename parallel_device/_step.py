@@ -16,6 +16,8 @@ from parallel_device._protocol import Died, Finished, Op, Progress
 from parallel_device._text import add_note, name_ranks, rank_table
 from parallel_device.errors import DeadlineExceededError, UnavailableError
 
+# How long lagging ranks have to reach a collective that has gone wrong, before they are cancelled.
+CATCH_UP_SECONDS = 0.2
 # How long the ranks of a failed step have to stop, before the rest are abandoned.
 GRACE_SECONDS = 0.5
 
@@ -33,7 +35,8 @@ class Step:
         self._inbox: Inbox = queue.SimpleQueue()
         self._reports: dict[int, Progress] = {}
         self._interruption: BaseException | None = None
-        self._timeout = self._deadline = self._failed_at = math.inf
+        self._fault: BaseException | None = None
+        self._timeout = self._deadline = math.inf
         self.set_timeout(timeout)
 
     def set_timeout(self, timeout: float | None) -> None:
@@ -66,14 +69,16 @@ class Step:
             if self._succeeded():
                 return [self.finished[rank].result for rank in range(self._layout.size)]
         backend.abort()
-        give_up_at = min(self._failed_at, time.monotonic()) + GRACE_SECONDS
+        give_up_at = time.monotonic() + GRACE_SECONDS
         while self._pending() and (remaining := give_up_at - time.monotonic()) > 0:
             self._hear(backend, remaining)
+        for _ in range(self._inbox.qsize()):  # The driver itself may have been held up.
+            self._hear(backend, 0)
         raise self._root_cause()
 
     def forget(self) -> None:
         """Drop the step's data, which the traceback of its error would otherwise keep alive."""
-        self.finished, self._parcel, self._interruption = {}, None, None
+        self.finished, self._parcel, self._interruption, self._fault = {}, None, None, None
 
     def _await_success(self, backend: Backend) -> None:
         """Return when all ranks have finished, or as soon as the step is sure to fail."""
@@ -90,19 +95,17 @@ class Step:
             # Catch up first: one look at a thousand reports, not a thousand looks.
             if unexamined and self._inbox.empty() and len(self._reports) > len(self.finished):
                 unexamined = False
-                if self._wait_graph().fault():
+                self._fault = self._wait_graph().fault()
+                if self._fault:
                     self._await_stragglers(backend)
                     return
 
     def _await_stragglers(self, backend: Backend) -> None:
-        """The error shows each rank's call, so ranks that lag get half the grace to make theirs.
-
-        Once cancelled, they would stop in whichever earlier collective they had come to.
-        """
-        self._failed_at = time.monotonic()
-        until = self._failed_at + GRACE_SECONDS / 2
-        while self._interruption is None and (remaining := until - time.monotonic()) > 0:
-            if self._inbox.empty() and not self._wait_graph().stragglers():
+        """Cancelled now, they would stop in an earlier collective, and be left out of the error."""
+        until = time.monotonic() + CATCH_UP_SECONDS
+        while self._interruption is None:
+            remaining = min(until, self._deadline) - time.monotonic()
+            if remaining <= 0 or (self._inbox.empty() and not self._wait_graph().stragglers()):
                 return
             if _is_failure(self._hear(backend, remaining)):
                 return
@@ -159,7 +162,7 @@ class Step:
                 add_note(news.error, note)
                 return news.error
         # Look again, since ranks that arrived during the grace belong in the message too.
-        fault = self._wait_graph().fault() or unreceived_messages(self._reports)
+        fault = self._wait_graph().fault() or self._fault or unreceived_messages(self._reports)
         assert fault is not None
         return fault
 

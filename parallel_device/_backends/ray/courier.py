@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 
 from parallel_device._arrays import Array
-from parallel_device._backends.ray.calls import cause_of, when_done
+from parallel_device._backends.ray.calls import cause_of, is_death, when_done
 from parallel_device._backends.ray.frames import Link, fill, frame_bytes
 from parallel_device._backends.ray.parcels import Packer
 from parallel_device._context import StepContext
+from parallel_device._step import unavailable
 from parallel_device._transport import Seat
 from parallel_device.errors import UnavailableError
 
@@ -39,7 +40,9 @@ class Courier:
             context.mailbox.sleep(None)
 
     def _delivered(self, context: StepContext, rank: int, delivery: object, error: Any) -> None:
-        if error is not None:
+        if is_death(error):  # The driver may take seconds longer to notice a lost node.
+            context.fail(unavailable([(rank, cause_of(error))], context.layout))
+        elif error is not None:
             context.fail(
                 UnavailableError(f"A message to rank {rank} was not delivered: {cause_of(error)}")
             )

@@ -35,7 +35,7 @@ def serve(answer: Callable[[str, Any], Any]) -> tuple[OpenFile, OpenFile]:
                 number, method, argument = call
                 try:
                     outcome = answer(method, argument)
-                except Exception as error:
+                except BaseException as error:  # Without a reply, the step would hang.
                     outcome = RuntimeError(f"The worker failed to {method} a step: {error!r}")
                 outgoing.write(_framed((number, outcome)))
                 outgoing.flush()

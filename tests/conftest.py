@@ -1,10 +1,21 @@
 """One Ray cluster of two nodes serves the whole run, and so do the devices on it."""
 
 import itertools
+import math
 import os
+from signal import SIGINT, default_int_handler
+from signal import signal as set_handler
 
 import pytest
 from helpers import Signal, make_device
+
+from parallel_device._diagnosis import WaitGraph
+
+
+@pytest.fixture(scope="session", autouse=True)
+def ctrl_c_works():
+    """A shell starts its background jobs with Ctrl-C ignored."""
+    set_handler(SIGINT, default_int_handler)
 
 
 @pytest.fixture(scope="session")
@@ -84,3 +95,42 @@ def signal(tmp_path):
     for event, descriptor in made:
         event.set()
         os.close(descriptor)
+
+
+@pytest.fixture
+def unhurried(monkeypatch):
+    """The driver gives up on no rank, so its error does not depend on the machine's load."""
+    for limit in ["CATCH_UP_SECONDS", "GRACE_SECONDS"]:
+        monkeypatch.setattr(f"parallel_device._step.{limit}", math.inf)
+
+
+@pytest.fixture
+def once_blocked(signal, monkeypatch):
+    """Makes a signal that is set when the driver has heard that just these ranks are waiting."""
+
+    def make(*ranks):
+        heard, fault = signal(), WaitGraph.fault
+
+        def watch(graph):
+            if graph.blocked() == set(ranks):
+                heard.set()
+            return fault(graph)
+
+        monkeypatch.setattr(WaitGraph, "fault", watch)
+        return heard
+
+    return make
+
+
+@pytest.fixture
+def fault_found(signal, monkeypatch):
+    """A signal that is set when the driver has found a mismatch or a deadlock."""
+    found, fault = signal(), WaitGraph.fault
+
+    def watch(graph):
+        if error := fault(graph):
+            found.set()
+        return error
+
+    monkeypatch.setattr(WaitGraph, "fault", watch)
+    return found

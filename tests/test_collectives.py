@@ -8,6 +8,7 @@ from helpers import assert_same, assert_usable, lists, make_device
 
 import parallel_device as pdev
 from parallel_device import collectives, errors
+from parallel_device._context import StepContext
 
 NUMBER_TYPES = [*dict.fromkeys(map(np.dtype, "?bBhHiIlLefdgFDG")), np.dtype(ml_dtypes.bfloat16)]
 OPS = ["sum", "mean", "prod", "min", "max"]
@@ -263,6 +264,26 @@ def test_bad_arguments_are_named(quad, call, cause):
 def test_outside_a_step_a_collective_needs_a_tensor():
     with pytest.raises(errors.FailedPreconditionError, match="needs a ParallelTensor"):
         collectives.all_reduce(np.ones(2))
+
+
+def test_a_mismatched_broadcast_fails_even_if_the_odd_rank_falls_silent(
+    devices, signal, once_blocked, fault_found, monkeypatch
+):
+    others_wait, never, stall = once_blocked(0, 1), signal(), StepContext.stall
+
+    def stall_in_turn(context, call):
+        if context.rank:
+            (fault_found if context.rank == 1 else never).wait()
+        stall(context, call)
+
+    def step():
+        if pdev.rank() == 2:
+            others_wait.wait()
+        collectives.broadcast(1.0 if pdev.rank() == 2 else 1)
+
+    monkeypatch.setattr(StepContext, "stall", stall_in_turn)
+    with pytest.raises(errors.CollectiveMismatchError, match=r"rank 2: +was not seen"):
+        devices("threads", 3).run(step)
 
 
 def test_a_thousand_ranks():

@@ -95,7 +95,7 @@ def test_the_root_cause_wins_over_what_the_cancellation_caused(dev):
         dev.run(step)
 
 
-def test_among_root_causes_the_lowest_rank_wins(dev, signal):
+def test_among_root_causes_the_lowest_rank_wins(dev, unhurried, signal):
     rank_1_is_raising = signal()
 
     def step():

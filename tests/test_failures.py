@@ -1,7 +1,6 @@
 """The failure table, cell by cell. After each failure, the next all-reduce must be right."""
 
 import contextlib
-import math
 import os
 import re
 import signal as posix_signal
@@ -11,7 +10,7 @@ import pytest
 from helpers import assert_usable, in_thread, lists, notes
 
 import parallel_device as pdev
-from parallel_device import _step, collectives, errors
+from parallel_device import collectives, errors
 from parallel_device._background import Background
 from parallel_device.testing import inject
 
@@ -39,16 +38,10 @@ def fails(quad, nothing_changes_and_the_device_works_afterwards):
     return run
 
 
-@pytest.fixture
-def unhurried(monkeypatch):
-    """The driver gives up on no rank, so its message does not depend on the machine's load."""
-    monkeypatch.setattr(_step, "GRACE_SECONDS", math.inf)
-
-
 @pytest.mark.parametrize(
     "wait", [collectives.barrier, lambda: collectives.recv(3), lambda: collectives.all_reduce(X)]
 )
-def test_a_rank_raises_and_the_others_are_cancelled(fails, signal, wait):
+def test_a_rank_raises_and_the_others_are_cancelled(fails, unhurried, signal, wait):
     cancelled = [signal() for _ in range(3)]
 
     def step(rank):
@@ -80,14 +73,11 @@ def test_a_mismatch_shows_each_ranks_call_and_line(fails, unhurried):
 
 @pytest.mark.parametrize("is_mismatch", [True, False])
 def test_a_rank_that_is_a_few_collectives_behind_is_shown_too(
-    fails, unhurried, signal, monkeypatch, is_mismatch
+    fails, unhurried, fault_found, is_mismatch
 ):
-    found, fault = signal(), _step.WaitGraph.fault
-    monkeypatch.setattr(_step.WaitGraph, "fault", lambda g: fault(g) and (found.set() or fault(g)))
-
     def step(rank):
         if rank > 1:
-            found.wait()
+            fault_found.wait()
             for _ in range(20):
                 collectives.barrier(group=[2, 3])
         if rank != 1 or is_mismatch:
@@ -103,7 +93,7 @@ def test_a_mismatch_says_which_ranks_never_came_to_it(fails, signal):
         errors.CollectiveMismatchError,
         lambda rank: never.wait() if rank > 1 else collectives.all_reduce(X[rank:]),
     )
-    assert "\n  rank 2, rank 3: did not get this far\n" in str(error)
+    assert "\n  rank 2, rank 3: was not seen to arrive\n" in str(error)
 
 
 def test_an_error_is_not_held_up_by_ranks_that_it_does_not_concern(fails, unhurried):
@@ -113,6 +103,25 @@ def test_an_error_is_not_held_up_by_ranks_that_it_does_not_concern(fails, unhurr
         collectives.all_reduce(X[rank:], group="model")
 
     assert "rank 2" not in str(fails(errors.CollectiveMismatchError, step))
+
+
+def test_nor_by_ranks_that_are_held_in_a_mismatch_of_their_own(fails, unhurried):
+    def step(rank):
+        collectives.all_reduce(X[rank:], group=[0, 1, 2] if rank < 2 else [2, 3])
+
+    fails(errors.CollectiveMismatchError, step)
+
+
+def test_a_timeout_cuts_the_wait_for_lagging_ranks_short(quad, unhurried, fault_found):
+    def step():
+        while pdev.rank() > 1:
+            pdev.check_cancelled()
+        collectives.all_reduce(X[pdev.rank() :])
+
+    quad.start_execute(step, [])
+    fault_found.wait()
+    with pytest.raises(errors.CollectiveMismatchError):
+        quad.join(timeout=0.01)
 
 
 MISMATCHES = {
@@ -136,7 +145,7 @@ MISMATCHES = {
 
 
 @pytest.mark.parametrize("shown", MISMATCHES)
-def test_ranks_disagree(fails, shown):
+def test_ranks_disagree(fails, unhurried, shown):
     call = MISMATCHES[shown]
     error = fails(errors.CollectiveMismatchError, lambda rank: call(int(rank == 3)))
     assert shown in str(error)
@@ -245,10 +254,15 @@ def test_cancel_and_timeout_reach_a_started_step(quad):
         quad.join(timeout=0.1)
 
 
-def test_a_timeout_names_the_late_ranks(fails, quad):
+def test_a_timeout_names_the_late_ranks(fails, quad, signal, once_blocked):
     with inject(quad, rank=2, delay=60):
-        error = fails(errors.DeadlineExceededError, lambda rank: collectives.barrier(), timeout=1)
-    assert str(error).endswith("waiting for rank 2.")
+        error = fails(errors.DeadlineExceededError, lambda rank: collectives.barrier(), timeout=0.1)
+    assert "rank 2" in str(error)
+    three_wait, never = once_blocked(0, 1, 3), signal()
+    quad.start_execute(lambda: never.wait() if pdev.rank() == 2 else collectives.barrier(), [])
+    three_wait.wait()
+    with pytest.raises(errors.DeadlineExceededError, match=r"waiting for rank 2\.$"):
+        quad.join(timeout=0.01)
 
 
 def test_a_step_that_waits_for_its_turn_can_time_out(quad, signal):
@@ -285,16 +299,18 @@ def test_ctrl_c_while_one_rank_waits_for_another(quad, signal, started, monkeypa
 
 
 def test_an_abandoned_rank_has_no_effect_when_it_wakes(fails, quad, signal):
-    total, wake, awake = pdev.Variable(0, device=quad), signal(), signal()
+    total, asleep, wake, awake = pdev.Variable(0, device=quad), signal(), signal(), signal()
 
     def step(rank):
         if rank == 1:
+            asleep.set()
             wake.wait()
             total.assign(100)
             for message in [lambda: collectives.send(100, 0), lambda: collectives.all_reduce(100)]:
                 with contextlib.suppress(errors.CancelledError):
                     message()
             awake.set()
+        asleep.wait()
         raise KeyError
 
     def next_step():

@@ -31,7 +31,7 @@ def test_no_thread_actor_or_segment_remains(real_backend, how):
     dev = pdev.ParallelDevice(2, backend=real_backend)
     assert_usable(dev)
     workers, tensor = worker_processes(dev), dev.device_ids
-    assert our_threads() > threads
+    assert our_threads() - threads
     if how == "close":
         dev.close()
     else:

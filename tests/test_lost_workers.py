@@ -65,7 +65,7 @@ def test_a_node_is_removed_during_a_collective(cluster, signal, request):
         outcome = in_thread(dev.run, step)
         running.wait()
         cluster.remove_node(nodes.pop(), allow_graceful=False)
-        with pytest.raises(errors.UnavailableError, match=r"rank \d: "):
+        with pytest.raises(errors.UnavailableError, match=r"(?s)rank \d: .*recover\(\)"):
             outcome.result()
         nodes.append(add_node())
         dev.recover()

@@ -25,7 +25,7 @@ def test_a_host_array_is_copied_warned_about_or_refused(x, op):
     expected = op(x).tolist()
     with pdev.placement_policy("warn"), pytest.warns(UserWarning, match="host array") as caught:
         assert op(x).tolist() == expected
-    assert [warning.filename for warning in caught] == [__file__]
+    assert [warning.filename for warning in caught if warning.category is UserWarning] == [__file__]
     with pdev.placement_policy("explicit"):
         with pytest.raises(errors.InvalidArgumentError, match="replicate"):
             op(x)

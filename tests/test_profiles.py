@@ -9,32 +9,33 @@ import parallel_device as pdev
 from parallel_device import collectives
 
 
-def step(x):
+def step(x, rank_0_waits):
+    if pdev.rank() == 1:
+        rank_0_waits.wait()
     pdev.charge(seconds=0.2 * pdev.rank())
-    return collectives.all_reduce(x), sys._getframe().f_lineno
+    return collectives.all_reduce(x)
 
 
 @pytest.fixture
-def report(dev):
+def report(dev, once_blocked):
     x = dev.replicate(np.ones(1000))
     with pdev.profile(dev) as report, pdev.testing.inject(dev, rank=1, delay=0.2):
-        dev.run(step, x + 1)
+        dev.run(step, x + 1, once_blocked(0))
     return report
 
 
-def test_collectives_stragglers_and_memory(dev, report):
+def test_collectives_stragglers_and_memory(dev, backend, report):
     [record] = report.collectives
     assert (record.kind, record.ranks, record.nbytes) == ("all_reduce", (0, 1), 8000)
-    assert record.source == f"test_profiles.py:{step.__code__.co_firstlineno + 2}"
+    assert record.source == f"test_profiles.py:{step.__code__.co_firstlineno + 4}"
     assert 0 < record.seconds <= report.communication_seconds[0] < report.seconds
-    assert report.straggler == 1
-    assert (
-        report.compute_seconds[1] >= 0.2 and report.waiting_seconds[0] > report.waiting_seconds[1]
-    )
+    assert report.compute_seconds[1] >= 0.2
+    assert report.waiting_seconds[0] + report.communication_seconds[0] >= 0.2
+    if backend == "simulator":  # On a real clock, a pause of rank 0 could outweigh the delay.
+        assert report.straggler == 1 and "straggler is rank 1" in str(report)
+        assert report.waiting_seconds[0] > report.waiting_seconds[1]
     assert len(report.peak_bytes) == 2 and min(report.peak_bytes) >= 24_000
-    assert all(
-        word in str(report) for word in ["straggler is rank 1", "CPU:1", "add", record.source]
-    )
+    assert all(word in str(report) for word in ["CPU:1", "add", record.source])
     dev.run(collectives.barrier)
     assert len(report.collectives) == 1
 

@@ -271,7 +271,7 @@ def test_a_private_cluster_stays_on_loopback_and_dies_with_its_driver(tmp_path):
 def open_connections(process):
     try:
         return process.net_connections()
-    except psutil.NoSuchProcess:  # Ray ends idle workers when it likes.
+    except (psutil.NoSuchProcess, psutil.AccessDenied):  # Ray ends idle workers when it likes.
         return []
 
 

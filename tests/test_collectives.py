@@ -266,6 +266,20 @@ def test_outside_a_step_a_collective_needs_a_tensor():
         collectives.all_reduce(np.ones(2))
 
 
+@pytest.mark.parametrize("lengths", [[12_000], [13_000], [2**17], [2**17] * 2, [1000] * 200])
+def test_messages_of_any_size_arrive_whole_and_writable(quad, lengths):
+    def arrays_of(rank):
+        return [np.arange(length) + rank + index for index, length in enumerate(lengths)]
+
+    def step():
+        collectives.send(arrays_of(pdev.rank()), (pdev.rank() + 1) % 4)
+        source = (pdev.rank() - 1) % 4
+        pairs = zip(collectives.recv(source), arrays_of(source), strict=True)
+        return all(got.flags.writeable and np.array_equal(got, sent) for got, sent in pairs)
+
+    assert quad.run(step)
+
+
 def test_a_mismatched_broadcast_fails_even_if_the_odd_rank_falls_silent(
     devices, signal, once_blocked, fault_found, monkeypatch
 ):

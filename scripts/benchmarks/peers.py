@@ -114,9 +114,10 @@ def crowded(turns: int) -> None:
 
 
 def nodes(turns: int) -> None:
-    cases = [("all_reduce", 64 * MIB)]
+    cases = [("all_reduce", MIB), ("all_reduce", 64 * MIB)]
     ours, gloo = partial(contend, "on_two_ray_nodes", cases), partial(on_gloo, cases)
-    compare(["all_reduce, two Ray nodes, 64 MiB"], turns, ours=ours, gloo=gloo)
+    works = [f"all_reduce, two Ray nodes, {SIZES[nbytes]}" for _, nbytes in cases]
+    compare(works, turns, ours=ours, gloo=gloo)
 
 
 def training(turns: int) -> None:

@@ -19,7 +19,7 @@ import ray
 
 from parallel_device._backends.ray import hotline
 from parallel_device._backends.ray.allocator import keep_freed_memory
-from parallel_device._backends.ray.courier import Courier, CourierLink
+from parallel_device._backends.ray.courier import Courier, CourierLink, from_arguments
 from parallel_device._backends.ray.exceptions import PortableError, users_traceback
 from parallel_device._backends.ray.frames import Link
 from parallel_device._backends.ray.open_files import OpenFile
@@ -212,8 +212,8 @@ class WorkerActor:
                 context.cancel()
 
     @ray.method(concurrency_group="mail")
-    def deliver(self, number: int, key: Hashable, parcel: Parcel) -> None:
-        message = unpack(parcel)
+    def deliver(self, number: int, key: Hashable, *packed: bytes | Parcel) -> None:
+        message = from_arguments(packed)
         with self._lock:
             if number >= self._current:
                 self._mailboxes.setdefault(number, Mailbox()).put(key, message)

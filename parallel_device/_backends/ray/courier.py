@@ -11,7 +11,7 @@ import numpy as np
 from parallel_device._arrays import Array
 from parallel_device._backends.ray.calls import cause_of, is_death, when_done
 from parallel_device._backends.ray.frames import Link, fill, frame_bytes
-from parallel_device._backends.ray.parcels import Packer
+from parallel_device._backends.ray.parcels import Packer, Parcel, unpack
 from parallel_device._context import StepContext
 from parallel_device._step import unavailable
 from parallel_device._transport import Seat
@@ -21,6 +21,10 @@ from parallel_device.errors import UnavailableError
 _SMALLEST_FRAME, _LARGEST_FRAME = 4 * 1024 * 1024, 32 * 1024 * 1024
 _FRAME_BYTES_PER_RANK = 96 * 1024 * 1024
 
+# An argument past 100 KiB goes through Ray's object store, which adds 3 to 10 ms. So a message of
+# up to a mebibyte and its framing goes inside the call, as many small arguments.
+_IN_CALL_BYTES, _ARGUMENT_BYTES = 1088 * 1024, 96 * 1024
+
 
 class Courier:
     def __init__(self, actors: Sequence[Any]) -> None:
@@ -28,8 +32,7 @@ class Courier:
         self._undelivered: set[object] = set()
 
     def post(self, context: StepContext, rank: int, key: Hashable, message: Any) -> None:
-        parcel = Packer().pack(message)
-        delivery = self._actors[rank].deliver.remote(context.number, key, parcel)
+        delivery = self._actors[rank].deliver.remote(context.number, key, *_as_arguments(message))
         self._undelivered.add(delivery)
         when_done(delivery, functools.partial(self._delivered, context, rank, delivery))
 
@@ -48,6 +51,18 @@ class Courier:
             )
         self._undelivered.discard(delivery)
         context.mailbox.ring()
+
+
+def _as_arguments(message: Any) -> list[bytes] | list[Parcel]:
+    parcel = Packer(in_band_bytes=_IN_CALL_BYTES).pack(message)
+    data = parcel.data
+    if parcel.buffers or len(data) > _IN_CALL_BYTES:
+        return [parcel]
+    return [data[at : at + _ARGUMENT_BYTES] for at in range(0, len(data), _ARGUMENT_BYTES)]
+
+
+def from_arguments(arguments: Sequence[Any]) -> Any:
+    return unpack(arguments[0] if len(arguments) == 1 else b"".join(arguments))
 
 
 class CourierLink(Link):

@@ -335,3 +335,11 @@ def test_a_sharded_checkpoint_restores_in_any_layout(mesh, devices, tmp_path):
     assert_same(plain.numpy(), whole)
     with pytest.raises(errors.InvalidArgumentError, match=r"shape \(5, 3\)"):
         variables.restore(tmp_path / "sharded", pdev.Variable(pdev.shard(np.zeros((4, 3)), three)))
+
+
+@pytest.mark.parametrize("axis", [None, 0, 1])
+@pytest.mark.parametrize("position", [np.argmin, np.argmax])
+def test_positions_of_extreme_strings(devices, position, axis):
+    words = np.array([["fig", "pear"], ["pear", "apple"], ["apple", "fig"]])
+    x = pdev.shard(words, devices("threads", 4, mesh=MESH), P("data", "model"))
+    assert_same(position(x, axis).numpy(), position(words, axis))

@@ -123,22 +123,21 @@ def _position_without_nan(
 
 
 def _position_of(block: Array, plan: _Plan, name: str, axis: int | None) -> Any:
-    position, extreme = getattr(np, name), getattr(np, name.removeprefix("arg"))
+    position = getattr(np, name)
     if not plan.is_split:
         return position(block, axis, keepdims=True).squeeze(plan.dropped)
     starts = [start for start, _ in plan.tiling.boxes()[rank()]]
 
     def best(x: Array) -> list[Any]:
         index = position(x, axis, keepdims=True)
-        if axis is None:
-            index = _flat_index_in_whole(index, x.shape, starts, plan.tiling.shape)
-        else:
-            index = index + starts[axis]
-        return [extreme(x, axis, keepdims=True), index]
+        if axis is not None:
+            return [np.take_along_axis(x, index, axis), index + starts[axis]]
+        return [np.take(x, index), _flat_index_in_whole(index, x.shape, starts, plan.tiling.shape)]
 
     values, indices = plan.candidates(block, best)
     # NaN wins, as in NumPy, and so does the first of equals.
-    wins = (values == extreme(values, 0)) | (values != values)
+    extreme = np.take_along_axis(values, position(values, 0, keepdims=True), 0)
+    wins = (values == extreme) | (values != values)
     return np.where(wins, indices, np.iinfo(np.intp).max).min(0).squeeze(plan.dropped)
 
 

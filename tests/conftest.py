@@ -100,8 +100,8 @@ def signal(tmp_path):
 @pytest.fixture
 def unhurried(monkeypatch):
     """The driver gives up on no rank, so its error does not depend on the machine's load."""
-    for limit in ["CATCH_UP_SECONDS", "GRACE_SECONDS"]:
-        monkeypatch.setattr(f"parallel_device._step.{limit}", math.inf)
+    monkeypatch.setattr("parallel_device._step.CATCH_UP_SECONDS", math.inf)
+    monkeypatch.setattr("parallel_device._step.GRACE_SECONDS", 60)
 
 
 @pytest.fixture

@@ -105,32 +105,31 @@ def unhurried(monkeypatch):
 
 
 @pytest.fixture
-def once_blocked(signal, monkeypatch):
-    """Makes a signal that is set when the driver has heard that just these ranks are waiting."""
+def once_reports_show(signal, monkeypatch):
+    """Makes a signal that is set when `holds(graph, fault)`, as the driver examines the waits."""
 
-    def make(*ranks):
-        heard, fault = signal(), WaitGraph.fault
+    def make(holds):
+        seen, find_fault = signal(), WaitGraph.fault
 
         def watch(graph):
-            if graph.blocked() == set(ranks):
-                heard.set()
-            return fault(graph)
+            fault = find_fault(graph)
+            if holds(graph, fault):
+                seen.set()
+            return fault
 
         monkeypatch.setattr(WaitGraph, "fault", watch)
-        return heard
+        return seen
 
     return make
 
 
 @pytest.fixture
-def fault_found(signal, monkeypatch):
+def once_blocked(once_reports_show):
+    """Makes a signal that is set when the driver has heard that just these ranks are waiting."""
+    return lambda *ranks: once_reports_show(lambda graph, fault: graph.blocked() == set(ranks))
+
+
+@pytest.fixture
+def fault_found(once_reports_show):
     """A signal that is set when the driver has found a mismatch or a deadlock."""
-    found, fault = signal(), WaitGraph.fault
-
-    def watch(graph):
-        if error := fault(graph):
-            found.set()
-        return error
-
-    monkeypatch.setattr(WaitGraph, "fault", watch)
-    return found
+    return once_reports_show(lambda graph, fault: fault is not None)

@@ -102,7 +102,7 @@ def parts() -> Iterator[str]:
     for cls in RETURNED:
         yield from entry(cls.__name__, cls, is_made_by_users=False)
     yield from ("## `parallel_device.numpy`", prose(pdev.numpy))
-    extras = sorted({*dir(pdev.numpy.ndarray)} - {*dir(pdev.numpy._numpy.ndarray)} - {"public"})
+    extras = sorted({*dir(pdev.numpy.ndarray)} - {*dir(pdev.numpy._numpy.ndarray)})
     yield "\n".join(members(pdev.numpy.ndarray, ["device", *(n for n in extras if n[0] != "_")]))
     yield from ("## `parallel_device.mpi`", prose(mpi))
     [commands] = make_parser()._subparsers._group_actions

@@ -6,16 +6,22 @@ import math
 import os
 from signal import SIGINT, default_int_handler
 from signal import signal as set_handler
+from unittest import mock
 
+import numpy
 import pytest
 from helpers import Signal, make_device
 
 import parallel_device as pdev
 from parallel_device._driver.diagnosis import WaitGraph
 from parallel_device._driver.engine import Engine
+from parallel_device._kernels import running
+from parallel_device._kernels.compiler import compiler
 
 pytest_plugins = ["pytester"]
-os.environ["SCIPY_ARRAY_API"] = "1"  # SciPy reads it once, when it is imported.
+# SciPy reads this once, as it is imported. Left on, it would have even small arrays split.
+with mock.patch.dict(os.environ, SCIPY_ARRAY_API="1"):
+    import scipy.special  # noqa: F401
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -36,6 +42,40 @@ def pytest_collection_finish():
 def ctrl_c_works():
     """A shell starts its background jobs with Ctrl-C ignored."""
     set_handler(SIGINT, default_int_handler)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def own_cache(tmp_path_factory):
+    """Compiled loops go here, and not into the user's folder."""
+    with mock.patch.dict(os.environ, XDG_CACHE_HOME=str(tmp_path_factory.mktemp("cache"))):
+        yield
+
+
+@pytest.fixture
+def compiled(monkeypatch):
+    """Every kernel is compiled before its first run. Gives whether each run then was."""
+    runs, run = [], running._runtime.run
+    monkeypatch.setattr(running, "HOT_SECONDS", 0)
+
+    def run_once_ready(*args):
+        for _ in range(2):  # For the runtime, and then for the loops that a plan asks for.
+            if running._runtime._copy is not None:
+                running._runtime._plan(args[0], [*map(numpy.asarray, args[1]), *args[2]], args[3])
+            else:
+                running._runtime._load()
+            compiler.finish()
+        runs.append(run(*args))
+        return runs[-1]
+
+    monkeypatch.setattr(compiler, "_start", lambda: None)
+    monkeypatch.setattr(running._runtime, "run", run_once_ready)
+    return runs
+
+
+@pytest.fixture
+def interpreted(monkeypatch):
+    """No kernel is compiled."""
+    monkeypatch.setattr(running._runtime, "run", lambda *args: False)
 
 
 @pytest.fixture(scope="session")

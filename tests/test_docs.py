@@ -5,6 +5,7 @@ import re
 import shutil
 import sys
 import zipfile
+from unittest import mock
 
 import list_rules
 import numpy
@@ -34,7 +35,8 @@ def test_the_examples_print_what_the_page_shows(page, request):
     if needs_ray(page):
         request.getfixturevalue("cluster")
     assert "print(" in examples(page)
-    assert with_output(page.read_text()) == page.read_text()
+    with mock.patch.dict(os.environ):
+        assert with_output(page.read_text()) == page.read_text()
 
 
 def test_the_reference_is_current():
@@ -47,7 +49,17 @@ def test_importing_loads_no_optional_library(tmp_path):
     loaded = finish(
         start_python(tmp_path, "import sys, parallel_device.numpy\nprint(*sys.modules)")
     )
-    heavy = {"autograd", "fsspec", "matplotlib", "numba", "pytest", "ray", "s3fs", "scipy"}
+    heavy = {
+        "autograd",
+        "fsspec",
+        "llvmlite",
+        "matplotlib",
+        "numba",
+        "pytest",
+        "ray",
+        "s3fs",
+        "scipy",
+    }
     assert "numpy" in loaded.split() and heavy.isdisjoint(loaded.split())
 
 

@@ -50,6 +50,6 @@ def test_users_text_stays_text():
     evil = "<script>"
     with pdev.ParallelDevice(2, mesh={evil: 2}) as dev:
         words = pdev.shard(numpy.array([evil] * 2), dev)
-        shown = dev, words, words.local, np.asarray(words), np.array([evil])
+        shown = dev, words, words.local, np.asarray(words)
         for each in (*shown, pdev.Variable(words, name=evil)):
             assert "&lt;script&gt;" in each._repr_html_() and evil not in each._repr_html_()

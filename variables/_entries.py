@@ -10,7 +10,7 @@ import optree
 from parallel_device._base import nests
 from parallel_device._base.arrays import host_value_of
 from parallel_device._base.text import shorten
-from parallel_device._driver.distributed import Distributed, home_of
+from parallel_device._driver.distributed import WholeArray, home_of
 from parallel_device.errors import InvalidArgumentError, ParallelDeviceError
 from parallel_device.variables._manifest import Key, show
 from parallel_device.variables._variable import Variable, variable_record
@@ -21,7 +21,7 @@ def by_key(nest: Any, caller: str) -> dict[Key, Any]:
     entries = {}
     for accessor, leaf in zip(structure.accessors(), leaves, strict=True):
         key = tuple(map(_key_part, accessor))
-        if not isinstance(leaf, Variable | Distributed):
+        if not isinstance(leaf, Variable | WholeArray):
             where = f" at {show(key)}" if key else ""
             raise InvalidArgumentError(
                 f"{caller} takes a nest of variables, but got {type(leaf).__name__}{where}. "

@@ -11,11 +11,11 @@ from typing import Any, NamedTuple, NoReturn, Self
 import numpy as np
 
 from parallel_device._base import nests
-from parallel_device._base.arrays import Array, as_array, check_dtype, value_of
+from parallel_device._base.arrays import Array, Hosted, as_array, check_dtype, value_of
 from parallel_device._base.checks import fits, shape_pattern
 from parallel_device._driver import eager
 from parallel_device._driver.device import ParallelDevice, usable_engine
-from parallel_device._driver.distributed import Distributed, Template, take_apart
+from parallel_device._driver.distributed import Distributed, Template, home_of, take_apart
 from parallel_device._driver.engine import Engine, engine_of
 from parallel_device._driver.registry import built_ins
 from parallel_device._driver.tensor import ParallelTensor
@@ -64,7 +64,8 @@ class Variable(Operand):
     ) -> None:
         engine = None if device is None else usable_engine(device, "Variable")
         initial, template = value_of(initial), None
-        if isinstance(initial, Distributed):
+        is_at_home = isinstance(initial, Hosted) and engine in (None, home_of(initial))
+        if is_at_home or isinstance(initial, Distributed):
             initial, template = take_apart(initial)
             if shape is not None and not fits(template.shape, shape_pattern(shape, "shape")):
                 raise InvalidArgumentError(f"The value has shape {template.shape}, not {shape}.")

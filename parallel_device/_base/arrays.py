@@ -1,11 +1,13 @@
 """Who owns an array. A device's arrays are read-only, and nobody else holds a way to write them."""
 
+from __future__ import annotations
+
 import functools
 import itertools
 import math
 import sys
 from collections.abc import Container, Iterator, Mapping, Sequence
-from typing import Any, cast
+from typing import Any, ClassVar, cast
 
 import numpy as np
 import xxhash
@@ -14,6 +16,7 @@ from numpy.typing import NDArray
 from parallel_device.errors import InvalidArgumentError
 
 Array = NDArray[Any]
+DType = np.dtype[Any]
 Shape = tuple[int, ...]
 
 # Small enough to be still in the cache when it is hashed.
@@ -37,8 +40,6 @@ class Proxy:
 
     __slots__ = ()
 
-    _host: Array | None = None
-
     def _for_step(self) -> Any:
         """What `__reduce__` would give, if a function that goes to a worker needs another way."""
         return NotImplemented
@@ -48,10 +49,27 @@ class Proxy:
         raise NotImplementedError
 
 
+class Hosted(np.ndarray[Any, Any]):
+    """The base of the changed import's host arrays: NumPy's own, but with a device to go to."""
+
+    __slots__ = ()
+
+    _public: ClassVar[type[Hosted]]  # The class of those that belong to no named device.
+
+    def _home_engine(self) -> Any:
+        raise NotImplementedError
+
+    def _room(self, engine: Any) -> Any:
+        raise NotImplementedError
+
+    def _sharded(self) -> Any:
+        """A `ShardedArray` on its device, of which every rank has the whole."""
+        raise NotImplementedError
+
+
 def host_value_of(leaf: Any) -> Any:
-    """A proxy's array if that is in the driver, and otherwise the leaf itself."""
-    host = leaf._host if isinstance(leaf, Proxy) else None  # noqa: SLF001
-    return leaf if host is None else host
+    """A host array as a plain one, which shows the same memory. Any other leaf stays as it is."""
+    return leaf.view(np.ndarray) if isinstance(leaf, Hosted) else leaf
 
 
 def value_of(leaf: Any) -> Any:
@@ -211,6 +229,11 @@ def significant_bytes(array: Array) -> Iterator[memoryview]:
         return
     for block in blocks_of(array, max(_HASH_BYTES, array.itemsize)):
         yield (block.ravel().view(np.uint8).reshape(-1, len(mask)) & mask).ravel().data
+
+
+def has_gaps(dtype: DType) -> bool:
+    """Whether some bytes of an element belong to no field."""
+    return not _byte_mask(dtype).all()
 
 
 @functools.lru_cache(maxsize=64)

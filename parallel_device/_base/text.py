@@ -3,12 +3,14 @@
 import functools
 import os
 import sys
+import sysconfig
 from collections.abc import Iterable, Mapping
 from types import FrameType
 
 _MOST_LISTED = 6
 _NOT_THE_USERS = {"parallel_device", "numpy", "autograd", "optree"}
 _NOT_THE_USERS |= {"contextlib", "importlib", "threading"}
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 _basename = functools.lru_cache(maxsize=256)(os.path.basename)
 
 
@@ -73,6 +75,14 @@ def user_line(skip: int = 1) -> str:
 @functools.lru_cache(maxsize=1024)
 def _is_plumbing(module: object) -> bool:
     return str(module).partition(".")[0] in _NOT_THE_USERS
+
+
+@functools.lru_cache(maxsize=1024)
+def is_installed(filename: str) -> bool:
+    """Whether it is a file of Python's or of an installed package, and not the program's own."""
+    folders = filename.split(os.sep)
+    is_pythons = filename.startswith((_STANDARD_LIBRARY, "<frozen "))
+    return is_pythons or "site-packages" in folders or "dist-packages" in folders
 
 
 def show_seconds(seconds: float) -> str:

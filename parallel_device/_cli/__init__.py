@@ -10,10 +10,13 @@ from collections.abc import Iterable, Iterator, Sequence
 from os.path import basename, isdir, isfile
 
 import parallel_device as pdev
+from parallel_device._base.checks import integer
 from parallel_device._base.lines import is_cut_off
 from parallel_device._cli import bench, calibrate
+from parallel_device._cli.imports import change_numpy_imports
 from parallel_device._cli.options import make_parser
 from parallel_device._cli.scripts import run_script
+from parallel_device._kernels.threads import pool
 from parallel_device._sharding.homes import set_process_default
 from parallel_device._simulator.machine import to_toml
 
@@ -71,10 +74,13 @@ def _run(parser: argparse.ArgumentParser, args: argparse.Namespace) -> int:
     if not args.script or not isfile(args.script[0]):
         parser.error(f"there is no script {args.script[0]!r}" if args.script else "name a script")
     try:
-        dev = _open_device(args)
+        if args.backend == "threads":  # They share the driver's memory, so no array is split.
+            pool.size = integer(args.devices, "--devices", at_least=1)
+        else:  # The device closes at exit, since the script's threads may outlast its end.
+            set_process_default(_open_device(args))
     except pdev.errors.ParallelDeviceError as error:
         return _failed(error)
-    set_process_default(dev)  # It closes at exit, since the script's threads may outlast its end.
+    change_numpy_imports()
     return run_script(args.script)
 
 

@@ -6,11 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from parallel_device._backends.ray.options import PLACEMENTS
-from parallel_device._base.blas import core_count
 from parallel_device._cli import bench
+from parallel_device._kernels.threads import pool
 
 _LARGEST_BYTES = 2**36
 _WHERE = "where the ranks run (default %(default)s)"
+_MACHINE = "for the simulator: a preset or a file (default h100)"
 _ADDRESS = "a running Ray cluster, as host:port"
 
 
@@ -24,11 +25,13 @@ def make_parser() -> argparse.ArgumentParser:
         usage = usage and f"%(prog)s [OPTION ...] {usage} [ARG ...]"
         return commands.add_parser(name, help=about, description=about, usage=usage).add_argument
 
-    about = "Run a script, with the arrays of parallel_device.numpy on a device of your choice."
+    about = "Run a NumPy program, unedited, on all cores or on a device of your choice."
     add = command("run", about, "SCRIPT")
-    add("--backend", choices=["threads", "ray"], default="threads", help=_WHERE)
-    add("--devices", type=int, default=core_count(), help="how many ranks (default one per core)")
+    add("--backend", choices=["threads", "ray", "simulator"], default="threads", help=_WHERE)
+    count = "how many threads or ranks (default OMP_NUM_THREADS, or one per core)"
+    add("--devices", type=int, default=pool.size, help=count)
     add("--address", help=_ADDRESS)
+    add("--machine", default="h100", help=_MACHINE)
     add("script", **script)
 
     about = "Run an mpi4py program, with no MPI installed, and name its deadlocks."
@@ -36,7 +39,7 @@ def make_parser() -> argparse.ArgumentParser:
     add("-n", "-np", dest="devices", type=int, default=1, metavar="N", help="how many ranks")
     add("--backend", choices=["ray", "threads", "simulator"], default="ray", help=_WHERE)
     add("--address", help=_ADDRESS)
-    add("--machine", default="h100", help="for the simulator: a preset or a file (default h100)")
+    add("--machine", default="h100", help=_MACHINE)
     add("--synchronous-sends", action="store_true", help="make each send wait for its receive")
     add("--trace", type=Path, metavar="FILE", help="save a profile's trace of the job")
     add("-m", dest="module", nargs=argparse.REMAINDER, help="run a module, in place of a script")

@@ -298,7 +298,7 @@ class ParallelDevice(Nestable):
 
     def close(self) -> None:
         """Cancel any running step, and free the threads, actors and shared memory."""
-        self._engine.close()
+        self.__exit__(None)
 
     def __enter__(self) -> Self:
         self._engine.check_usable()
@@ -306,10 +306,9 @@ class ParallelDevice(Nestable):
 
     def __exit__(self, *exception: object) -> None:
         try:
-            if not any(exception[:1]):
-                self._engine.settle_if_idle()
+            self._engine.before_closing(finishes_work=not any(exception[:1]))
         finally:
-            self.close()
+            self._engine.close()
 
     def __repr__(self) -> str:
         names = self.components
@@ -416,6 +415,10 @@ def _open_backend(backend: object, layout: Layout, given: Mapping[int, object]) 
     raise InvalidArgumentError(
         f"Unknown backend {backend!r}: expected 'threads', 'ray', a pdev.Ray or a pdev.Simulator."
     )
+
+
+def is_closed(dev: ParallelDevice) -> bool:
+    return dev._engine.closed  # noqa: SLF001
 
 
 def _component(item: object) -> Component:

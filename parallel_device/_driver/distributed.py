@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Any, NoReturn, Protocol
+from typing import Any, NoReturn, Protocol, cast
 
-from parallel_device._base.arrays import Shape
+from parallel_device._base.arrays import Hosted, Shape
 from parallel_device._base.boxes import Box
 from parallel_device._functions.operand import Operand
 from parallel_device._rank.handles import Handle, record_of
@@ -44,22 +44,27 @@ class Distributed(Operand):
         return None
 
 
-def take_apart(array: Distributed) -> tuple[Handle, Template]:
-    return array._blocks()  # noqa: SLF001
+# One array, whether on the ranks or in the driver, as opposed to a value for each rank.
+WholeArray = Distributed | Hosted
 
 
-def home_of(array: Distributed) -> Any:
+def take_apart(array: WholeArray) -> tuple[Handle, Template]:
+    array = array._sharded() if isinstance(array, Hosted) else array  # noqa: SLF001
+    return cast(Distributed, array)._blocks()  # noqa: SLF001
+
+
+def home_of(array: WholeArray) -> Any:
     """Its engine, even if its values are lost."""
     return array._home_engine()  # noqa: SLF001
 
 
-def room_in(array: Distributed, engine: Any) -> Template | None:
+def room_in(array: WholeArray, engine: Any) -> Template | None:
     """If it can be written to: the best layout for a whole new value."""
     return array._room(engine)  # noqa: SLF001
 
 
 def refuse_distributed() -> NoReturn:
     raise InvalidArgumentError(
-        "A ShardedArray, like an ndarray of parallel_device.numpy, is one array over all ranks, so "
-        "a step cannot use it. Pass its .local, or wrap the function with shard_map."
+        "A ShardedArray, like a split array of parallel_device.numpy, is one array over all "
+        "ranks, so a step cannot use it. Pass its .local, or wrap the function with shard_map."
     )

@@ -55,6 +55,9 @@ class Deferred(Protocol):
 
     def flush(self) -> None: ...
 
+    def before_closing(self, finishes_work: bool) -> None:
+        """Bring out the small results, which outlive the device."""
+
 
 class _Started(NamedTuple):
     step: Step
@@ -206,10 +209,15 @@ class Engine(Owner):
             deferred.flush()
 
     def settle_if_idle(self) -> None:
-        """Before a step that may capture small results, or the end, which they outlive."""
+        """Before a step that may capture small results."""
         is_idle = self._current is None and not self.closed
         if is_idle and (deferred := self.deferred()) is not None:
             deferred.settle_readers()
+
+    def before_closing(self, finishes_work: bool) -> None:
+        is_idle = self._current is None and not self.closed
+        if is_idle and (deferred := self.deferred()) is not None:
+            deferred.before_closing(finishes_work)
 
     def step_failed(self, command: Command, error: BaseException) -> None:
         pass

@@ -1,7 +1,9 @@
 """From NumPy's functions to their names and arguments, and back."""
 
+import contextlib
 import functools
 import inspect
+import math
 import types
 from collections.abc import Callable
 from typing import Any
@@ -53,6 +55,18 @@ def numpy_function(name: str) -> Callable[..., Any] | None:
 def _offers(module: types.ModuleType, name: str) -> bool:
     listed = getattr(module, "__all__", None)
     return is_numpys(getattr(module, name, None)) if listed is None else name in listed
+
+
+@functools.lru_cache(maxsize=1024)
+def place_of_out(fn: Any) -> float:
+    """How many positional arguments come before `out`. It is infinite if that cannot be one."""
+    if isinstance(fn, np.ufunc):
+        return fn.nin
+    with contextlib.suppress(ValueError, TypeError):
+        named = signature_of(fn).parameters
+        if (out := named.get("out")) and out.kind <= out.POSITIONAL_OR_KEYWORD:
+            return list(named).index("out")
+    return math.inf
 
 
 def by_position(fn: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:

@@ -14,7 +14,7 @@ from parallel_device._base.boxes import Box, slices_of
 from parallel_device._base.nests import Sealed
 from parallel_device._fusion.statements import Storage, View
 from parallel_device._fusion.tape import Tape
-from parallel_device._fusion.window import NEW, Lens, Window, undoing
+from parallel_device._fusion.window import NEW, Lens, Window, row_major_strides, undoing
 from parallel_device._rank.commands import CopyOff
 from parallel_device._rank.context import current
 from parallel_device._rank.handles import record_of
@@ -64,15 +64,32 @@ def read(tape: Tape, view: View) -> Array:
     compact = window.compact()
     if (blocks := blocks_in_reach(tape, storage)) is not None:
         found = pieces(View(storage, compact), blocks)
-    elif (cached := _cached_whole(storage)) is not None and 0 not in window.shape:
-        block, box = (tuple((0, n) for n in shape) for shape in (storage.shape, compact.shape))
-        found = [(box, compact.lens(block, box)(cached))]
+    elif (cached := read_cached(view)) is not None:
+        return cached
     else:
         parts = _find(storage.tiling, compact)
         lenses = Sealed([{ranks[0]: lens for _, ranks, lens in parts}])
         fetched = tape.engine.run(CopyOff(_through_lens, (storage.tensor, lenses)))
         found = [(box, fetched[ranks[0]]) for box, ranks, _ in parts]
     return _assembled(found, window, storage.dtype)
+
+
+def read_cached(view: View) -> Array | None:
+    """As `read`, if the driver has a copy of the whole storage. It takes no lock, and no step."""
+    storage, window = view
+    if (cached := _cached_whole(storage)) is None:
+        return None
+    compact = window.compact()
+    block, box = (tuple((0, n) for n in shape) for shape in (storage.shape, compact.shape))
+    found = [] if 0 in window.shape else [(box, compact.lens(block, box)(cached))]
+    return _assembled(found, window, storage.dtype)
+
+
+def strides_of_copy(window: Window, itemsize: int) -> tuple[int, ...]:
+    """Those of the array that `read` gives."""
+    order = window.memory_order() or range(len(window.shape))
+    steps = row_major_strides(tuple(window.shape[axis] for axis in order))
+    return tuple(steps[place] * itemsize for place in undoing(order))
 
 
 def read_element(tape: Tape, storage: Storage, place: tuple[int, ...]) -> Any:

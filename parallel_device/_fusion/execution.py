@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-import time
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,12 +12,11 @@ import numpy as np
 from parallel_device._base.arrays import Array, Shape, hollow, writable
 from parallel_device._base.boxes import shape_of, slices_of
 from parallel_device._base.text import add_note
-from parallel_device._fusion import loops, sweep
-from parallel_device._fusion.kernel import Kernel, Scratch
-from parallel_device._fusion.ops import cast, dot, inner_op, picked
+from parallel_device._fusion import sweep
 from parallel_device._fusion.passes import Batch, Make, Note, Pass, Read, Reduce, Write
 from parallel_device._fusion.shares import Share, Spot
 from parallel_device._fusion.statements import Count
+from parallel_device._kernels.kernel import words_of
 from parallel_device._rank.context import current
 from parallel_device.collectives import all_reduce
 from parallel_device.collectives._arithmetic import accumulator_for
@@ -34,14 +33,9 @@ _ACROSS_RANKS |= {np.maximum: "max", np.minimum: "min", np.logical_or: "max", np
 def run_batch(shares: Sequence[Share], sealed: Sequence[Batch], *blocks: Any) -> tuple[Any, ...]:
     [batch] = sealed
     rank = _Rank(dict(zip(batch.inputs, blocks, strict=True)), set(batch.private))
-    errors: set[tuple[int, int, str, str]] = set()
-    inner_op.name = ""
-
-    def note_error(what: str, flag: int) -> None:
-        errors.add((number, -1 if rank.kernel is None else rank.kernel.place, what, inner_op.name))
-
-    with np.errstate(all="call", under="ignore", call=note_error):
+    with np.errstate(all="log", under="ignore", call=rank):
         for number, each in enumerate(batch.passes):
+            rank.number = number
             try:
                 rank.run(each, shares[number])
             except Exception as error:
@@ -49,7 +43,7 @@ def run_batch(shares: Sequence[Share], sealed: Sequence[Batch], *blocks: Any) ->
                 raise
     shown = None if batch.shown is None else rank.slots[batch.shown]
     shown = np.array(shown) if isinstance(shown, np.ndarray) else None
-    rank.context.note = Note(errors, shown) if errors or shown is not None else None
+    rank.context.note = Note(rank.errors, shown) if rank.errors or shown is not None else None
     return tuple(map(rank.slots.pop, batch.outputs))
 
 
@@ -57,11 +51,16 @@ class _Rank:
     def __init__(self, slots: dict[int, Any], private: set[int]) -> None:
         self.context = current("A fused pass")
         self.slots = slots
-        self.kernel: Kernel | None = None
+        self.number = 0  # Of the pass under way.
+        self.errors: set[tuple[int, int, str]] = set()
         self._private = private
         self._meter = self.context.meter
-        self._scratch = Scratch()
         self._is_abstract = not all(isinstance(block, np.ndarray) for block in slots.values())
+
+    def write(self, message: str) -> None:
+        """NumPy calls this to log a floating-point error outside a kernel: a reduction's."""
+        error = words_of(message).partition(" encountered")[0]
+        self.errors.add((self.number, sys.maxsize, f"{error} encountered in reduce"))
 
     def run(self, each: Pass, share: Share) -> None:
         if self._meter is not None:
@@ -91,7 +90,7 @@ class _Rank:
                     if not self._is_abstract:
                         total[...] = np.asarray(combined)
                 block = block if block.dtype == each.dtype else block.astype(each.dtype)
-        self.slots[each.slot], self.kernel = block, None
+        self.slots[each.slot] = block
         self._private.add(each.slot)
 
     def _cells(self, each: Pass, share: Share) -> list[sweep.Cell]:
@@ -142,16 +141,11 @@ class _Rank:
             if way is sweep.accumulate:
                 code, results = code[:-1], list(code[-1].operands)
             in_place = (overwritten, False) in [x for x in each.operands if type(x) is Read]
-            self.kernel = Kernel(code, results, self._scratch, in_place and option is None)
-            elements = _block_elements(each, self.kernel, self.context.transport.shares_objects)
-            began = time.thread_time()
-            way(
-                self.kernel,
-                sweep.blocks(cells, elements, self.context.waits.check_cancelled),
-                target,
-                option,
-            )
-            loops.note_time(code, time.thread_time() - began)
+            kernel = sweep.BlockKernel(code, results, in_place and option is None)
+            elements = _block_elements(each, kernel, self.context.transport.shares_objects)
+            parts = sweep.blocks(cells, elements, self.context.waits.check_cancelled)
+            way(kernel, parts, target, option)
+            self.errors.update((self.number, *error) for error in kernel.errors)
         if self._meter is not None:
             _charge(self._meter, each, cells, target.nbytes)
 
@@ -182,16 +176,13 @@ class _Rank:
         return hollow(block.shape, block.dtype) if self._is_abstract else np.asarray(block)
 
 
-def _block_elements(each: Pass, kernel: Kernel, shares_gil: bool) -> int:
-    *earlier, last = (fn for fn, _, _ in each.code if fn is not None)
-    is_direct = not kernel.needs_buffers and (
-        last in (cast, dot, picked) or isinstance(last, np.ufunc)
-    )
+def _block_elements(each: Pass, kernel: sweep.BlockKernel, shares_gil: bool) -> int:
+    is_direct = True
     match each.outcome:
         case Reduce():
-            is_direct &= not earlier
+            is_direct = not kernel.computed
         case Write(lag):
-            is_direct &= lag is None
+            is_direct = lag is None
     is_direct &= Count not in map(type, each.operands)
     widest = max(dtype.itemsize for _, _, dtype in each.code if isinstance(dtype, np.dtype))
     nbytes = (

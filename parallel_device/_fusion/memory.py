@@ -16,12 +16,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from parallel_device._base.arrays import Shape
-from parallel_device._fusion import recording
-from parallel_device._fusion.ops import cast
+from parallel_device._fusion import access, recording
 from parallel_device._fusion.statements import Origin, Statement, Storage, View
 from parallel_device._fusion.tape import Tape
 from parallel_device._fusion.window import Window, row_major_strides
+from parallel_device._kernels.code import cast
 from parallel_device._rank.handles import record_of
+from parallel_device._sharding.homes import NO_DEVICE
 from parallel_device._sharding.tiled import Tiled
 from parallel_device._sharding.tiling import Tiling
 
@@ -36,10 +37,10 @@ class Derivation(NamedTuple):
 class _Form:
     """The values in one shape and dtype, as they were after some number of writes."""
 
-    __slots__ = ("__weakref__", "derivation", "dtype", "shape", "storage", "tape", "writes")
+    __slots__ = ("__weakref__", "derivation", "dtype", "shape", "storage", "writes")
 
-    def __init__(self, tape: Tape, shape: Shape, dtype: np.dtype[Any], derivation: Any) -> None:
-        self.tape, self.shape, self.dtype = tape, shape, dtype
+    def __init__(self, shape: Shape, dtype: np.dtype[Any], derivation: Any) -> None:
+        self.shape, self.dtype = shape, dtype
         self.derivation: Derivation = derivation
         self.storage: Any = None
         self.writes = -1
@@ -51,41 +52,63 @@ class _Form:
         if old is not None:
             old.abandon()
 
-    def assign(self, window: Window, fn: Callable[..., Any], operands: Sequence[Any]) -> None:
+    def assign(
+        self, tape: Tape, window: Window, fn: Callable[..., Any], operands: Sequence[Any]
+    ) -> None:
         """To write to all of it is to make a new array, which can fuse with what follows."""
         shape, order = window.shape, window.memory_order()
         window = window if order is None else window.transposed(order)
         if window == Window.whole(self.shape):
             tiling = self.storage and self.storage.tiling
-            self.hold(recording.make(self.tape, fn, operands, shape, self.dtype, order, tiling)[0])
+            self.hold(recording.make(tape, fn, operands, shape, self.dtype, order, tiling)[0])
         else:
-            fitted = recording.fitted(self.tape, operands, shape, order)
-            self.tape.record(
-                Statement(fn, fitted, window.shape, self.storage, Origin.here(), window)
-            )
+            fitted = recording.fitted(tape, operands, shape, order)
+            tape.record(Statement(fn, fitted, window.shape, self.storage, Origin.here(), window))
 
 
 class _History:
-    __slots__ = ("last", "writes")
+    """How often the values have been written, through which form last, and on which device."""
 
-    def __init__(self, lineage: tuple[_Form, ...]) -> None:
-        self.writes, self.last = 0, lineage
+    __slots__ = ("__weakref__", "last", "tape", "writes")
+
+    def __init__(self, tape: Tape, lineage: tuple[_Form, ...]) -> None:
+        self.tape, self.writes, self.last = tape, 0, lineage
+
+    def leave(self, finishes_work: bool) -> None:
+        """Move the values to the threads that serve when no device is named."""
+        root, tape = Memory(self.last[:1], self), self.tape
+        if tape.engine is NO_DEVICE.engine or (
+            not finishes_work and self.last[-1].storage.written_in
+        ):
+            return
+        with tape.lock:
+            storage = root.storage()
+            values = access.read(tape, View(storage, storage.whole))
+            self.tape = Tape.of(NO_DEVICE.engine)
+            root.replace(recording.place(self.tape, values).storage)
 
 
 class Memory:
-    __slots__ = ("_form", "_history", "_lineage", "dtype", "strides", "tape")
+    __slots__ = ("_form", "_history", "_lineage", "dtype", "strides")
 
     def __init__(self, lineage: tuple[_Form, ...], history: _History, strides: Any = None) -> None:
         self._lineage, self._form, self._history = lineage, lineage[-1], history
-        self.tape, self.dtype = self._form.tape, self._form.dtype
+        self.dtype = self._form.dtype
         self.strides: tuple[int, ...] | None = strides  # In bytes, unless it is row-major.
 
+    @property
+    def tape(self) -> Tape:
+        return self._history.tape
+
     @staticmethod
-    def of(tape: Tape, storage: Storage) -> Memory:
-        form = _Form(tape, storage.shape, storage.dtype, None)
+    def of(tape: Tape, storage: Storage, is_small: bool) -> Memory:
+        form = _Form(storage.shape, storage.dtype, None)
         form.hold(storage)
         form.writes = 0
-        return Memory((form,), _History((form,)))
+        history = _History(tape, (form,))
+        if is_small:
+            tape.small.add(history)
+        return Memory((form,), history)
 
     def derived(
         self, derivation: Derivation, shape: Shape, dtype: np.dtype[Any], strides: Any
@@ -94,9 +117,7 @@ class Memory:
         is_reshape = form.derivation and _is_reshape(form.derivation)
         if is_reshape and _is_reshape(derivation) and derivation.window == Window.whole(form.shape):
             lineage, derivation = lineage[:-1], derivation._replace(window=form.derivation.window)
-        return Memory(
-            (*lineage, _Form(self.tape, shape, dtype, derivation)), self._history, strides
-        )
+        return Memory((*lineage, _Form(shape, dtype, derivation)), self._history, strides)
 
     def strides_of(self, window: Window) -> tuple[int, ...]:
         elements = row_major_strides(self._form.shape)
@@ -123,12 +144,12 @@ class Memory:
     def assign(self, window: Window, fn: Callable[..., Any], operands: Sequence[Any]) -> None:
         """The caller holds the tape's lock."""
         if self.is_all(window):
-            self._form.assign(window, fn, operands)  # The old values may even be lost.
+            self._form.assign(self.tape, window, fn, operands)  # The old values may even be lost.
             self.will_change()
         else:
             self.storage()
             self.will_change()
-            self._form.assign(window, fn, operands)
+            self._form.assign(self.tape, window, fn, operands)
         self.tape.note_write()
 
     def replace(self, storage: Storage) -> None:
@@ -158,7 +179,7 @@ class Memory:
                 if window == Window.whole(parent.shape):
                     parent.hold(storage)
                 else:
-                    parent.assign(window, cast, [View(storage, storage.whole)])
+                    parent.assign(tape, window, cast, [View(storage, storage.whole)])
                     storage.abandon()
                 parent.writes = history.writes
         for parent, child in itertools.pairwise(self._lineage):

@@ -2,25 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from parallel_device._base.arrays import Shape
 from parallel_device._fusion.statements import Reduction
+from parallel_device._kernels.code import Code
 from parallel_device._rank.layout import GroupSpec
-
-
-class Instruction(NamedTuple):
-    """Without a function, it stands for the next of the pass's operands."""
-
-    fn: Callable[..., Any] | None
-    operands: tuple[int, ...]  # The places of earlier instructions.
-    dtype: Any  # For an operand that is a scalar, its type.
-
-
-Code = tuple[Instruction, ...]
 
 
 class Read(NamedTuple):
@@ -68,6 +57,6 @@ class Batch(NamedTuple):
 
 
 class Note(NamedTuple):
-    # Floating-point ones: the pass, the instruction, what, and any op within that instruction.
-    errors: set[tuple[int, int, str, str]]
+    # Floating-point ones: the pass, the instruction, and NumPy's words.
+    errors: set[tuple[int, int, str]]
     shown: Any

@@ -13,11 +13,11 @@ import numpy as np
 from parallel_device._base.arrays import Shape
 from parallel_device._base.boxes import shape_of
 from parallel_device._fusion.layouts import Mesh
-from parallel_device._fusion.ops import cast
-from parallel_device._fusion.passes import Batch, Instruction, Make, Pass, Read, Reduce, Write
+from parallel_device._fusion.passes import Batch, Make, Pass, Read, Reduce, Write
 from parallel_device._fusion.shares import Division, Share, divide
-from parallel_device._fusion.statements import Count, Reduction, Statement, Storage, View
+from parallel_device._fusion.statements import Reduction, Statement, Storage, View
 from parallel_device._fusion.window import NEW, Window
+from parallel_device._kernels.code import WEAK_TYPES, Instruction, cast
 from parallel_device._sharding.tiling import Cut, Tiling
 
 
@@ -142,7 +142,8 @@ class _Code:
                 return known
             operand, dtype = View(operand.storage, operand.window.compact()), operand.storage.dtype
         else:
-            dtype = operand.dtype if type(operand) in (np.ndarray, Count) else type(operand)
+            kind = type(operand)
+            dtype = kind if kind in WEAK_TYPES else getattr(operand, "dtype", np.dtype(bool))
         self.operands.append(operand)
         self.instructions.append(Instruction(None, (), dtype))
         return place

@@ -12,10 +12,10 @@ from parallel_device._base.arrays import Array, Shape
 from parallel_device._base.text import show_bytes
 from parallel_device._driver.engine import Engine
 from parallel_device._fusion.layouts import usual_tiling
-from parallel_device._fusion.ops import cast
 from parallel_device._fusion.statements import Origin, Reduction, Statement, Storage, View
 from parallel_device._fusion.tape import Tape
 from parallel_device._fusion.window import undoing
+from parallel_device._kernels.code import cast
 from parallel_device._sharding.tiled import Tiled, conform
 from parallel_device._sharding.tiling import Tiling
 from parallel_device.errors import ResourceExhaustedError

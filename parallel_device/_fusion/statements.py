@@ -14,10 +14,8 @@ from parallel_device._base.arrays import Array, Shape
 from parallel_device._base.text import user_frame
 from parallel_device._driver.tensor import ParallelTensor
 from parallel_device._fusion.window import Window
+from parallel_device._kernels.float_errors import is_reported
 from parallel_device._sharding.tiling import Tiling
-
-# From the words in which NumPy reports a floating-point error to the keyword of `np.errstate`.
-_ERRORS = {"divide by zero": "divide", "overflow": "over", "invalid value": "invalid"}
 
 
 class Storage:
@@ -94,14 +92,12 @@ class Origin(NamedTuple):
         is_same_line = self.filename == other.filename and self.lineno == other.lineno
         return is_same_line and self.modes == other.modes
 
-    def warn(self, error: str, name: str) -> None:
+    def warn(self, message: str) -> None:
         """As NumPy would have done at that line."""
-        if self.modes.get(_ERRORS[error]) == "warn":
+        if is_reported(message, self.modes):
             registry = self.namespace.setdefault("__warningregistry__", {})
             place = self.filename, self.lineno, self.namespace.get("__name__", "<string>")
-            warnings.warn_explicit(
-                f"{error} encountered in {name}", RuntimeWarning, *place, registry
-            )
+            warnings.warn_explicit(message, RuntimeWarning, *place, registry)
 
 
 class Statement(NamedTuple):
@@ -126,9 +122,3 @@ class Statement(NamedTuple):
     def quiet(self) -> Statement:
         """For when it has run before, and so has given its warnings."""
         return self._replace(origin=self.origin._replace(modes={}))
-
-
-def can_defer_errors() -> bool:
-    """A warning can come later, but not an exception or a callback. No pass looks for underflow."""
-    modes = np.geterr()
-    return modes["under"] == "ignore" and {"warn", "ignore"}.issuperset(modes.values())

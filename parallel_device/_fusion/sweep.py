@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import collections
 import heapq
-import itertools
-import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,8 +12,10 @@ import numpy as np
 from parallel_device._base import masks
 from parallel_device._base.arrays import Array, Shape
 from parallel_device._base.boxes import Box, shape_of, slices_of
-from parallel_device._fusion.kernel import Kernel
 from parallel_device._fusion.statements import Count, Reduction
+from parallel_device._kernels.code import Code
+from parallel_device._kernels.kernel import FloatErrors, kernel_for
+from parallel_device._kernels.running import blocks_of, run_kernel
 
 _ARRAYS = np.ndarray, Count
 # `matmul` keeps the GIL unless its result has more elements than this.
@@ -32,6 +32,31 @@ class Block(NamedTuple):
     operands: list[Any]
 
 
+class BlockKernel:
+    """A pass's code, of which the caller wants the values at the places `results`."""
+
+    def __init__(self, code: Code, results: Sequence[int], in_place: bool) -> None:
+        self._code, self._results, self._in_place = code, results, in_place
+        self._inputs = [place for place, instruction in enumerate(code) if instruction.fn is None]
+        self.computed = tuple(place for place in dict.fromkeys(results) if code[place].fn)
+        self._buffers: dict[Shape, list[Array]] = {}
+        self.errors: FloatErrors = set()
+
+    def store(self, operands: list[Any], *outs: Array) -> None:
+        kernel = kernel_for(self._code, self.computed)
+        self.errors |= run_kernel(kernel, operands, outs, in_place=self._in_place)
+
+    def values(self, operands: list[Any], shape: Shape) -> list[Any]:
+        """The results, which last until the next call."""
+        if (outs := self._buffers.get(shape)) is None:
+            outs = [np.empty(shape, self._code[place].dtype) for place in self.computed]
+            self._buffers = {shape: outs}
+        if outs:
+            self.store(operands, *outs)
+        values = dict(zip([*self._inputs, *self.computed], [*operands, *outs], strict=True))
+        return [values[place] for place in self._results]
+
+
 def blocks(cells: list[Cell], elements: int, check: Callable[[], None]) -> Iterator[Block]:
     """In the order of their first rows."""
     each = [_blocks_of(cell, elements) for cell in cells]
@@ -40,11 +65,11 @@ def blocks(cells: list[Cell], elements: int, check: Callable[[], None]) -> Itera
         yield block
 
 
-def store(kernel: Kernel, parts: Iterator[Block], target: Array, lag: int | None) -> None:
+def store(kernel: BlockKernel, parts: Iterator[Block], target: Array, lag: int | None) -> None:
     """With a `lag`, blocks wait until no operand reaches back to their rows."""
     if lag is None or not target.ndim:
         for box, operands in parts:
-            kernel.run(operands, shape_of(box), target[slices_of(box)])
+            kernel.store(operands, target[slices_of(box)])
         return
     waiting: collections.deque[tuple[Box, Array]] = collections.deque()
     for box, operands in parts:
@@ -52,17 +77,19 @@ def store(kernel: Kernel, parts: Iterator[Block], target: Array, lag: int | None
             done, values = waiting.popleft()
             target[slices_of(done)] = values
         waiting.append((box, values := np.empty(shape_of(box), target.dtype)))
-        kernel.run(operands, values.shape, values)
+        kernel.store(operands, values)
     for done, values in waiting:
         target[slices_of(done)] = values
 
 
-def accumulate(kernel: Kernel, parts: Iterator[Block], total: Array, reduction: Reduction) -> None:
+def accumulate(
+    kernel: BlockKernel, parts: Iterator[Block], total: Array, reduction: Reduction
+) -> None:
     """If the kernel has two results, the second is a vector to multiply by, or a mask."""
     ufunc, axes, keepdims = reduction
     total = total if keepdims else np.expand_dims(total, axes)
     for box, operands in parts:
-        x, *second = kernel.run(operands, shape_of(box))
+        x, *second = kernel.values(operands, shape_of(box))
         own = total[tuple(slice(None) if a in axes else slice(*b) for a, b in enumerate(box))]
         if second and second[0].dtype == bool:
             partial = masks.take(x, second[0], masks.index_for(second[0])).sum()
@@ -92,23 +119,11 @@ def _product(x: Array, vector: Array, axis: int) -> Any:
 
 
 def _blocks_of(cell: Cell, elements: int) -> Iterator[Block]:
-    for inner in _boxes(shape_of(cell.box), elements):
-        index = slices_of(inner)
-        operands = [_values(x[index]) if type(x) in _ARRAYS else x for x in cell.operands]
-        shifts = zip(inner, cell.box, strict=True)
-        yield Block(tuple((a + by, b + by) for (a, b), (by, _) in shifts), operands)
+    for spans in blocks_of(shape_of(cell.box), elements):
+        operands = [_values(x[*spans, ...]) if type(x) in _ARRAYS else x for x in cell.operands]
+        shifts = zip(spans, cell.box, strict=True)
+        yield Block(tuple((span.start + by, span.stop + by) for span, (by, _) in shifts), operands)
 
 
 def _values(x: Array | Count) -> Array:
     return np.arange(x.numbers.start, x.numbers.stop) if isinstance(x, Count) else x
-
-
-def _boxes(shape: Shape, elements: int) -> Iterator[Box]:
-    """Boxes of about that many elements, in row-major order."""
-    spans = []
-    for axis, length in enumerate(shape):
-        row = math.prod(shape[axis + 1 :])
-        step = max(1, round(elements / row))
-        spans.append([(start, min(start + step, length)) for start in range(0, length, step)])
-        elements = elements if row > 2 * elements else row
-    return itertools.product(*spans)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import math
 import threading
@@ -13,6 +14,7 @@ import numpy as np
 from parallel_device._base.boxes import slices_of
 from parallel_device._base.lifetime import lock_across_forks
 from parallel_device._base.nests import Sealed
+from parallel_device._base.signals import HeldSignals
 from parallel_device._base.text import shorten
 from parallel_device._driver.engine import Engine
 from parallel_device._fusion.execution import run_batch
@@ -23,11 +25,11 @@ from parallel_device._fusion.statements import Statement, Storage, View
 from parallel_device._rank.commands import Report
 from parallel_device._rank.handles import record_of
 from parallel_device._sharding.tiling import Tiling
-from parallel_device.errors import DataLossError, FailedPreconditionError
+from parallel_device.errors import DataLossError, FailedPreconditionError, ParallelDeviceError
 
 # A batch ends after the first write past any of these, or anywhere at several times as much.
-_MOST_STATEMENTS, _MOST_ELEMENTS, _MOST_BYTES_KEPT = 256, 2**32, 32 * 1024 * 1024
-_MID_EXPRESSION = 4
+_MOST_STATEMENTS, _MOST_ELEMENTS, _MOST_BYTES_KEPT = 256, 2**30, 32 * 1024 * 1024
+_MID_EXPRESSION, _LONG_EXPRESSION = 4, 16
 # A result up to this size comes back with the step that makes it.
 _SHOWN_BYTES = 16 * 1024
 # Recording this many small statements costs as much as the step that lets the driver do the next.
@@ -45,6 +47,8 @@ class Tape:
         self.batch = 1  # The number of the one being recorded.
         # Work that is not even recorded, but needs the arrays as they are now. Each can `settle`.
         self.readers: weakref.WeakSet[Any] = weakref.WeakSet()
+        # The memory of small arrays, each of which can `leave` for the default device.
+        self.small: weakref.WeakSet[Any] = weakref.WeakSet()
         self._statements: list[Statement] = []
         self._inputs: set[Storage] = set()  # Those that they use, and that have memory already.
         self._generation = engine.generation
@@ -96,6 +100,15 @@ class Tape:
                 for reader in list(self.readers):
                     reader.settle()
 
+    def before_closing(self, finishes_work: bool) -> None:
+        """Small results outlive their device."""
+        if finishes_work:
+            with contextlib.suppress(ParallelDeviceError):
+                self.settle_readers()
+        for memory in list(self.small):
+            with contextlib.suppress(ParallelDeviceError):  # Whoever uses it will be told why.
+                memory.leave(finishes_work)
+
     def are_alike(self, a: View, b: View) -> bool:
         """Whether they are sure to have the same values, as the masks in `x[x < 0] = -x[x < 0]`."""
         return a == b or are_alike(self._statements, a, b)
@@ -124,6 +137,12 @@ class Tape:
         If the last one reduces `spared` to a scalar, some may stay pending.
         """
         self.check_caller()
+        if self._statements:
+            # A first Ctrl-C lets the batch finish, and a second abandons it.
+            with HeldSignals(lets_repeats_through=True):
+                self._flush(shown, spared)
+
+    def _flush(self, shown: Storage | None, spared: Storage | None) -> None:
         with self.lock:
             if not self._statements:
                 return
@@ -172,7 +191,8 @@ class Tape:
         load = max(len(self._statements) / _MOST_STATEMENTS, self._elements / _MOST_ELEMENTS)
         load = max(load, self._host_bytes / _MOST_BYTES_KEPT)
         has_timeout = self.engine.timeout is not None  # That is meant for one op.
-        return load > _MID_EXPRESSION or (self._ends_in_write and (load > 1 or has_timeout))
+        is_overdue = load > _MID_EXPRESSION and len(self._statements) > _LONG_EXPRESSION
+        return is_overdue or (self._ends_in_write and (load > 1 or has_timeout))
 
     def _plan(self, spared: Storage | None) -> tuple[Plan, list[Statement]]:
         """The plan, and the statements that are to stay pending."""
@@ -221,8 +241,6 @@ class Tape:
 
 
 def _warn(plan: Plan, notes: list[Note | None]) -> None:
-    for number, place, error, name in sorted({e for note in notes if note for e in note.errors}):
+    for number, place, message in sorted({e for note in notes if note for e in note.errors}):
         statements = plan.statements[number]
-        statement = statements.get(place) or statements[max(statements)]
-        name = name or ("reduce" if statement.reduction else statement.fn.__name__)
-        statement.origin.warn(error, name)
+        (statements.get(place) or statements[max(statements)]).origin.warn(message)

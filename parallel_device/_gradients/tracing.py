@@ -17,7 +17,7 @@ from autograd.core import JVPNode, VJPNode, backward_pass, vspace
 from parallel_device._base import nests
 from parallel_device._base.arrays import as_array
 from parallel_device._base.traced import tracing
-from parallel_device._driver.distributed import Distributed
+from parallel_device._driver.distributed import WholeArray
 from parallel_device._driver.policy import placement_policy
 from parallel_device._gradients.bundles import Cotangents, bundle, items
 from parallel_device._gradients.rules import Tape, is_inexact
@@ -175,7 +175,7 @@ def _differentiable(nest: Any) -> tuple[list[Any], nests.Structure]:
 
 
 def _as_value(leaf: Any) -> Any:
-    is_whole = isinstance(leaf, Distributed) and running.context is None
+    is_whole = isinstance(leaf, WholeArray) and running.context is None
     return leaf if is_whole or tracer.isbox(leaf) else as_array(leaf)
 
 

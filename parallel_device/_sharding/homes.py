@@ -4,30 +4,53 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
+import math
 import os
 import threading
 from collections.abc import Iterator
+from typing import Any
 
-from parallel_device._base.blas import core_count
 from parallel_device._base.checks import integer
-from parallel_device._driver.device import ParallelDevice, usable_engine
+from parallel_device._driver.device import ParallelDevice, is_closed, usable_engine
 from parallel_device._driver.engine import Engine
+from parallel_device._kernels.threads import pool
 
 # On a smaller array, one NumPy call is over before a fused pass has paid for its Python.
 MIN_SHARD_BYTES = 4 * 1024 * 1024
 
 
 class Home:
-    """A device, and the size from which arrays are split over it."""
+    """A named device and the size from which arrays are split over it, or else the driver alone."""
 
-    __slots__ = ("_device", "min_bytes")
+    __slots__ = ("_device", "is_named", "small_bytes")
 
-    def __init__(self, device: ParallelDevice | None, min_bytes: int) -> None:
-        self._device, self.min_bytes = device, min_bytes
+    def __init__(self, device: ParallelDevice | None, small_bytes: float = math.inf) -> None:
+        self._device, self.small_bytes, self.is_named = device, small_bytes, device is not None
+
+    @staticmethod
+    def on(device: ParallelDevice) -> Home:
+        """With the `min_shard_bytes` that is in force."""
+        usual = default_home()
+        return Home(device, usual.small_bytes if usual.is_named else MIN_SHARD_BYTES)
+
+    @staticmethod
+    def for_argument(device: ParallelDevice) -> Home:
+        """What `device=` means. The device of a plain host array stands for no device."""
+        return NO_DEVICE if _process.has(device) else Home.on(device)
+
+    @property
+    def min_bytes(self) -> float:
+        """With this setting, SciPy and scikit-learn refuse to mix the two kinds of array."""
+        is_standard = self.is_named and os.environ.get("SCIPY_ARRAY_API") == "1"
+        return 0 if is_standard else self.small_bytes
 
     @property
     def device(self) -> ParallelDevice:
         return _process.device() if self._device is None else self._device
+
+    @property
+    def is_closed(self) -> bool:
+        return self._device is not None and is_closed(self._device)
 
     @property
     def engine(self) -> Engine:
@@ -37,17 +60,23 @@ class Home:
         return engine
 
 
+NO_DEVICE = Home(None)
+
+
 class _Process:
     def __init__(self) -> None:
-        self.home = Home(None, MIN_SHARD_BYTES)
+        self.home = NO_DEVICE
         self._device: ParallelDevice | None = None
         self._lock = threading.Lock()
 
     def device(self) -> ParallelDevice:
         with self._lock:
             if self._device is None:
-                self._device = ParallelDevice(core_count())
+                self._device = ParallelDevice(pool.size)
             return self._device
+
+    def has(self, device: ParallelDevice) -> bool:
+        return device is self._device and device is not None
 
 
 _process = _Process()
@@ -79,10 +108,10 @@ def default_device(
 
 
 @contextlib.contextmanager
-def living_in(home: Home) -> Iterator[ParallelDevice]:
+def living_in(home: Home) -> Iterator[Any]:
     token = _chosen.set(home)
     try:
-        yield home.device
+        yield home.device if home.is_named else None
     finally:
         _chosen.reset(token)
 

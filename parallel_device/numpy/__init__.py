@@ -1,7 +1,7 @@
-"""NumPy, on arrays that are split over a device: `import parallel_device.numpy as np`.
+"""NumPy, fused and on all cores or on a named device: `import parallel_device.numpy as np`.
 
-It has every public name of NumPy. docs/numpy.md says what is deferred, what gathers and what
-differs. Its `ndarray` also has the members of a `ShardedArray`.
+It has every public name and submodule of NumPy. docs/numpy.md says what is fused, and how split
+arrays differ. Its arrays also have the members of a `ShardedArray`.
 """
 
 import functools as _functools
@@ -10,22 +10,17 @@ from typing import Any as _Any
 import numpy as _numpy
 
 from parallel_device.numpy import (
+    _array,  # noqa: F401  It gives split arrays their class.
     _conversion,
     _creation,
     _files,
     _grids,
     _inspection,
     _joining,
-    _namespace,
-    _standard,
+    _modules,
 )
-from parallel_device.numpy import fft as fft
-from parallel_device.numpy import linalg as linalg
-from parallel_device.numpy import random as random
 from parallel_device.numpy import special as special
-from parallel_device.numpy import testing as testing
-from parallel_device.numpy._array import ndarray as ndarray
-from parallel_device.numpy._iteration import nditer as nditer
+from parallel_device.numpy._ndarray import ndarray as ndarray
 
 __all__ = list(_numpy.__all__)
 __version__ = _numpy.__version__
@@ -43,7 +38,6 @@ _OWN: dict[str, _Any] = {
         _creation: "zeros ones empty full arange linspace logspace geomspace eye identity tri",
         _files: "load save",
         _grids: "meshgrid indices fromfunction tril_indices triu_indices",
-        _standard: "sort argsort clip unique_values",
     }.items()
     for name in names.split()
 }
@@ -53,7 +47,7 @@ _OWN |= {
     for kind in ("zeros", "ones", "empty", "full")
 }
 
-__getattr__ = _namespace.mirror(__name__, _numpy, _OWN)
+__getattr__ = _modules.mirror(__name__, _OWN, always_own={"load", "save"})
 
 
 def __dir__() -> list[str]:

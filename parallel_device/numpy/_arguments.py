@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
-import functools
-import math
 import operator
 from typing import Any
 
@@ -12,7 +9,7 @@ import numpy as np
 
 from parallel_device._base import nests
 from parallel_device._functions.description import Family, Function
-from parallel_device._functions.names import is_ufunc_method, signature_of
+from parallel_device._functions.names import is_ufunc_method, place_of_out
 from parallel_device._sharding.composing import arrayed
 from parallel_device.numpy._placed import is_split
 
@@ -59,7 +56,7 @@ def with_lists_stacked(function: Function, args: tuple[Any, ...]) -> tuple[Any, 
 
 def without_out(function: Function, args: Any, kwargs: dict[str, Any]) -> tuple[Any, Any, Any]:
     place, out = (
-        _place_of_out(function.call if is_ufunc_method(function.call) else function.canonical),
+        place_of_out(function.call if is_ufunc_method(function.call) else function.canonical),
         None,
     )
     if "out" in kwargs:
@@ -70,14 +67,3 @@ def without_out(function: Function, args: Any, kwargs: dict[str, Any]) -> tuple[
         args, out = (*args[:place], None, *args[place + 1 :]), args[place]
     is_nothing = out is ... or (type(out) is tuple and all(each is None for each in out))
     return args, kwargs, None if is_nothing else out
-
-
-@functools.lru_cache(maxsize=1024)
-def _place_of_out(fn: Any) -> float:
-    if isinstance(fn, np.ufunc):
-        return fn.nin
-    with contextlib.suppress(ValueError, TypeError):
-        named = signature_of(fn).parameters
-        if (out := named.get("out")) and out.kind <= out.POSITIONAL_OR_KEYWORD:
-            return list(named).index("out")
-    return math.inf

@@ -1,71 +1,54 @@
-"""`ndarray`: NumPy's array, which is split over a device's ranks once it is large enough."""
+"""`SplitArray`: an array whose blocks are on a named device's ranks, and which acts as NumPy's."""
 
 from __future__ import annotations
 
 import contextlib
 import operator
 import sys
-import types
 from collections.abc import Collection, Iterator
 from typing import Any, cast
 
 import numpy as np
 
-from parallel_device._base import notebook
-from parallel_device._base.arrays import Array
+from parallel_device._base.arrays import Array, read_only
 from parallel_device._driver.device import ParallelDevice
 from parallel_device._driver.distributed import refuse_distributed, take_apart
 from parallel_device._driver.tensor import ParallelTensor
 from parallel_device._functions.description import Function
 from parallel_device._functions.operand import Operand
 from parallel_device._functions.table import describe
+from parallel_device._fusion import access
+from parallel_device._host.flags import Flags
 from parallel_device._rank.context import running
 from parallel_device._rank.handles import record_of
 from parallel_device._sharding.array import ShardedArray, ShardedTemplate, card_of, shard, tiled_of
-from parallel_device._sharding.homes import Home, default_home, living_in
+from parallel_device._sharding.homes import Home, living_in
 from parallel_device._sharding.tiling import Spec, Tiling
 from parallel_device.errors import ParallelDeviceError
 from parallel_device.numpy import _creation, _indexing, _reductions  # noqa: F401  It has handlers.
-from parallel_device.numpy._arguments import SCALARS
-from parallel_device.numpy._attributes import Flags, Flat
 from parallel_device.numpy._calls import apply
 from parallel_device.numpy._conversion import array, moved
+from parallel_device.numpy._flat import Flat
 from parallel_device.numpy._gathering import gathered
 from parallel_device.numpy._operators import operators
-from parallel_device.numpy._placed import Placed, adopted, from_tiled, on_host, open_home, snapshot
+from parallel_device.numpy._placed import Placed, from_tiled, snapshot, split, view_of
 from parallel_device.numpy._queries import edges_of
-from parallel_device.numpy._scalars import for_caller, note_asker, standard_packages
-
-_ARRAY, _new = np.ndarray, object.__new__
-_PLAIN_ITEMS = {*SCALARS, slice, type(None), type(...)}
-
-
-class _AnyArray(type):
-    def __instancecheck__(cls, instance: object) -> bool:
-        """In a program whose import has changed, other libraries' arrays are still ndarrays."""
-        return super().__instancecheck__(instance) or (
-            cls is ndarray and isinstance(instance, _ARRAY)
-        )
+from parallel_device.numpy._scalars import (
+    for_caller,
+    is_asked_for_a_mask,
+    note_asker,
+    standard_packages,
+)
+from parallel_device.numpy._views import ghost_of
 
 
-class ndarray(Placed, metaclass=_AnyArray):
-    """An array that can be viewed and written to as NumPy's can. See `docs/numpy.md`."""
+class SplitArray(Placed):
+    """It can be viewed and written to as NumPy's array can, but has no memory in the driver."""
 
     __slots__ = ()
-    __module__ = "parallel_device.numpy"
     __hash__ = None  # type: ignore[assignment]
-    __class_getitem__ = classmethod(types.GenericAlias)  # type: ignore[var-annotated]
 
     locals().update(operators())
-
-    def __new__(
-        cls, shape: Any, dtype: Any = None, buffer: Any = None, *args: Any, **kwargs: Any
-    ) -> Any:
-        if running.context is not None:
-            return np.ndarray(shape, dtype, buffer, *args, **kwargs)
-        if buffer is None and not args and set(kwargs) <= {"order"}:
-            return _creation.empty(shape, dtype, kwargs.get("order") or "C")
-        return on_host(np.ndarray(shape, dtype, gathered(buffer), *args, **kwargs), default_home())
 
     # Where it is
 
@@ -75,8 +58,8 @@ class ndarray(Placed, metaclass=_AnyArray):
 
     @property
     def spec(self) -> Spec:
-        """As a `ShardedArray`'s. It is None for an array that stays in the driver."""
-        return None if self._host is not None else snapshot(self, may_be_kept=False).tiling.spec
+        """As a `ShardedArray`'s."""
+        return snapshot(self, may_be_kept=False).tiling.spec
 
     @property
     def local(self) -> ParallelTensor:
@@ -88,33 +71,18 @@ class ndarray(Placed, metaclass=_AnyArray):
         return from_tiled(tiled_of(shard(self, self.device, spec)), self._home)
 
     def to_device(self, device: Any, /, *, stream: Any = None) -> Any:
-        return self if device == "cpu" else moved(self, Home(device, self._home.min_bytes))
+        return self if device == "cpu" else moved(self, Home.for_argument(device))
 
     # Indexing
 
     def __getitem__(self, index: Any) -> Any:
-        if (host := self._host) is None:
-            result = _indexing.get_item(self, index)
-            return for_caller(result, self) if standard_packages else result
-        for item in index if type(index) is tuple else (index,):
-            if type(item) not in _PLAIN_ITEMS:
-                result = apply(_indexing.GETITEM, (self, index), {})
-                return for_caller(result, self) if standard_packages else result
-        result = host[index]
-        if type(result) is not _ARRAY:
-            return for_caller(result, self) if standard_packages else result
-        x = _new(ndarray)
-        x._host, x._home, x._selection = result, self._home, None
-        x._base = self if self._base is None else self._base
-        return x
+        if running.context is not None:
+            return self._value()[index]
+        result = _indexing.get_item(self, index)
+        return for_caller(result, self) if standard_packages else result
 
     def __setitem__(self, index: Any, value: Any) -> None:
-        if (host := self._host) is None:
-            _indexing.set_item(self, index, value)
-        else:
-            index = index._host if type(index) is ndarray and index._host is not None else index
-            is_numbers = type(value) is ndarray and not host.dtype.hasobject
-            host[index] = gathered(value, "Item assignment") if is_numbers else value
+        _indexing.set_item(self, index, value)
 
     def __delitem__(self, index: Any) -> None:
         raise ValueError("cannot delete array elements")
@@ -124,9 +92,11 @@ class ndarray(Placed, metaclass=_AnyArray):
             raise TypeError("len() of unsized object")
         return int(shape[0])
 
+    def numpy(self) -> Array:
+        """A copy of the whole array, on the driver."""
+        return super().numpy() if running.context is None else np.array(self._value())
+
     def __iter__(self) -> Iterator[Any]:
-        if self._host is not None and self._host.ndim < 2:
-            return iter(cast(Array, self._host))
         return map(self.__getitem__, range(len(self)))
 
     # Attributes
@@ -144,7 +114,13 @@ class ndarray(Placed, metaclass=_AnyArray):
 
     @property
     def flags(self) -> Any:
-        return Flags(self) if self._host is None else self._host.flags
+        flags = ghost_of(self, self._is_writeable).flags
+        return Flags(self, flags)
+
+    @property
+    def strides(self) -> tuple[int, ...]:
+        """Those of the copy that other libraries get, to which they may well apply them."""
+        return access.strides_of_copy(self._window, self.itemsize)
 
     @property
     def flat(self) -> Any:
@@ -167,11 +143,9 @@ class ndarray(Placed, metaclass=_AnyArray):
     imag: Any = Placed.imag.setter(_set_imag)
 
     def setflags(self, write: Any = None, align: Any = None, uic: Any = None) -> None:
-        if self._host is not None:
-            self._host.setflags(write, align, uic)
-        elif write and not self._is_writeable and not self._may_become_writeable():
+        if write and not self._is_writeable and not self._may_become_writeable():
             raise ValueError("cannot set WRITEABLE flag to True of this array")
-        elif write is not None:
+        if write is not None:
             self._is_writeable = bool(write)
 
     def _may_become_writeable(self) -> bool:
@@ -226,8 +200,6 @@ class ndarray(Placed, metaclass=_AnyArray):
     # Values for the driver
 
     def item(self, *index: Any) -> Any:
-        if self._host is not None:
-            return self._host.item(*index)
         if not index:
             return self._one_array().item()
         place = index[0] if len(index) == 1 else index
@@ -239,19 +211,28 @@ class ndarray(Placed, metaclass=_AnyArray):
     def tobytes(self, order: Any = "C") -> bytes:
         return bytes(gathered(self, "tobytes").tobytes(order))
 
+    def __bytes__(self) -> bytes:
+        return self.tobytes()
+
+    def to_numpy(self) -> Array:
+        """matplotlib looks for this method, and would otherwise take the rows for data sets."""
+        return np.array(self)
+
     def __getattr__(self, name: str) -> Any:
-        """The rest of NumPy's attributes, such as `tofile` and `ctypes`, are a host copy's."""
-        if name in ("_host", "_is_writeable", "_memory", "_window"):
+        """The rest of NumPy's attributes, such as `tofile`, are a read-only copy's."""
+        if name in ("_is_writeable", "_memory", "_window"):
             if (selection := self._selection) is not None:
                 self._become(selection.array())
             return object.__getattribute__(self, name)
-        if name.startswith("_") or not hasattr(_ARRAY, name):
+        if name == "_typ" and is_asked_for_a_mask(sys._getframe(1)):
+            return "extension"
+        if name.startswith("_") or not hasattr(np.ndarray, name):
             raise AttributeError(f"'ndarray' object has no attribute {name!r}")
-        if self._host is None and name in ("ctypes", "data"):
+        if name in ("ctypes", "data"):
             raise AttributeError(
                 f"A split array has no one address, and so no .{name}. Use .numpy()."
             )
-        return getattr(gathered(self, name), name)
+        return getattr(read_only(gathered(self, name)), name)
 
     def __repr__(self) -> str:
         return self._shown(repr)
@@ -261,10 +242,7 @@ class ndarray(Placed, metaclass=_AnyArray):
 
     def _repr_html_(self) -> str | None:
         with contextlib.suppress(ParallelDeviceError):
-            if self._host is None:
-                return card_of("ndarray", snapshot(self, may_be_kept=False), str(self))
-            facts = {"shape": self.shape, "dtype": self.dtype, "place": "the driver"}
-            return notebook.card("ndarray", facts, str(self), "")
+            return card_of("ndarray", snapshot(self, may_be_kept=False), str(self))
         return None  # The notebook then shows `repr`, which says why.
 
     def __format__(self, spec: str) -> str:
@@ -273,19 +251,22 @@ class ndarray(Placed, metaclass=_AnyArray):
     # Protocols
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        """Where NumPy's array would give a view, the copy is read-only: no write is lost unseen."""
         if copy is False:
-            raise ValueError("Unable to avoid a copy, since the array may be on several ranks.")
-        return np.array(gathered(self), dtype, copy=None if self._host is None else True)
+            raise ValueError("Unable to avoid a copy, since the array is on several ranks.")
+        result = np.asarray(whole := gathered(self), dtype)
+        result.flags.writeable = bool(copy) or result is not whole
+        return result
 
     def __array_function__(self, fn: Any, types: Collection[type], args: Any, kwargs: Any) -> Any:
-        if not all(issubclass(kind, Operand | _ARRAY) for kind in types):
+        if not all(issubclass(kind, Operand | np.ndarray) for kind in types):
             return NotImplemented
         return apply(describe(fn, len(args)), args, kwargs)
 
     def __array_namespace__(self, /, *, api_version: str | None = None) -> Any:
         np.empty(0).__array_namespace__(api_version=api_version)  # type: ignore[arg-type]
         note_asker(sys._getframe(1))
-        return __import__(self.__module__, fromlist=["ndarray"])
+        return sys.modules[__package__]
 
     def __dlpack__(
         self,
@@ -296,7 +277,11 @@ class ndarray(Placed, metaclass=_AnyArray):
         copy: Any = None,
     ) -> Any:
         options = {"stream": stream, "max_version": max_version, "dl_device": dl_device}
-        return np.asarray(self).__dlpack__(copy=copy, **options)
+        if copy is False:
+            raise BufferError("Unable to avoid a copy, since the array is on several ranks.")
+        # Only the later versions of DLPack can say that memory is read-only.
+        is_copy = copy or max_version is None or max_version[0] < 1
+        return self.__array__(copy=is_copy or None).__dlpack__(copy=copy, **options)
 
     def __dlpack_device__(self) -> Any:
         return np.empty(0).__dlpack_device__()
@@ -305,9 +290,7 @@ class ndarray(Placed, metaclass=_AnyArray):
         return self.copy(order="K")
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
-        if self._host is None:
-            return self.copy(order="K")
-        return adopted(self._host.__deepcopy__(memo), self._home)
+        return self.copy(order="K")
 
     def __reduce__(self) -> Any:
         return _unpickled, (self.numpy(),)
@@ -317,57 +300,57 @@ class ndarray(Placed, metaclass=_AnyArray):
         return for_caller(result, self, depth=2) if standard_packages else result
 
     def _for_step(self) -> Any:
-        if self._host is None:
-            return self._sharded()._for_step()
-        return np.asarray, (self._host,)
+        if (values := access.read_cached(view_of(self))) is not None and self._is_small():
+            return np.asarray, (values,)
+        return self._sharded()._for_step()
 
     def _value(self) -> Any:
         if running.context is None:
             return self._sharded()
-        return refuse_distributed() if self._host is None else self._host
+        values = access.read_cached(view_of(self)) if self._is_small() else None
+        return refuse_distributed() if values is None else read_only(values)
+
+    def _is_small(self) -> bool:
+        return bool(self.nbytes < self._home.small_bytes)
 
     def _blocks(self) -> Any:
         return take_apart(self._sharded())
 
     def _home_engine(self) -> Any:
-        return (self._home if self._host is None else open_home(self._home)).engine
+        return self._memory.tape.engine
 
     def _room(self, engine: Any) -> Any:
         if not self.flags.writeable:
             return None
-        if self._host is None and self._home.engine is not engine:
+        if self._home_engine() is not engine:
             record_of(self.local).check_on(engine.layout)
-        tiling = self._memory.tiling_of(self._window) if self._host is None else None
-        spec = 0 if self._host is None and self.ndim else None
-        return ShardedTemplate(tiling or Tiling.of(engine.layout, self.shape, spec))
+        tiling = self._memory.tiling_of(self._window)
+        return ShardedTemplate(
+            tiling or Tiling.of(engine.layout, self.shape, 0 if self.ndim else None)
+        )
 
     def _sharded(self) -> ShardedArray:
-        if self._host is None:
-            return ShardedArray(snapshot(self))
-        return shard(self._host, self.device, None)
+        return ShardedArray(snapshot(self))
 
     def _one_array(self) -> Array:
         """For `bool`, `float` and the like, which refuse a larger array unseen."""
-        if self._host is not None:
-            return self._host  # type: ignore[no-any-return]
         return self.numpy() if self.size == 1 else np.empty(min(self.size, 2), self.dtype)
 
     def _shown(self, show: Any) -> str:
         try:
-            return str(show(edges_of(self) if self._host is None else self._host))
+            return str(show(edges_of(self)))
         except ParallelDeviceError as error:
             if self._selection is not None:
                 return f"array(unreadable: {error})"
             return f"array(shape={self.shape}, dtype={self.dtype}, unreadable: {error})"
 
     def _become(self, other: Any) -> None:
-        if other._host is None:
-            self._memory, self._window = other._memory, other._window
-            self._is_writeable = other._is_writeable
-        self._host, self._selection = other._host, None
+        other = other if isinstance(other, Placed) else split(gathered(other), self._home)
+        self._memory, self._window = other._memory, other._window
+        self._is_writeable, self._selection = other._is_writeable, None
 
 
-Placed.public = ndarray
+Placed.public = SplitArray
 
 
 def _with_field(host: Array, value: Any, dtype: Any, offset: int) -> Array:

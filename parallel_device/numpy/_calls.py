@@ -1,4 +1,4 @@
-"""The way of every NumPy call: on the host, deferred, by a sharding rule, or on a gathered copy."""
+"""The way of a call on a named device: on the host, deferred, by a rule, or on a gathered copy."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from parallel_device._base import nests
-from parallel_device._base.arrays import is_array_like, value_of
+from parallel_device._base.arrays import Array, Hosted, host_value_of, is_array_like, value_of
 from parallel_device._base.traced import tracing
 from parallel_device._driver.device import device_of
 from parallel_device._driver.policy import placement_policy
@@ -34,11 +34,13 @@ from parallel_device.numpy._arguments import (
 )
 from parallel_device.numpy._gathering import gathered
 from parallel_device.numpy._growth import SIZES, may_be_large, outgrows, with_seed_split
-from parallel_device.numpy._hosted import call_on_host, from_host, needs_host
+from parallel_device.numpy._hosted import call_from_users_line, call_on_host, from_host, needs_host
 from parallel_device.numpy._placed import (
+    Bound,
     Placed,
     copied,
     from_tiled,
+    home_of,
     is_selection,
     is_split,
     on_host,
@@ -48,7 +50,7 @@ from parallel_device.numpy._placed import (
     tape_of,
 )
 
-# What `ndarray` does otherwise than by a sharding rule. A handler gets the `Function` and the
+# What a split array does otherwise than by a sharding rule. A handler gets the `Function` and the
 # arguments, and may return NotImplemented.
 _handlers = Rules()
 handler = _handlers.register
@@ -67,56 +69,70 @@ def apply(function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
     for arg in args:
         if type(arg) in ATOMS or is_plain_tuple(arg):
             plain.append(arg)
-        elif (
-            isinstance(arg, Placed)
-            and not arg._selection
-            and (
-                (host := arg._host) is not None
-                or (only_reads(function, args, arg) and (host := small_value(arg)) is not None)
-            )
-        ):
+        elif (host := _at_hand(function, args, arg)) is not None:
             plain.append(host)
-            first, count = arg if first is None else first, count + 1
+            first, count = (
+                arg if first is None or type(first) is Hosted._public else first,
+                count + 1,
+            )
         else:
             return _apply_to_nests(function, args, kwargs)
     if kwargs and not all(type(v) in ATOMS or is_plain_tuple(v) for v in kwargs.values()):
         return _apply_to_nests(function, args, kwargs)
     if kwargs and kwargs.get("overwrite_input"):  # It only permits that, and a peek is read-only.
         kwargs = {**kwargs, "overwrite_input": False}
-    home = default_home() if first is None else first._home
+    home = default_home() if first is None else home_of(first)
     if (count > 1 and may_be_large(function, plain, home)) or (
         function.canonical in SIZES and outgrows(function, plain, kwargs, home)
     ):
         return _apply_to_nests(function, args, kwargs)
-    result = function.call(*plain, **kwargs)
-    return result if type(result) in SCALARS else from_host(result, args, home)
+    result = call_from_users_line(function.call, plain, kwargs)
+    return result if type(result) in SCALARS else from_host(result, args, plain, home)
+
+
+def _at_hand(function: Function, args: tuple[Any, ...], x: Any) -> Array | None:
+    """A plain array that the call may use for `x`, if there is one to be had without a step."""
+    if isinstance(x, Hosted):
+        return x.view(np.ndarray)
+    is_split_here = is_split(x) and not x._selection and running.context is None
+    is_readable = is_split_here and only_reads(function, args, x)
+    return small_value(x) if is_readable else None
+
+
+def has_handler(function: Function) -> bool:
+    return _handlers.find(function) is not None
 
 
 def as_ours(leaf: Any) -> Any:
-    """A sharded array or variable as an `ndarray` that does not write through."""
+    """A sharded array or variable as a split array that does not write through."""
     is_other = isinstance(leaf, Operand) and not isinstance(leaf, Placed)
     if not is_other or not isinstance(value := value_of(leaf), ShardedArray | Placed):
         return leaf
     if isinstance(value, Placed):  # It is `x.flat`.
         return value
     tiled = tiled_of(value)
-    return from_tiled(tiled, Home(device_of(tiled.engine), default_home().min_bytes))
+    return from_tiled(tiled, Home.on(device_of(tiled.engine)))
 
 
 def home_among(leaves: Sequence[Any]) -> Home:
-    ours = [leaf for leaf in leaves if isinstance(leaf, Placed)]
-    split = [x for x in ours if x._host is None]
+    """That of the split arrays, or else of the host arrays, or else the default."""
+    split = list(filter(is_split, leaves))
     if any(tape_of(x) is not split[0]._memory.tape for x in split):
         raise InvalidArgumentError(
             "These arrays are on different devices, which cannot be mixed. Use .to_device on one."
         )
-    return (split or ours)[0]._home if ours else default_home()
+    ours = (
+        split
+        or [x for x in leaves if isinstance(x, Bound)]
+        or [x for x in leaves if isinstance(x, Hosted)]
+    )
+    return home_of(ours[0]) if ours else default_home()
 
 
 def in_step(fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """There the module is plain NumPy."""
     args, kwargs = nests.map_leaves(
-        lambda x: value_of(x) if isinstance(x, Placed) else x, (args, kwargs)
+        lambda x: value_of(x) if isinstance(x, Placed) else host_value_of(x), (args, kwargs)
     )
     return fn(*args, **kwargs)
 
@@ -138,6 +154,7 @@ def _apply_to_nests(function: Function, args: tuple[Any, ...], kwargs: dict[str,
             return _apply_to_nests(function, *ours)
     home = home_among(leaves)
     grows = function.canonical in SIZES and bool(args) and outgrows(function, args, kwargs, home)
+    grows &= not home.is_closed
     if grows or any(map(is_split, leaves)) or may_be_large(function, args, home):
         result = _on_ranks(function, args, kwargs, leaves, home, grows)
         if result is not NotImplemented:
@@ -188,7 +205,7 @@ def by_rule(function: Function, args: Any, kwargs: dict[str, Any], home: Home) -
                 tape_of(leaf).make_room()
                 tiled[id(leaf)] = snapshot(leaf, may_be_kept=not is_fresh)
             return tiled[id(leaf)]
-        return np.asarray(gathered(leaf)) if is_array_like(leaf) else leaf
+        return np.asarray(gathered(leaf)) if is_array_like(leaf) else host_value_of(leaf)
 
     args, kwargs = nests.map_leaves(for_rule, (args, kwargs))
     result = leave_to(next(iter(tiled.values())), function, args, kwargs)

@@ -9,20 +9,22 @@ import numpy as np
 from parallel_device._base import nests
 from parallel_device._functions.description import Function
 from parallel_device._functions.table import describe
-from parallel_device._fusion.ops import cast
 from parallel_device._fusion.recording import Order
-from parallel_device._fusion.statements import can_defer_errors
+from parallel_device._kernels.code import cast
+from parallel_device._kernels.float_errors import can_defer_errors
 from parallel_device._sharding.files.sliced import as_source, is_sliceable
-from parallel_device._sharding.homes import Home, default_home
+from parallel_device._sharding.homes import Home
 from parallel_device.numpy._calls import as_ours, by_rule, handler, home_among
 from parallel_device.numpy._elementwise import is_numeric, made
 from parallel_device.numpy._files import from_store
 from parallel_device.numpy._gathering import gathered
-from parallel_device.numpy._hosted import from_host
+from parallel_device.numpy._hosted import from_host, is_fresh
 from parallel_device.numpy._placed import (
+    OURS,
     Placed,
     adopted,
     copied,
+    home_of,
     is_at_hand,
     is_large,
     is_split,
@@ -43,32 +45,37 @@ def array(
     **options: Any,
 ) -> Any:
     x = as_ours(object)
-    if is_sliceable(x) and copy is not False and not (subok and isinstance(x, np.memmap)):
+    is_map = isinstance(x, np.memmap) and (subok or not copy)
+    if is_sliceable(x) and copy is not False and not is_map and not (subok and _may_be_masked(x)):
         x, copy = from_store(as_source(x)), None
-    if isinstance(x, list | tuple) and _has_split(x) and not np.dtype(dtype).hasobject:
+    if (
+        isinstance(x, list | tuple)
+        and _has_split(x)
+        and not (np.dtype(dtype).hasobject or np.dtype(dtype).names)
+    ):
         if copy is False:
             raise ValueError("Unable to avoid a copy while making an array of a sequence.")
         x, copy = np.stack([asarray(item) for item in x]), None
     if is_split(x):
         x = _converted(x, dtype, order, copy)
         return x[(None,) * (ndmin - x.ndim)] if ndmin > x.ndim else x
-    ours = isinstance(x, Placed)
-    home, host = x._home if ours else default_home(), gathered(x)
-    # The array of another library is always copied, since a split one could not share its memory.
-    is_foreign = not ours and not isinstance(x, list | tuple | range) and not np.isscalar(x)
-    if is_foreign and copy is False:
-        raise ValueError(f"Unable to avoid a copy while making an array of a {type(x).__name__}.")
+    home, host = home_among([x]), gathered(x)
     options |= {"order": order, "subok": subok, "ndmin": ndmin}
-    result = np.array(host, dtype, copy=None if is_foreign else copy, **options)
-    if type(result) is not np.ndarray:
-        return result.copy() if copy else result
-    return copied(result, home) if is_foreign else from_host(result, [x] * ours, home)
+    if (
+        type(x) is np.ndarray
+        and is_fresh(x)
+        and is_large(x.shape, x.dtype, home)
+        and copy is not False
+    ):
+        # To split NumPy's own array is the way to place it, and makes the only copy.
+        return copied(np.array(x, dtype, copy=None, **options), home)
+    return from_host(np.array(host, dtype, copy=copy, **options), [x], [host], home)
 
 
 def asarray(
     a: Any, dtype: Any = None, order: Any = None, *, copy: Any = None, like: Any = None
 ) -> Any:
-    if isinstance(a, Placed) and dtype is order is copy is None:
+    if isinstance(a, OURS) and dtype is order is copy is None:
         return a
     return array(a, dtype, copy=copy, order=order)
 
@@ -97,7 +104,8 @@ def asarray_chkfinite(a: Any, dtype: Any = None, order: Any = None) -> Any:
 def require(a: Any, dtype: Any = None, requirements: Any = None, *, like: Any = None) -> Any:
     x = asanyarray(a)
     if not is_split(x):
-        return from_host(np.require(gathered(x), dtype, requirements), [x], home_among([x]))
+        host = gathered(x)
+        return from_host(np.require(host, dtype, requirements), [x], [host], home_among([x]))
     np.require(np.empty(0), None, requirements)
     letters = {name[0].upper() for name in requirements or ()}
     x = asarray(x, dtype, min(letters & {"C", "F"}, default=None))
@@ -105,7 +113,7 @@ def require(a: Any, dtype: Any = None, requirements: Any = None, *, like: Any = 
 
 
 def from_dlpack(x: Any, /, *, copy: Any = None) -> Any:
-    return asarray(x, copy=copy) if isinstance(x, Placed) else asarray(np.from_dlpack(x), copy=copy)
+    return asarray(x if isinstance(x, OURS) else np.from_dlpack(x, copy=copy), copy=copy)
 
 
 @handler(np.astype)
@@ -132,9 +140,12 @@ def order_for(x: Any, order: Any) -> Order:
 
 
 def moved(x: Any, home: Home) -> Any:
-    if not isinstance(x, Placed) or x._home.device is home.device:
+    """`x` on that device: itself, a host array that shows it, or else a copy."""
+    if not isinstance(x, OURS) or home_of(x) is home:
         return x
-    return adopted(x.numpy(), home)
+    if home.is_named and home_of(x).is_named and home_of(x).device is home.device:
+        return x
+    return adopted(x.numpy() if isinstance(x, Placed) else gathered(x), home)
 
 
 def _converted(x: Any, dtype: Any, order: Any, copy: bool | None) -> Any:
@@ -146,7 +157,11 @@ def _converted(x: Any, dtype: Any, order: Any, copy: bool | None) -> Any:
         raise ValueError("Unable to avoid copy while creating an array as requested.")
     home = x._home
     is_small = not stays_split(x.shape, x.dtype, home) and not is_large(x.shape, wanted, home)
-    if wanted.hasobject or wanted.shape or not x.ndim or (is_small and is_at_hand(x)):
+    # Each rank would choose the unit of its own dates.
+    lacks_unit = (
+        wanted.kind in "mM" and x.dtype.kind in "SU" and np.datetime_data(wanted)[0] == "generic"
+    )
+    if wanted.hasobject or wanted.shape or lacks_unit or not x.ndim or (is_small and is_at_hand(x)):
         return adopted(gathered(x, "astype").astype(wanted, order or "K"), home)
     if wanted != x.dtype and not (
         is_numeric(wanted) and is_numeric(x.dtype) and can_defer_errors()
@@ -163,3 +178,7 @@ def _has_order(x: Any, order: Any) -> bool:
 def _has_split(sequence: Any) -> bool:
     leaves = nests.leaves_of(sequence)
     return Placed.public in set(map(type, leaves)) and any(map(is_split, leaves))
+
+
+def _may_be_masked(store: Any) -> bool:
+    return isinstance(store[(slice(0, 1),) * len(store.shape)], np.ma.MaskedArray)

@@ -12,9 +12,9 @@ import numpy as np
 
 from parallel_device._base.arrays import Shape
 from parallel_device._functions.description import Function
-from parallel_device._fusion.ops import cast
 from parallel_device._fusion.recording import Order
 from parallel_device._fusion.statements import Count
+from parallel_device._kernels.code import cast
 from parallel_device._sharding.composing import miniature
 from parallel_device._sharding.homes import Home, default_home
 from parallel_device.numpy._calls import as_ours, handler, home_among
@@ -87,7 +87,7 @@ def arange(*args: Any, like: Any = None, **kwargs: Any) -> Any:
     start, stop, step = (given.get(name) for name in ("start", "stop", "step"))
     start, stop = (0, start) if stop is None else (start or 0, stop)
     bounds = start, stop, step = start, stop, 1 if step is None else step
-    if all(isinstance(x, float | int | np.integer | np.floating) for x in bounds) and step:
+    if all(np.isscalar(x) and np.asarray(x).dtype.kind in "iuf" for x in bounds) and step:
         dtype = given.get("dtype") or np.result_type(np.intp, *map(np.asarray, bounds))
         with np.errstate(all="ignore"):
             length = (_wide(stop) - _wide(start)) / _wide(step)

@@ -11,15 +11,18 @@ from numpy.lib.array_utils import normalize_axis_tuple
 from parallel_device._base import nests
 from parallel_device._base.arrays import Shape
 from parallel_device._functions.description import Family, Function
-from parallel_device._fusion import ops, recording
+from parallel_device._fusion import recording
 from parallel_device._fusion.recording import Order
-from parallel_device._fusion.statements import Origin, View, can_defer_errors
+from parallel_device._fusion.statements import Origin, View
 from parallel_device._fusion.tape import Tape
+from parallel_device._kernels.code import WEAK_TYPES, as_strong, loop_dtypes, power_shortcut, where
+from parallel_device._kernels.float_errors import can_defer_errors
 from parallel_device._sharding.homes import Home
 from parallel_device.numpy._arguments import SCALARS
 from parallel_device.numpy._calls import handler, home_among
 from parallel_device.numpy._gathering import gathered
 from parallel_device.numpy._placed import (
+    OURS,
     Placed,
     is_at_hand,
     is_large,
@@ -31,8 +34,6 @@ from parallel_device.numpy._placed import (
     tape_of,
     view_of,
 )
-
-_SIMPLER_POWERS = {2: np.square, 0.5: np.sqrt}
 
 
 @handler(Family.ELEMENTWISE)
@@ -50,19 +51,26 @@ def _ufunc(function: Function, *args: Any, **kwargs: Any) -> Any:
 
 
 def simplest(ufunc: Any, operands: list[Any], dtype: np.dtype[Any]) -> tuple[Any, list[Any]]:
-    if ufunc is np.power:
-        base, exponent = operands
-        is_weak = type(exponent) in (int, float) and getattr(base, "dtype", None) == dtype
-        if is_weak and exponent in _SIMPLER_POWERS:
-            return _SIMPLER_POWERS[exponent], [base]
-    return ufunc, operands
+    """The cheapest ufunc for the op, and its operands with Python's numbers in their dtypes."""
+    is_power = ufunc is np.power and getattr(operands[0], "dtype", None) == dtype
+    if is_power and (shortcut := power_shortcut(dtype, operands[1])):
+        return shortcut, operands[:1]
+    if WEAK_TYPES.isdisjoint(map(type, operands)):
+        return ufunc, operands
+    given = [
+        type(x) if type(x) in WEAK_TYPES else getattr(x, "dtype", np.dtype(bool)) for x in operands
+    ]
+    pairs = zip(operands, loop_dtypes(ufunc, given), strict=False)
+    strong = [as_strong(x, used) if type(x) in WEAK_TYPES else x for x, used in pairs]
+    return ufunc, operands if any(x is None for x in strong) else strong
 
 
 @handler(np.where)
 def _where(function: Function, *args: Any) -> Any:
     if (operands := numeric(args)) is None:
         return NotImplemented
-    return deferred(ops.where, operands, np.where(*map(sample_of, operands)).dtype)
+    dtype = np.where(*map(sample_of, operands)).dtype
+    return deferred(*simplest(where, operands, dtype), dtype)
 
 
 @handler(np.clip)
@@ -73,7 +81,7 @@ def _clip(function: Function, a: Any, *bounds: Any, **named: Any) -> Any:
     low, high = list(bounds) + given[len(bounds) :]
     limits = [x for x in (low, high) if x is not None]
     if (
-        not isinstance(a, Placed)
+        not isinstance(a, OURS)
         or any(isinstance(x, Sequence) for x in limits)
         or numeric([a, *limits]) is None
     ):
@@ -95,7 +103,7 @@ def _outer(function: Function, a: Any, b: Any, *args: Any, **kwargs: Any) -> Any
     if args or kwargs or (operands := numeric([a, b])) is None:
         return NotImplemented
     a, b = (
-        x if isinstance(x, Placed) else on_host(np.asarray(x), home_among([a, b])) for x in operands
+        x if isinstance(x, OURS) else on_host(np.asarray(x), home_among([a, b])) for x in operands
     )
     if function.canonical is np.outer:
         return a.ravel()[:, None] * b.ravel()
@@ -126,7 +134,7 @@ def numeric(args: Sequence[Any]) -> list[Any] | None:
             if any(map(is_split, nests.leaves_of(x))):
                 return None
             x = np.asarray(x)
-        if type(x) not in SCALARS and type(x) is not np.ndarray and not isinstance(x, Placed):
+        if type(x) not in SCALARS and type(x) is not np.ndarray and not isinstance(x, OURS):
             return None
         if hasattr(x, "dtype") and not is_numeric(x.dtype):
             return None
@@ -178,9 +186,7 @@ def made(
 
 def as_input(x: Any) -> Any:
     """As a statement takes it."""
-    if not isinstance(x, Placed):
-        return x
-    return view_of(x) if x._host is None else x._host
+    return view_of(x) if is_split(x) else gathered(x)
 
 
 def shape_of(operands: Sequence[Any]) -> Shape:

@@ -41,7 +41,7 @@ def load(file: Any, mmap_mode: Any = None, *args: Any, **kwargs: Any) -> Any:
         result = _load_array(file, kwargs.get("max_header_size", _MAX_HEADER_SIZE))
         if result is not None:
             return result
-    return from_host(np.load(file, mmap_mode, *args, **kwargs), [], default_home())
+    return from_host(np.load(file, mmap_mode, *args, **kwargs), [], [], default_home())
 
 
 def save(file: Any, arr: Any, allow_pickle: bool = True) -> None:

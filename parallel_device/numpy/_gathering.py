@@ -1,25 +1,22 @@
 """Bringing a split array to the driver unasked, and saying so."""
 
 import sys
-import sysconfig
 import warnings
 from types import FrameType
 from typing import Any
 
-from parallel_device._base.text import show_bytes
+from parallel_device._base.arrays import host_value_of
+from parallel_device._base.text import is_installed, show_bytes
 from parallel_device.errors import GatherWarning
 from parallel_device.numpy._placed import Placed
 
 _QUIET_BYTES = 16 * 1024 * 1024
-_LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
 
 
 def gathered(x: Any, name: str | None = None) -> Any:
-    """The host array for `x`. Without a name, the library call that wants it is found."""
+    """A plain array for `x`. Without a name, the library call that wants it is found."""
     if not isinstance(x, Placed):
-        return x
-    if x._host is not None:
-        return x._host
+        return host_value_of(x)
     if x.nbytes >= _QUIET_BYTES:
         _warn(x.nbytes, name)
     return x.numpy()
@@ -48,4 +45,4 @@ def _is_ours(frame: FrameType) -> bool:
 
 
 def is_library(frame: FrameType) -> bool:
-    return frame.f_code.co_filename.startswith(_LIBRARIES)
+    return is_installed(frame.f_code.co_filename)

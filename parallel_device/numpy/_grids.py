@@ -11,6 +11,7 @@ import numpy as np
 
 from parallel_device._functions.description import Function
 from parallel_device._fusion.window import is_integer
+from parallel_device._host.ops import ours
 from parallel_device._rank.context import running
 from parallel_device._sharding.composing import miniature
 from parallel_device._sharding.homes import default_home, living_in
@@ -56,6 +57,8 @@ class Grid:
     def __getitem__(self, key: Any) -> Any:
         if running.context is not None:
             return self._numpys[key]
+        if not default_home().is_named:
+            return ours(self._numpys[key])
         if isinstance(key, slice):
             start, step, count = _progression(key)
             if isinstance(key.step, complex | np.complexfloating):

@@ -3,65 +3,83 @@
 from __future__ import annotations
 
 import numbers
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from parallel_device._base import nests
-from parallel_device._base.arrays import Array, owner, read_only
+from parallel_device._base.arrays import Array, Hosted, read_only
+from parallel_device._base.text import user_frame
 from parallel_device._base.traced import tracing
 from parallel_device._functions.description import Function
 from parallel_device._functions.operand import Operand
+from parallel_device._host.relays import relay_at
 from parallel_device._sharding.homes import Home
 from parallel_device.numpy._arguments import ATOMS
 from parallel_device.numpy._gathering import gathered
-from parallel_device.numpy._placed import Placed, adopted, is_split, on_host
+from parallel_device.numpy._placed import OURS, Placed, adopted, is_split, on_host
 
 
-def call_on_host(function: Function, args: Any, kwargs: Any, leaves: list[Any], home: Home) -> Any:
+def call_on_host(
+    function: Function,
+    args: Any,
+    kwargs: Any,
+    leaves: list[Any],
+    home: Home,
+    may_split: bool = True,
+) -> Any:
     """A gathered copy is read-only, unless it is written back, so that no write can go unseen."""
     copies = {id(x): gathered(x, function.name) for x in leaves if is_split(x)}
     target = args[0] if function.mutates and args and is_split(args[0]) else None
     if copies and kwargs.get("overwrite_input"):
         kwargs = {**kwargs, "overwrite_input": False}
 
-    def plain(leaf: Any) -> Any:
-        if id(leaf) in copies:
-            return copies[id(leaf)] if leaf is target else read_only(copies[id(leaf)])
-        return gathered(leaf)
+    plains = {id(x): gathered(x) for x in leaves if isinstance(x, Hosted)}
+    plains |= {key: x if key == id(target) else read_only(x) for key, x in copies.items()}
 
-    def apart(leaf: Any) -> Any:
-        is_array = type(leaf) is np.ndarray
-        return (
-            leaf.copy() if is_array and any(_may_show(leaf, c) for c in copies.values()) else leaf
-        )
+    def plain(leaf: Any) -> Any:
+        return plains.get(id(leaf), leaf)
 
     plain_args, plain_kwargs = nests.map_leaves(plain, (args, kwargs)) if leaves else (args, kwargs)
-    result = function.call(*plain_args, **plain_kwargs)
+    result = call_from_users_line(function.call, plain_args, plain_kwargs)
     if target is not None:
         target[...] = copies[id(target)]
     if type(result) is np.ndarray and any(result is leaf for leaf in leaves):
         return result  # It is NumPy's own array, given as `out`.
-    return from_host(nests.map_leaves(apart, result) if copies else result, leaves, home)
+    given = [plains.get(id(x), x) for x in leaves]
+    return from_host(result, leaves, given, home, may_split)
 
 
-def from_host(result: Any, given: Sequence[Any], home: Home) -> Any:
-    """What NumPy returned, with our arrays for its own. `given` are the call's leaves."""
+def call_from_users_line(fn: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    """So that a warning names that line."""
+    frame, _ = user_frame(skip=2)
+    return fn(*args, **kwargs) if frame is None else relay_at(frame)(fn, args, kwargs)
+
+
+def from_host(
+    result: Any, leaves: Sequence[Any], given: Sequence[Any], home: Home, may_split: bool = True
+) -> Any:
+    """What NumPy returned, with our arrays for its own. It was `given` those for the `leaves`."""
     if type(result) is not np.ndarray:
-        is_nest = isinstance(result, tuple | list) and not ATOMS.issuperset(map(type, result))
-        return nests.map_leaves(lambda x: from_host(x, given, home), result) if is_nest else result
-    for x in given:
-        host = x._host if isinstance(x, Placed) else x
-        if type(host) in ATOMS or not isinstance(host, np.ndarray):
-            continue
-        if result is host or (result.base is not None and _may_show(result, host)):
-            if x is host:
-                return on_host(result, home)
-            if result is host:
-                return x
-            return on_host(result, x._home, x if x._base is None else x._base)
+        if not isinstance(result, tuple | list) or ATOMS.issuperset(map(type, result)):
+            return result
+        return nests.map_leaves(lambda x: from_host(x, leaves, given, home, may_split), result)
+    for leaf, x in zip(leaves, given, strict=True):
+        if x is result and isinstance(leaf, Hosted):
+            return leaf
+    if not may_split or result.nbytes < home.min_bytes or not is_fresh(result, given):
+        return on_host(result, home)
     return adopted(result, home)
+
+
+def is_fresh(result: Array, given: Sequence[Any] = ()) -> bool:
+    """Whether a copy would do as well, since it shows no buffer, argument or repeated element."""
+    root: Any = result
+    while isinstance(root, np.ndarray) and root.base is not None:
+        root = root.base
+    is_shared = any(isinstance(x, np.ndarray) and np.may_share_memory(result, x) for x in given)
+    return isinstance(root, np.ndarray) and result.flags.writeable and not is_shared
 
 
 def needs_host(function: Function, leaves: list[Any]) -> bool:
@@ -69,8 +87,8 @@ def needs_host(function: Function, leaves: list[Any]) -> bool:
 
     def is_foreign(leaf: Any) -> bool:
         if isinstance(leaf, np.ndarray | Placed):
-            is_subclass = isinstance(leaf, np.ndarray) and type(leaf) not in (np.ndarray, np.memmap)
-            return is_subclass or leaf.dtype.hasobject
+            is_plain = type(leaf) in (np.ndarray, np.memmap) or isinstance(leaf, OURS)
+            return not is_plain or leaf.dtype.hasobject
         if isinstance(leaf, np.dtype):
             return leaf.hasobject
         is_number = isinstance(leaf, numbers.Number) and not isinstance(
@@ -90,7 +108,3 @@ def has_own_arithmetic(x: Any) -> bool:
     if isinstance(x, Operand | type) or (tracing.under_way and tracing.tracer.sees(x)):
         return False
     return bool(getattr(x, "__array_priority__", 0) > 0)
-
-
-def _may_show(view: Array, host: Array) -> bool:
-    return np.may_share_memory(view, host) if view.size else view.base is owner(host)

@@ -12,15 +12,17 @@ import numpy as np
 from parallel_device._base import nests
 from parallel_device._base.arrays import Array, Shape, is_array_like, read_only
 from parallel_device._functions.table import describe
-from parallel_device._fusion import access, ops, recording
-from parallel_device._fusion.ops import cast
-from parallel_device._fusion.statements import View, can_defer_errors
+from parallel_device._fusion import access, recording
+from parallel_device._fusion.statements import View
 from parallel_device._fusion.window import Window, is_integer
+from parallel_device._kernels.code import cast, where
+from parallel_device._kernels.float_errors import can_defer_errors
 from parallel_device._sharding.rules.writing import plan_write
 from parallel_device.numpy._calls import apply, as_ours, home_among
 from parallel_device.numpy._elementwise import as_input, is_numeric, made
 from parallel_device.numpy._gathering import gathered
 from parallel_device.numpy._placed import (
+    OURS,
     Placed,
     is_at_hand,
     is_selection,
@@ -65,7 +67,7 @@ def set_item(x: Placed, index: Any, value: Any) -> None:
         fields_of(x, index)[...] = value
     elif _is_mask_of(x, index) and np.ndim(value) == 0 and is_numeric(x.dtype):
         value = _on_host_as(x.dtype, gathered(value))
-        write(x, x._window, ops.where, [as_ours(index), value, x])
+        write(x, x._window, where, [as_ours(index), value, x])
     else:
         write_picked(x, index, value)
 
@@ -98,7 +100,7 @@ def write_picked(x: Any, index: Any, value: Any, ufunc: np.ufunc | None = None) 
         def for_rule(leaf: Any) -> Any:
             if is_split(leaf):
                 return snapshot(leaf, may_be_kept=leaf._memory.is_shared_with(x._memory))
-            return np.asarray(gathered(leaf)) if is_array_like(leaf) else leaf
+            return np.asarray(gathered(leaf)) if is_array_like(leaf) else gathered(leaf)
 
         tape.flush()
         index, value = nests.map_leaves(for_rule, (index, value))
@@ -199,5 +201,5 @@ def _names_fields(x: Placed, index: Any) -> bool:
 
 
 def _is_mask_of(x: Placed, index: Any) -> bool:
-    is_array = isinstance(index, Placed) or type(index) is np.ndarray
+    is_array = isinstance(index, OURS) or type(index) is np.ndarray
     return is_array and index.dtype == bool and index.shape == x.shape

@@ -1,13 +1,15 @@
 """`r_` and `c_`."""
 
+import sys
 from typing import Any
 
 import numpy as np
 
 from parallel_device._rank.context import running
+from parallel_device.numpy._calls import home_among
 from parallel_device.numpy._conversion import asarray
 from parallel_device.numpy._creation import arange, linspace
-from parallel_device.numpy._namespace import wrapped
+from parallel_device.numpy._namespace import wrap
 
 
 class Joiner:
@@ -16,11 +18,15 @@ class Joiner:
             return getattr(np, name)[items]
 
         on_host.__name__ = name  # For the warning.
-        self._on_host, self._makes_columns = wrapped(on_host), name == "c_"
+        self._on_host, self._makes_columns = wrap(on_host), name == "c_"
 
     def __getitem__(self, key: Any) -> Any:
+        if isinstance(key, str):  # NumPy looks its names up in the caller's frame.
+            frame = sys._getframe(1)
+            return np.bmat(key, dict(frame.f_locals), frame.f_globals)
         items = key if isinstance(key, tuple) else (key,)
-        if running.context is not None or not items or not all(map(_is_plain, items)):
+        is_on_host = not home_among(items).is_named or running.context is not None
+        if is_on_host or not items or not all(map(_is_plain, items)):
             return self._on_host(*items)
         parts = list(map(_part, items))
         dtype = np.result_type(*parts)

@@ -7,7 +7,9 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
+from parallel_device._base import nests
 from parallel_device._functions.description import Family, Function
+from parallel_device._functions.names import place_of_out
 from parallel_device._fusion.ops import Masked
 from parallel_device.numpy._calls import WITH_OUT, apply, handler
 from parallel_device.numpy._conversion import asarray
@@ -44,13 +46,21 @@ def _with_out(function: Function, out: Any, /, *args: Any, **kwargs: Any) -> Any
             return outs[0]
     elif function.canonical is np.clip and "where" in kwargs:
         mask = _as_mask(kwargs.pop("where"))
+    casting = kwargs.get("casting")
     with np.errstate(all=None if mask is True else "ignore"):
         results = apply(function, args, kwargs)
+    is_cast_last = (
+        function.family in (Family.ELEMENTWISE, Family.JOIN) or type(function.call) is np.ufunc
+    )
+    if not is_cast_last and len(outs) == 1 and results.dtype != outs[0].dtype:
+        return _by_numpy(
+            function, outs[0], args, kwargs | ({"casting": casting} if casting else {})
+        )
     pairs = list(zip(outs, results if len(outs) > 1 else [results], strict=True))
     for each, result in pairs:
         if each is not None:
             if not is_ufunc:
-                _check_fits(function, result, each)
+                _check_fits(function, result, each, casting or "same_kind")
             _store(each, result, mask, function.name)
     returned = tuple(result if each is None else each for each, result in pairs)
     return returned if len(outs) > 1 else returned[0]
@@ -145,6 +155,22 @@ def cycled(values: Any, count: int) -> Any:
     return np.tile(values, -(-count // values.size))[:count]
 
 
+def _by_numpy(function: Function, out: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """NumPy may compute in the dtype of `out`, by rules that differ from function to function."""
+    args, kwargs = nests.map_leaves(lambda x: gathered(x, function.name), (args, kwargs))
+    if len(args) > (place := place_of_out(function.canonical)):
+        args = (
+            *args[: int(place)],
+            values := np.empty(out.shape, out.dtype),
+            *args[int(place) + 1 :],
+        )
+    else:
+        kwargs = {**kwargs, "out": (values := np.empty(out.shape, out.dtype))}
+    function.call(*args, **kwargs)
+    out[...] = values
+    return out
+
+
 def _write_masked(ufunc: np.ufunc, args: Any, kwargs: Any, outs: Any, mask: Any) -> bool:
     """So that what is masked out is never computed, and cannot warn."""
     [out, *others] = outs
@@ -166,13 +192,13 @@ def _store(out: Any, values: Any, mask: Any, name: str) -> None:
         out[...] = np.where(mask, asarray(values).astype(out.dtype), out)
 
 
-def _check_fits(function: Function, result: Any, out: Any) -> None:
+def _check_fits(function: Function, result: Any, out: Any, casting: Any) -> None:
     if np.shape(result) != out.shape:
         raise ValueError(
             f"{function.name} gives the shape {np.shape(result)}, but out has {out.shape}."
         )
     is_strict = function.family in (Family.ELEMENTWISE, Family.JOIN, Family.PRODUCT)
-    if is_strict and not np.can_cast(result.dtype, out.dtype, "same_kind"):
+    if is_strict and not np.can_cast(result.dtype, out.dtype, casting):
         raise TypeError(
             f"Cannot cast the result of {function.name} from {result.dtype} to {out.dtype}."
         )

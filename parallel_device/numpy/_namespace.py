@@ -1,110 +1,155 @@
-"""NumPy's public names, each wrapped on first use so that it takes and gives our arrays."""
+"""NumPy's public functions, each wrapped on first use so that it takes and gives our arrays."""
 
 from __future__ import annotations
 
 import functools
+import pkgutil
 import sys
 import types
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from parallel_device._base import nests
+from parallel_device._base.arrays import Hosted
+from parallel_device._base.lifetime import this_process
 from parallel_device._base.traced import tracing
+from parallel_device._driver.device import ParallelDevice
 from parallel_device._functions.description import Function
+from parallel_device._functions.operand import Operand
 from parallel_device._functions.table import describe
+from parallel_device._host.calls import host_call, role_of
+from parallel_device._host.consumers import TrustedFunction
+from parallel_device._host.ops import Pending
+from parallel_device._host.relays import callers_frame
 from parallel_device._rank.context import running
 from parallel_device._sharding.homes import Home, default_home, living_in
 from parallel_device.numpy._calls import apply, in_step
 from parallel_device.numpy._conversion import moved
+from parallel_device.numpy._placed import Bound
 from parallel_device.numpy._scalars import for_caller, standard_packages
+from parallel_device.numpy._standard import EXTENSIONS
+
+Call = Callable[..., Any]
 
 _UFUNC_METHODS = "reduce", "accumulate", "reduceat", "outer", "at"
 
 
-def mirror(name: str, numpys: types.ModuleType, own: Mapping[str, Callable[..., Any]]) -> Any:
-    """The `__getattr__` of the module `name`. `own` has the functions that we write ourselves."""
+class Wrapper(TrustedFunction):
+    """It passes for NumPy's function: to `==`, as a key, and to Numba.
 
-    def look_up(attribute: str) -> Any:
-        if attribute.startswith("_"):
-            raise AttributeError(f"module {name!r} has no attribute {attribute!r}")
-        found = getattr(numpys, attribute)
-        if isinstance(found, np.ufunc):
-            found = Ufunc(found)
-        elif callable(found) and not isinstance(found, type) and hasattr(found, "__name__"):
-            found = wrapped(found, own.get(attribute))
-            found.__module__, found.__qualname__ = name, attribute  # So that it pickles.
-        setattr(sys.modules[name], attribute, found)
-        return found
+    A call that involves a named device goes to `on_devices`, if given, or else by the rules.
+    """
 
-    return look_up
+    def __init__(
+        self,
+        fn: Call,
+        on_devices: Call | None = None,
+        function: Function | None = None,
+        is_always_own: bool = False,
+    ) -> None:
+        functools.update_wrapper(self, fn, updated=())
+        self._fn, self._on_devices, self._function = fn, on_devices, function or describe(fn)
+        self._on_host, self._is_always_own = host_call(self._function), is_always_own
+        self._extension = EXTENSIONS.get(self._function.canonical)
+        self.role, self.most_operands = role_of(self._function)
 
-
-def wrapped(
-    fn: Callable[..., Any], own: Callable[..., Any] | None = None, function: Function | None = None
-) -> Any:
-    function = function or describe(fn)
-
-    @functools.wraps(fn, updated=())
-    def call(*args: Any, **kwargs: Any) -> Any:
-        if tracing.under_way and tracing.tracer.sees(args, kwargs):
-            return tracing.tracer.call(fn, args, kwargs, ndarrays=True)
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if self._extension and (result := self._extension(self, *args, **kwargs)) is not None:
+            return result
         if running.context is not None:
-            return in_step(fn, args, kwargs)
-        if kwargs and "device" in kwargs:
-            return _on_device(kwargs.pop("device"), call, args, kwargs)
-        if own is not None:
-            result = own(*args, **kwargs)
-        else:
-            result = apply(describe(fn, len(args)) if fn is np.where else function, args, kwargs)
+            if not (tracing.under_way and tracing.tracer.sees(args, kwargs)):
+                return in_step(self._fn, args, kwargs)
+        elif not self._is_always_own and not (
+            (this_process.has_had_devices or tracing.under_way) and involves_device(args, kwargs)
+        ):
+            return self._on_host(args, kwargs, callers_frame())
+        result = self._call_on_devices(args, kwargs)
         return for_caller(result, *args) if standard_packages else result
 
-    return call
+    def _call_on_devices(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if tracing.under_way and tracing.tracer.sees(args, kwargs):
+            return tracing.tracer.call(self._fn, args, kwargs, ndarrays=True)
+        args = tuple([x.array() if type(x) is Pending else x for x in args])
+        if kwargs and "device" in kwargs and not _is_cpu(device := kwargs.pop("device")):
+            if (home := Home.for_argument(device)).is_named:
+                home.engine  # noqa: B018  It must be a usable device.
+            with living_in(home):
+                return nests.map_leaves(lambda x: moved(x, home), self(*args, **kwargs))
+        if self._on_devices is not None:
+            return self._on_devices(*args, **kwargs)
+        is_where = self._fn is np.where
+        return apply(describe(np.where, len(args)) if is_where else self._function, args, kwargs)
+
+    @property
+    def _numba_type_(self) -> Any:
+        context = sys.modules["numba.core.registry"].cpu_target.typing_context
+        context.refresh()
+        return context.resolve_value_type(self._fn)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(vars(self).get("_fn"), name)
+
+    def __eq__(self, other: object) -> bool:
+        return bool(self._fn == (other._fn if isinstance(other, Wrapper) else other))
+
+    def __hash__(self) -> int:
+        return hash(self._fn)
+
+    def __repr__(self) -> str:
+        return repr(self._fn)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        if (path := vars(self).get("path")) is None:
+            return wrap, (self._fn,)
+        return pkgutil.resolve_name, (path,)
+
+    def __copy__(self) -> Wrapper:
+        return self
+
+    def __deepcopy__(self, memo: object) -> Wrapper:
+        return self
 
 
-class Ufunc:
-    """It passes for NumPy's ufunc, to `isinstance` too."""
+class _Binding(Wrapper):
+    """For a function that, as an attribute of a class, becomes a method."""
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        return self if instance is None else types.MethodType(self, instance)
+
+
+class _Ufunc(Wrapper):
+    """It passes for a ufunc to `isinstance` too."""
 
     def __init__(self, ufunc: np.ufunc) -> None:
-        self._function = describe(ufunc)
-        self.__doc__, self.__wrapped__ = ufunc.__doc__, ufunc
-        vars(self).update({name: wrapped(getattr(ufunc, name)) for name in _UFUNC_METHODS})
+        super().__init__(ufunc)
+        vars(self).update({name: Wrapper(getattr(ufunc, name)) for name in _UFUNC_METHODS})
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
         return np.ufunc
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if running.context is not None:
-            return in_step(self._function.call, args, kwargs)
-        result = apply(self._function, args, kwargs)
-        return for_caller(result, *args) if standard_packages else result
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._function.call, name)
-
-    def __eq__(self, other: object) -> bool:
-        return self._function.call is getattr(other, "__wrapped__", other)
-
-    def __hash__(self) -> int:
-        return hash(self._function.call)
-
-    def __repr__(self) -> str:
-        return repr(self._function.call)
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return _ufunc_like, (self._function.call,)
+def wrap(fn: Call, *options: Any, **named: Any) -> Any:
+    """The `Wrapper` for one of NumPy's functions, or another library's ufunc."""
+    if isinstance(fn, np.ufunc):
+        return _Ufunc(fn)
+    is_binding = hasattr(type(fn), "__get__") and not isinstance(fn, types.MethodType)
+    return (_Binding if is_binding else Wrapper)(fn, *options, **named)
 
 
-def _ufunc_like(ufunc: np.ufunc) -> Ufunc:
-    return Ufunc(ufunc)
+def involves_device(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """Whether a call's result belongs on a named device, or one of its arguments is there."""
+    has_host = False
+    for leaf in nests.flatten_arguments(args, kwargs)[0]:
+        if isinstance(leaf, (Operand, Bound, ParallelDevice)):
+            return True
+        has_host |= isinstance(leaf, (Hosted, Pending))
+    if tracing.under_way and tracing.tracer.sees(args, kwargs):
+        return True
+    return not has_host and default_home().is_named
 
 
-def _on_device(device: Any, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    if device is None or (isinstance(device, str) and device == "cpu"):
-        return call(*args, **kwargs)
-    home = Home(device, default_home().min_bytes)
-    home.engine  # noqa: B018  It must be a usable device.
-    with living_in(home):
-        return nests.map_leaves(lambda x: moved(x, home), call(*args, **kwargs))
+def _is_cpu(device: Any) -> bool:
+    return device is None or (isinstance(device, str) and device == "cpu")

@@ -1,4 +1,4 @@
-"""What an `ndarray` is made of: a host array, or a window on memory that the ranks hold."""
+"""What a split array is made of, and which kind of array a new value becomes."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from parallel_device._base.arrays import Array, Shape
+from parallel_device._base.arrays import Array, Hosted, Shape
 from parallel_device._driver.distributed import Distributed, refuse_distributed
 from parallel_device._fusion import access, recording
 from parallel_device._fusion.memory import Memory, lend
@@ -15,9 +15,8 @@ from parallel_device._fusion.statements import View
 from parallel_device._fusion.tape import Tape
 from parallel_device._fusion.window import Window
 from parallel_device._rank.context import running
-from parallel_device._sharding.homes import Home, default_home
+from parallel_device._sharding.homes import NO_DEVICE, Home, default_home
 from parallel_device._sharding.tiled import Tiled
-from parallel_device.errors import FailedPreconditionError
 
 _MOST_PEEKED_BYTES = 256 * 1024  # That may take a copy, which a product can do without.
 _WIDE = np.dtype(float)
@@ -25,13 +24,12 @@ _new = object.__new__
 
 
 class Placed(Distributed):
-    """The fields of `ndarray`. The files here work on these, and that class on those files."""
+    """The fields of `SplitArray`. The files here work on these, and that class on those files."""
 
     __slots__ = (
         "__weakref__",
         "_base",
         "_home",
-        "_host",
         "_is_writeable",
         "_memory",
         "_selection",
@@ -39,67 +37,84 @@ class Placed(Distributed):
     )
 
     public: ClassVar[type[Placed]]
-    _host: Any
     _home: Home
     _base: Placed | None
-    # If it is `x[mask]` and has yet to be looked at. It then lacks `_host` and the fields below.
+    # If it is `x[mask]` and has yet to be looked at. It then lacks the fields below.
     _selection: Any
-    # Only an array that is not in the driver has these.
     _memory: Memory
     _window: Window
     _is_writeable: bool
 
     @property
     def shape(self) -> Shape:
-        return self._window.shape if (host := self._host) is None else host.shape
+        return self._window.shape
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        return self._memory.dtype if (host := self._host) is None else host.dtype
+        return self._memory.dtype
 
     @property
     def ndim(self) -> int:
-        return len(self._window.shape) if (host := self._host) is None else host.ndim
+        return len(self._window.shape)
 
     @property
     def size(self) -> int:
-        return math.prod(self._window.shape) if (host := self._host) is None else host.size
-
-    @property
-    def strides(self) -> tuple[int, ...]:
-        return self._memory.strides_of(self._window) if self._host is None else self._host.strides
+        return math.prod(self._window.shape)
 
     def numpy(self) -> Array:
         """A copy of the whole array, on the driver."""
-        if self._host is not None:
-            return np.array(self._host)
         with tape_of(self).lock:
             return access.read(self._memory.tape, view_of(self))
 
 
-def on_host(array: Array, home: Home, base: Placed | None = None) -> Any:
+class Bound(Hosted):
+    """The base of `BoundArray`, a host array that belongs to a named device."""
+
+    __slots__ = ()
+
+    _own_class: ClassVar[type[Bound]]
+    _home: Home
+
+
+OURS = Placed, Hosted
+
+
+def home_of(x: Placed | Hosted) -> Home:
+    return x._home if isinstance(x, Placed | Bound) else NO_DEVICE
+
+
+def on_host(array: Array, home: Home) -> Any:
+    """A host array that shows the same memory."""
+    if not home.is_named:
+        return array.view(Hosted._public)
+    x = array.view(Bound._own_class)
+    x._home = home
+    return x
+
+
+def blank(home: Home, base: Placed | None = None) -> Any:
+    """A split array that still lacks its memory."""
     x = _new(Placed.public)
-    x._host, x._home, x._base, x._selection = array, home, base, None
+    x._home, x._base, x._selection = home, base, None
     return x
 
 
 def on_ranks(tape: Tape, view: View, home: Home) -> Any:
-    x = on_host(None, home)  # type: ignore[arg-type]
-    x._memory, x._window, x._is_writeable = Memory.of(tape, view.storage), view.window, True
+    x, memory = blank(home), Memory.of(tape, view.storage, view.storage.nbytes < home.small_bytes)
+    x._memory, x._window, x._is_writeable = memory, view.window, True
     return x
 
 
 def viewing(x: Placed, window: Window, memory: Memory | None = None) -> Any:
-    view = on_host(None, x._home, x if x._base is None else x._base)  # type: ignore[arg-type]
+    view = blank(x._home, x if x._base is None else x._base)
     view._memory, view._window, view._is_writeable = memory or x._memory, window, x._is_writeable
     return view
 
 
 def adopted(array: Array, home: Home) -> Any:
     """For a new host array that nobody else holds: it is split if it is large enough."""
-    if array.nbytes < home.min_bytes:
-        return on_host(array, home)
-    return copied(array, home) if _can_split(array.shape, array.dtype) else on_host(array, home)
+    is_worth_splitting = is_large(array.shape, array.dtype, home)
+    return split(array, home) if is_worth_splitting else on_host(array, home)
 
 
 def copied(array: Array, home: Home) -> Any:
@@ -111,6 +126,7 @@ def copied(array: Array, home: Home) -> Any:
 def split(array: Array, home: Home) -> Any:
     """A copy on the ranks, however small it is."""
     home = open_home(home)
+    home = home if home.is_named else Home.on(home.device)
     tape = Tape.of(home.engine)
     return on_ranks(tape, recording.place(tape, array), home)
 
@@ -121,7 +137,9 @@ def from_tiled(tiled: Tiled, home: Home, is_private: bool = False) -> Any:
 
 
 def is_large(shape: Shape, dtype: np.dtype[Any], home: Home) -> bool:
-    return math.prod(shape) * dtype.itemsize >= home.min_bytes and _can_split(shape, dtype)
+    """Whether a new array belongs on the ranks. None does once its device is closed."""
+    is_large = math.prod(shape) * dtype.itemsize >= home.min_bytes and _can_split(shape, dtype)
+    return is_large and not home.is_closed
 
 
 def stays_split(shape: Shape, dtype: np.dtype[Any], home: Home) -> bool:
@@ -131,11 +149,7 @@ def stays_split(shape: Shape, dtype: np.dtype[Any], home: Home) -> bool:
 
 def open_home(home: Home) -> Home:
     """A small array outlives its device, and its large results then go to the default one."""
-    try:
-        home.engine  # noqa: B018
-    except FailedPreconditionError:
-        return default_home()
-    return home
+    return default_home() if home.is_closed else home
 
 
 def tape_of(x: Placed) -> Tape:
@@ -159,7 +173,7 @@ def snapshot(x: Placed, may_be_kept: bool = True) -> Tiled:
 
 
 def is_split(x: object) -> bool:
-    return isinstance(x, Placed) and x._host is None
+    return isinstance(x, Placed)
 
 
 def is_selection(x: object) -> bool:
@@ -170,7 +184,7 @@ def is_selection(x: object) -> bool:
 
 def is_at_hand(x: Placed) -> bool:
     """Whether its values can be had without a step."""
-    return x._host is not None or access.is_at_hand(tape_of(x), x._memory.storage())
+    return access.is_at_hand(tape_of(x), x._memory.storage())
 
 
 def small_value(x: Placed) -> Any:

@@ -3,6 +3,7 @@
 Programs get NumPy's own scalars. But `array_api_compat` tells namespaces apart by class, and takes
 every scalar, subclasses too, for NumPy's: SciPy and scikit-learn would refuse to mix `x.mean()`
 with `x`. So a package that finds our namespace that way gets what the array API standard promises.
+It takes a host array for NumPy's too, so this concerns split arrays alone.
 """
 
 import sys
@@ -12,9 +13,10 @@ from typing import Any
 import numpy as np
 
 from parallel_device._base import nests
+from parallel_device._base.arrays import Hosted
 from parallel_device._sharding.homes import default_home
 from parallel_device.numpy._gathering import is_library
-from parallel_device.numpy._placed import Placed, on_host
+from parallel_device.numpy._placed import OURS, home_of, split
 
 _COMPAT = "array_api_compat"
 
@@ -31,17 +33,26 @@ def note_asker(frame: FrameType) -> None:
             standard_packages.update([_COMPAT, "array_api_extra", _package(frame)])
 
 
+def is_asked_for_a_mask(frame: FrameType) -> bool:
+    """Whether pandas is asking if an index is a mask. Told no, it would take it for positions."""
+    askers = frame.f_back, frame.f_back and frame.f_back.f_back
+    return any(own and own.f_code.co_name == "is_bool_indexer" for own in askers)
+
+
 def for_caller(result: Any, *operands: Any, depth: int = 1) -> Any:
     """`result`, as the code `depth` frames above the calling function expects it."""
-    if not isinstance(result, np.generic | tuple):
+    if not isinstance(result, np.generic | tuple | Hosted):
         return result
     caller = sys._getframe(depth).f_back
     if caller is None or _package(caller) not in standard_packages:
         return result
-    home = next((x._home for x in operands if isinstance(x, Placed)), default_home())
-    return nests.map_leaves(
-        lambda x: on_host(np.asarray(x), home) if isinstance(x, np.number | np.bool) else x, result
-    )
+    home = next((home_of(x) for x in operands if isinstance(x, OURS)), default_home())
+
+    def as_split(x: Any) -> Any:
+        is_number = isinstance(x, np.generic | Hosted) and x.dtype.kind in "biufc"
+        return split(np.asarray(x), home) if is_number else x
+
+    return nests.map_leaves(as_split, result) if home.is_named else result
 
 
 def _package(frame: FrameType) -> str:

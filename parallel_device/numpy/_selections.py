@@ -13,19 +13,21 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from parallel_device._functions.description import Family, Function
-from parallel_device._fusion.ops import UnderMask, cast, picked
-from parallel_device._fusion.statements import Origin, Reduction, can_defer_errors
+from parallel_device._fusion.ops import UnderMask, picked
+from parallel_device._fusion.statements import Origin, Reduction
+from parallel_device._kernels.code import cast
+from parallel_device._kernels.float_errors import can_defer_errors
 from parallel_device.errors import DataLossError, FailedPreconditionError
 from parallel_device.numpy._arguments import SCALARS
 from parallel_device.numpy._calls import ON_SELECTIONS, handler, home_among
 from parallel_device.numpy._elementwise import is_numeric, made, simplest
 from parallel_device.numpy._placed import (
     Placed,
+    blank,
     checked,
     from_tiled,
     is_selection,
     is_split,
-    on_host,
     snapshot,
     stays_split,
     tape_of,
@@ -67,9 +69,9 @@ class Selection:
         with checked(self.tape).lock:
             try:
                 if self.formula is not None:
-                    x = _evaluated(self.formula, self.mask)
-                    is_small = not stays_split(x.shape, x.dtype, x._home)
-                    self._array = on_host(x.numpy(), x._home) if is_small else x
+                    self._array = x = _evaluated(self.formula, self.mask)
+                    if x.nbytes < x._home.small_bytes:  # A step may then capture it.
+                        x._memory.storage().cached = 0, x.numpy()
             except (DataLossError, FailedPreconditionError) as error:
                 self._failure = type(error), str(error)
             self.formula = self.mask = None  # First, in case Ctrl-C comes between the two.
@@ -158,9 +160,9 @@ def _on_selections(function: Function, *args: Any, **kwargs: Any) -> Any:
 
 
 def _waiting(selection: Selection, home: Any) -> Any:
-    """`ndarray` settles it when one of the missing fields is asked for."""
-    x = object.__new__(Placed.public)
-    x._home, x._base, x._selection = home, None, selection
+    """The array settles it when one of the missing fields is asked for."""
+    x = blank(home)
+    x._selection = selection
     return x
 
 

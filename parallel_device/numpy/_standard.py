@@ -1,5 +1,9 @@
-"""Functions of which the array API standard, or a library that uses it, asks more than NumPy's."""
+"""What the array API standard, or a library that uses it, asks beyond NumPy's functions.
 
+An extension takes our function and the call's arguments. It returns None for an ordinary call.
+"""
+
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -8,28 +12,34 @@ from parallel_device._functions.table import describe
 from parallel_device.numpy._calls import apply
 from parallel_device.numpy._conversion import asarray
 
-
-def sort(a: Any, axis: Any = -1, *args: Any, descending: bool = False, **kwargs: Any) -> Any:
-    if not descending:
-        return apply(describe(np.sort), (a, axis, *args), kwargs)
-    return np.flip(sort(np.flip(asarray(a), axis), axis, *args, **kwargs), axis)
+Call = Callable[..., Any]
 
 
-def argsort(a: Any, axis: Any = -1, *args: Any, descending: bool = False, **kwargs: Any) -> Any:
-    if not descending:
-        return apply(describe(np.argsort), (a, axis, *args), kwargs)
+def _sort(sort: Call, /, *args: Any, **kwargs: Any) -> Any:
+    if "descending" not in kwargs:
+        return None
+    if not kwargs.pop("descending"):
+        return sort(*args, **kwargs)
+    return _descending(sort, *args, **kwargs)
+
+
+def _descending(sort: Call, /, a: Any, axis: Any = -1, *args: Any, **kwargs: Any) -> Any:
     # Reversed twice, equal elements keep their order.
-    order = np.flip(argsort(np.flip(asarray(a), axis), axis, *args, **kwargs), axis)
-    return order.shape[axis or 0] - 1 - order
+    result = np.flip(sort(np.flip(asarray(a), axis), axis, *args, **kwargs), axis)
+    return result if sort == np.sort else result.shape[axis or 0] - 1 - result
 
 
-def clip(a: Any, *args: Any, **kwargs: Any) -> Any:
+def _clip(clip: Call, /, *args: Any, **kwargs: Any) -> Any:
     """The lower bound may come alone."""
-    if len(args) == 1 and "a_max" not in kwargs:
-        args = *args, kwargs.pop("max", None)
-    return apply(describe(np.clip), (a, *args), kwargs)
+    if len(args) != 2 or "a_max" in kwargs:
+        return None
+    return clip(*args, kwargs.pop("max", None), **kwargs)
 
 
-def unique_values(x: Any, /) -> Any:
+def _unique_values(unique_values: Call, x: Any, /) -> Any:
     """Sorted, as a split array's are. scikit-learn gives wrong answers with any other order."""
     return apply(describe(np.unique), (x,), {"equal_nan": False})
+
+
+EXTENSIONS: dict[Any, Call] = {np.sort: _sort, np.argsort: _sort, np.clip: _clip}
+EXTENSIONS[np.unique_values] = _unique_values

@@ -10,7 +10,7 @@ from typing import Any, cast
 import numpy as np
 from numpy.lib.stride_tricks import as_strided, sliding_window_view
 
-from parallel_device._base.arrays import Array, Shape, hollow
+from parallel_device._base.arrays import Array, Hosted, Shape, has_gaps, hollow
 from parallel_device._base.checks import axes_of
 from parallel_device._functions.description import Family, Function
 from parallel_device._fusion.memory import Derivation
@@ -23,9 +23,16 @@ from parallel_device.numpy._calls import apply, handler
 from parallel_device.numpy._placed import Placed, is_split, viewing
 
 
-def ghost_of(x: Placed) -> Array:
-    """An array with the strides of `x`, for NumPy to judge. Its elements must never be read."""
-    return as_strided(np.empty(1, x.dtype), x.shape, x.strides, writeable=False)
+def ghost_of(x: Placed, is_writeable: bool = False) -> Array:
+    """An array laid out as `x` would be in NumPy, for that to judge. It must never be read."""
+    if not is_split(x):
+        return cast(Array, x)
+    strides = x._memory.strides_of(x._window)
+    # `as_strided` would rebuild the dtype from its description, and take padding for a field.
+    ghost = as_strided(
+        np.empty(1, f"V{x.dtype.itemsize}"), x.shape, strides, writeable=is_writeable
+    )
+    return ghost.view(x.dtype)
 
 
 @handler(Family.TRANSPOSE)
@@ -100,10 +107,14 @@ def _part(function: Function, x: Any) -> Any:
 
 @handler(np.ndarray.view)
 def _reinterpreted(function: Function, x: Any, dtype: Any = None, type: Any = None) -> Any:
-    if dtype is None or dtype is Placed.public or dtype is np.ndarray:
+    if dtype is None or dtype is Hosted._public or dtype is np.ndarray:
         return x[...]
     ghost = ghost_of(x).view(dtype) if type is None else None
     if ghost.__class__ is not np.ndarray or ghost.ndim != x.ndim:
+        return NotImplemented
+    if ghost.dtype.names and ghost.itemsize == x.itemsize:  # A write must spare any gaps.
+        return _derived(x, functools.partial(_viewed_in_place, ghost.dtype))
+    if ghost.dtype.names and has_gaps(ghost.dtype):
         return NotImplemented
     forward = functools.partial(_viewed_as, ghost.dtype)
     return _view_like(ghost, x, Derivation(x._window, forward, _viewed_as_before))
@@ -167,6 +178,10 @@ def _with_part(block: Array, part: Callable[[Any], Any], values: Array) -> Array
     block = block.copy()
     part(block)[...] = values
     return block
+
+
+def _viewed_in_place(dtype: np.dtype[Any], block: Array) -> Array:
+    return block.view(dtype)
 
 
 def _viewed_as(dtype: np.dtype[Any], x: Tiled) -> Tiled:

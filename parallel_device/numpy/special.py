@@ -18,10 +18,10 @@ _ELEMENTWISE = "multigammaln", "polygamma", "sinc", "zeta"
 def __getattr__(name: str) -> _Any:
     found: _Any = None if name.startswith("_") else _scipys(name)
     if isinstance(found, _numpy.ufunc):
-        return _namespace.Ufunc(found)
+        return _namespace.wrap(found)
     if name in _ELEMENTWISE:
         family = _description.Family.ELEMENTWISE
-        return _namespace.wrapped(found, function=_description.Function(name, found, found, family))
+        return _namespace.wrap(found, function=_description.Function(name, found, found, family))
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 

@@ -27,13 +27,17 @@ def with_numpy(program):
     return numpy.copy, functools.partial(program.run, numpy, assign)
 
 
-def with_ours(program, backend="threads", has_numba=True):
+def with_ours(program):
+    import parallel_device.numpy as np
+
+    return np.array, functools.partial(program.run, np, assign)
+
+
+def with_ray(program):
     import parallel_device as pdev
     import parallel_device.numpy as np
 
-    if not has_numba:
-        sys.modules["numba"] = None
-    dev = pdev.ParallelDevice(2, backend=backend)
+    dev = pdev.ParallelDevice(2, backend="ray")
 
     def run(*arrays):
         with pdev.default_device(dev):
@@ -70,8 +74,7 @@ def with_numexpr(program):
 CONTENDERS = {
     "NumPy": with_numpy,
     "Ours": with_ours,
-    "No Numba": functools.partial(with_ours, has_numba=False),
-    "Ours, Ray": functools.partial(with_ours, backend="ray"),
+    "Ours, Ray": with_ray,
     "JAX": with_jax,
     "Dask": with_dask,
     "numexpr": with_numexpr,
@@ -104,7 +107,7 @@ def extra_memory(contender):
 
 
 def crossover():
-    """Speed over NumPy by size, with every array split and no Numba, for choosing the threshold."""
+    """Speed over NumPy by size, with every array split, for choosing the threshold."""
     import parallel_device as pdev
 
     def seconds(np, side):
@@ -115,7 +118,6 @@ def crossover():
             x.max()
         return time.perf_counter() - start
 
-    sys.modules["numba"] = None
     with pdev.default_device(pdev.ParallelDevice(2), min_shard_bytes=0):
         for mib in 1, 2, 4, 8, 16:
             side = round((mib * 2**17) ** 0.5)

@@ -87,6 +87,25 @@ def test_run_gives_a_script_its_device_its_arguments_and_its_status(tmp_path):
     assert done.returncode == 1 and "IndexError" in done.stderr and "runpy" not in done.stderr
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(("backend", "spec"), [("threads", None), ("simulator", 0)])
+def test_run_changes_the_import_in_the_programs_own_modules_alone(tmp_path, backend, spec):
+    (installed := tmp_path / "site-packages").mkdir()
+    (installed / "package.py").write_text("import numpy")
+    (tmp_path / "explicit.py").write_text("import numpy\ndef later(): import parallel_device")
+    (tmp_path / "helper.py").write_text("import numpy.fft\nfrom numpy.random import rand")
+    (tmp_path / "main.py").write_text(
+        "import sys; sys.path.append('site-packages')\n"
+        "import numpy.lib.stride_tricks as tricks, explicit, helper, package\n"
+        "print(*(m.__name__ for m in (tricks, helper.numpy, explicit.numpy, package.numpy)))\n"
+        "print(helper.rand(2**20).spec)"
+    )
+    command = Path(sys.executable).with_name("parallel-device"), "run", "--backend", backend
+    words = subprocess.check_output([*command, "main.py"], cwd=tmp_path, text=True).split()
+    ours = "parallel_device.numpy"
+    assert words == [f"{ours}.lib.stride_tricks", ours, "numpy", "numpy", str(spec)]
+
+
 def test_run_names_a_missing_script(capsys):
     with pytest.raises(SystemExit):
         main(["run", "--backend", "ray", "absent.py"])

@@ -80,9 +80,9 @@ def test_only_halos_move(splitting):
     assert [record.nbytes for record in report.collectives] == [8 * 8]
 
 
-def test_no_temporary_is_as_large_as_the_array(pair, monkeypatch):
+def test_no_temporary_is_as_large_as_the_array(pair, monkeypatch, interpreted):
     monkeypatch.setitem(execution.BLOCK_BYTES, "threads", 2**14)
-    monkeypatch.setattr("parallel_device._fusion.loops.WORTH_SECONDS", float("inf"))
+    monkeypatch.setattr("parallel_device._kernels.running.BLOCK_BYTES", 2**14)
     x = pdev.block_until_ready(np.arange(2.0**18)[:, None] * np.ones(4))
     assert peak_of(lambda: smooth(x) or x) < 0.1 * x.nbytes
     assert peak_of(lambda: x.__iadd__(x * x)) < 0.1 * x.nbytes
@@ -171,8 +171,7 @@ def test_a_timeout_ends_a_pass_between_its_blocks(monkeypatch):
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
-def test_compiled_loops_are_exact(pair, monkeypatch):
-    monkeypatch.setattr("parallel_device._fusion.loops.WORTH_SECONDS", 0)
+def test_compiled_loops_are_exact(pair, compiled):
     integers = "(a * b + 1 > a) * (abs(a) - -b**2) + np.maximum(a ^ b, ~a) * ((a <= b) | (a == 3))"
     floats = "np.where(a != b, np.minimum(a, b) * 0.5, -a) + np.sqrt(abs(b)) / 3 - np.maximum(a, b)"
     cases = [(integers, dtype) for dtype in ("int8", "int64", "uint64")]
@@ -187,8 +186,7 @@ def test_compiled_loops_are_exact(pair, monkeypatch):
 
 
 @pytest.mark.slow
-def test_a_compiled_loop_in_place_warns_as_numpy_does(pair, monkeypatch):
-    monkeypatch.setattr("parallel_device._fusion.loops.WORTH_SECONDS", 0)
+def test_a_compiled_loop_in_place_warns_as_numpy_does(pair, compiled):
     x = pdev.block_until_ready(np.arange(6.0))
     with pytest.warns(RuntimeWarning, match="divide by zero encountered in divide"):
         x[1:] += 2 / (x[1:] - 4)

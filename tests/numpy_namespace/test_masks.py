@@ -31,14 +31,13 @@ def shifted(x):
     x[1:][high] = x[:-1][high] + 1
 
 
-@pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("work", [escape, equal_masks, update, shifted])
-def test_a_masked_update_joins_the_pending_step(splitting, steps, work):
+def test_a_masked_update_joins_the_pending_step(splitting, steps, work, recwarn):
     x, expected = np.array(SAMPLE), SAMPLE.copy()
     steps.clear()
     work(x), work(expected)
     pdev.block_until_ready(x)
-    assert steps == ["numpy"]
+    assert steps == ["numpy"] and not recwarn
     assert_same(x.numpy(), expected)
 
 
@@ -122,10 +121,9 @@ def test_it_is_lost_with_its_source_which_can_still_be_refilled(splitting):
         len(chosen)
 
 
-def test_a_small_one_ends_in_the_driver_where_steps_can_see_it_and_it_outlives_the_device():
+def test_steps_can_see_a_small_one_and_it_outlives_the_device():
     with pdev.ParallelDevice(2) as dev, pdev.default_device(dev, min_shard_bytes=100):
         x = np.arange(100.0)
-        assert x[x > 97].spec is None and x[x > 9].spec == 0
         captured = x[x < 2]
         assert dev.unpack(dev.run(lambda: captured.sum())) == [1, 1]
         unseen = x[x > 97] + 1

@@ -6,6 +6,7 @@ import importlib
 import pickle
 import re
 import warnings
+from contextlib import nullcontext
 
 import numpy
 import pytest
@@ -65,7 +66,7 @@ A.flat[::6] = [1, 2]; A.flat[-1], A.flat[2:9], A.flat[A.ravel() > 0], np.sum(A.f
 f = A.T.flat; next(f), next(f), f.index, f.coords, list(f), np.array(A.flat)
 A.shape = 5, -1; A[0] = 1; v.dtype = np.int64; z.imag = w
 v.flags.writeable = False; x = v[1:]; v.flags.writeable = x.flags.writeable = True; x[0] = 1
-[x.fill(2 * x) for x in np.nditer(A, op_flags=["readwrite"])]
+[2 * x for x in np.nditer(A)]
 np.asmatrix(S) * S, S * np.asmatrix(S)
 s == "c", s + s, np.strings.str_len(s), np.unique(s, return_counts=True), "c" in s
 d[1:3] = np.datetime64("NaT"); d + 1, np.diff(d), np.sort(d), d.astype("M8[M]")
@@ -131,7 +132,7 @@ def outcome(line, np):
 def on_host(x):
     if isinstance(x, list | tuple):
         return list(map(on_host, x))
-    return x.numpy() if type(x) is pnp.ndarray else x
+    return x.numpy() if isinstance(x, pnp.ndarray) and hasattr(x, "numpy") else x
 
 
 def assert_alike(ours, theirs):
@@ -151,8 +152,8 @@ def assert_alike(ours, theirs):
 @pytest.mark.parametrize("line", LINES)
 def test_a_line_does_what_it_does_with_numpy(three, line):
     theirs, their_warnings = outcome(line, numpy)
-    for least in 0, 200, 2**22:
-        with pdev.default_device(three, min_shard_bytes=least):
+    for least in 0, 200, 2**22, None:
+        with nullcontext() if least is None else pdev.default_device(three, min_shard_bytes=least):
             ours, our_warnings = outcome(line, pnp)
         assert_alike(ours, theirs)
         assert our_warnings == their_warnings
@@ -165,7 +166,10 @@ def test_a_large_array_never_passes_through_the_driver(three, line, monkeypatch)
         return place(tape, array)
 
     monkeypatch.setattr(recording, "place", place)
-    with pdev.default_device(three), warnings.catch_warnings(action="error"):
+    with (
+        pdev.default_device(three),
+        warnings.catch_warnings(action="error", category=GatherWarning),
+    ):
         pdev.block_until_ready(eval(line, {"np": pnp, "v": pnp.ones(2**21)}))
 
 

@@ -5,7 +5,7 @@ from expressions import MESH
 from programs import Program
 
 import parallel_device as pdev
-from parallel_device._fusion import execution, loops
+from parallel_device._fusion import execution
 
 
 def run(dev, mesh, seeds, monkeypatch):
@@ -26,12 +26,9 @@ def test_on_a_mesh(quad, setting, monkeypatch):
 
 
 @pytest.mark.slow
-def test_with_compiled_loops(devices, monkeypatch):
-    monkeypatch.setattr(loops, "WORTH_SECONDS", 0)
-    calls, call = [], loops.Loop.__call__
-    monkeypatch.setattr(loops.Loop, "__call__", lambda *a, out: calls.append(call(*a, out=out)))
-    run(devices("threads", 3), None, range(200, 204), monkeypatch)
-    assert len(calls) > 10
+def test_with_compiled_loops(devices, monkeypatch, compiled):
+    run(devices("threads", 3), None, range(200, 206), monkeypatch)
+    assert sum(compiled) > 10
 
 
 def test_on_an_asynchronous_device_and_on_custom_devices(monkeypatch):

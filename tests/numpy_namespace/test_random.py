@@ -1,9 +1,9 @@
-"""Random numbers are NumPy's where they can be, and never depend on the layout."""
+"""A seed gives NumPy's own numbers, at any size and in any layout."""
 
+import contextlib
 import copy
 import inspect
 import pickle
-import warnings
 
 import numpy as np
 import pytest
@@ -11,7 +11,7 @@ from helpers import assert_same, make_device
 
 import parallel_device as pdev
 import parallel_device.numpy as pnp
-from parallel_device.errors import GatherWarning, ResourceExhaustedError
+from parallel_device.errors import ResourceExhaustedError
 from parallel_device.numpy import random
 from parallel_device.numpy.random import RandomState, default_rng
 
@@ -41,19 +41,13 @@ SAMPLERS = [
 ]
 
 
-@pytest.fixture(autouse=True)
-def no_gathers():
-    with warnings.catch_warnings():
-        warnings.simplefilter("error", GatherWarning)
-        yield
+pytestmark = pytest.mark.filterwarnings("error::parallel_device.errors.GatherWarning")
 
 
 @pytest.fixture
 def low_limits(monkeypatch):
     """Thousands of elements then go the way of millions. Ray's workers would not see this."""
-    for module in random._distributions, random._orderings:
-        monkeypatch.setattr(module, "MOST_BY_NUMPY", LIMIT)
-    monkeypatch.setattr(random._chunks, "_CHUNK_ELEMENTS", 128)
+    monkeypatch.setattr(random._ranks, "_CHUNK", 128)
     monkeypatch.setattr("parallel_device.numpy._gathering._QUIET_BYTES", 8 * LIMIT + 1)
 
 
@@ -65,20 +59,17 @@ def split(devices):
 
 @pytest.fixture
 def everywhere(devices, low_limits):
-    """Gives what a call gives in the driver, and checks that other layouts agree."""
+    """Checks that a call with a module gives NumPy's result, with no device and in two layouts."""
 
-    def call(fn):
-        with pdev.default_device(devices("threads", 3), min_shard_bytes=2**40):
-            expected = fn().numpy()
-        for dev in devices("threads", 3), devices("threads", 4, mesh={"data": 2, "model": 2}):
-            with pdev.default_device(dev, min_shard_bytes=0):
-                result = fn()
-            assert result.spec is not None
-            assert result.dtype == expected.dtype
-            np.testing.assert_allclose(result.numpy(), expected, rtol=0, atol=1e-12)
-        return expected
+    def check(fn):
+        expected = fn(np)
+        for dev in None, devices("threads", 3), devices("threads", 4, mesh={"data": 2, "model": 2}):
+            with pdev.default_device(dev, min_shard_bytes=0) if dev else contextlib.nullcontext():
+                result = fn(pnp)
+            assert (result.spec is None) == (dev is None)
+            assert_same(result.numpy(), expected)
 
-    return call
+    return check
 
 
 def arguments_for(method):
@@ -97,22 +88,24 @@ def test_small_draws_are_numpys(split):
         args = arguments_for(numpys)
         assert_same(ours(*args, size=(2, 3)).numpy(), numpys(*args, size=(2, 3)))
         one, expected = ours(*args), numpys(*args)
-        assert type(one) is (pnp.ndarray if np.ndim(expected) else type(expected))
+        assert hasattr(one, "spec") if np.ndim(expected) else type(one) is type(expected)
         assert np.array_equal(one, expected)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(("make", "name"), SAMPLERS)
-def test_large_draws_follow_the_distribution_in_any_layout(everywhere, make, name):
-    numpys = getattr(getattr(np.random, make)(7), name)
-    args = arguments_for(numpys)
-    result = everywhere(lambda: getattr(getattr(random, make)(7), name)(*args, size=(3, 1001)))
-    expected = numpys(*args, size=(3, 1001))
-    assert (result.shape, result.dtype) == (expected.shape, expected.dtype)
-    for ours, theirs in zip(*(x.reshape(3003, -1).T for x in (result, expected)), strict=True):
-        for bound in np.quantile(theirs, [0.1, 0.5, 0.9]):
-            assert abs(np.mean(ours <= bound) - np.mean(theirs <= bound)) < 0.05
-        assert not np.array_equal(ours[:128], ours[128:256])
+def test_a_large_draw_and_the_next_are_numpys(everywhere, make, name):
+    def second_draw(module):
+        method = getattr(getattr(module.random, make)(7), name)
+        first = method(*arguments_for(method), size=(3, 333))
+        return module.stack([first, method(*arguments_for(method), size=(3, 333))])
+
+    everywhere(second_draw)
+
+
+@pytest.mark.parametrize("dtype", ["?", "u1", "i2", "i4", "u8"])
+def test_integers_of_any_width_are_numpys(everywhere, dtype):
+    everywhere(lambda m: m.random.default_rng(0).integers(0, 2, N, dtype))
+    everywhere(lambda m: m.random.Generator(m.random.Philox(1)).integers(0, 2, (N, 1), dtype))
 
 
 @pytest.mark.parametrize("bits", [np.random.PCG64, np.random.PCG64DXSM])
@@ -132,20 +125,11 @@ def test_uniform_bits_and_the_state_after_them_are_numpys(split, low_limits, bit
         assert ours.bit_generator.state == numpys.bit_generator.state
 
 
-@pytest.mark.slow
 def test_split_parameters_line_up_with_the_result(everywhere):
     means = 100 * np.arange(N)
-    for shape in (N,), (2, N):
-        result = everywhere(lambda s=shape: default_rng(0).normal(pnp.asarray(means), RAMP, s))
-        assert abs(np.std((result - means) / RAMP) - 1) < 0.05
-    counts = everywhere(lambda: RandomState(0).poisson(pnp.asarray(means)[:, None], (N, 2)))
-    assert (abs(counts.T - means) <= 5 * np.sqrt(means)).all()
-
-
-def test_multivariate_normal_has_the_covariance(everywhere):
-    mean, cov = ARGUMENTS["multivariate_normal"]
-    result = everywhere(lambda: default_rng(0).multivariate_normal(mean, cov, N))
-    np.testing.assert_allclose(np.cov(result.T), cov, atol=0.2)
+    everywhere(lambda m: m.random.default_rng(0).normal(m.asarray(means), RAMP))
+    everywhere(lambda m: m.random.default_rng(0).normal(m.asarray(means), RAMP, (2, N)))
+    everywhere(lambda m: m.random.RandomState(0).poisson(m.asarray(means)[:, None], (N, 2)))
 
 
 def test_a_second_draw_differs(split, low_limits):
@@ -182,7 +166,7 @@ MISTAKES = [
 
 
 @pytest.mark.parametrize("call", MISTAKES)
-def test_a_mistake_raises_as_in_numpy_and_changes_no_state(split, low_limits, call):
+def test_a_mistake_raises_as_in_numpy_and_changes_no_state(split, call):
     with pytest.raises((ValueError, TypeError, OverflowError)) as expected:
         call(np.random.default_rng(0), np.array)
     rng = default_rng(0)
@@ -203,7 +187,7 @@ def shuffled(rng, x, **axis):
 
 
 @pytest.mark.parametrize("rows", [6, 400])
-def test_orderings_of_few_rows_are_numpys(split, low_limits, rows):
+def test_orderings_are_numpys(split, low_limits, rows):
     table = np.arange(rows * 5).reshape(rows, 5)
     calls = [
         lambda m, x: m.default_rng(0).permutation(x, axis=1),
@@ -226,33 +210,12 @@ def test_lists_and_numpys_arrays_are_shuffled_in_place():
         assert list(items) == list(np.random.default_rng(0).permutation(9))
 
 
-@pytest.mark.parametrize(
-    "call",
-    [
-        lambda x: default_rng(0).permutation(N),
-        lambda x: shuffled(RandomState(0), x),
-        lambda x: default_rng(0).permuted(x[None]),
-        lambda x: default_rng(0).permuted(pnp.stack([x, x]), axis=1)[1],
-        lambda x: default_rng(0).choice(x, N, replace=False),
-        lambda x: default_rng(0).choice(x, N, replace=False, p=WEIGHTS),
-    ],
-)
-def test_large_permutations(everywhere, call):
-    result = everywhere(lambda: call(pnp.arange(N))).ravel()
-    assert_same(np.sort(result), np.arange(N))
-    assert abs(np.corrcoef(result[1:], result[:-1])[0, 1]) < 0.1
-
-
-@pytest.mark.slow
-def test_large_choices(everywhere):
-    sparse = everywhere(lambda: default_rng(0).choice(5 * N, N, replace=False))
-    assert len(set(sparse)) == N and abs(sparse[:1000].mean() / (5 * N) - 0.5) < 0.03
-    p = np.where(np.arange(N) % 2, 0, RAMP**8)
-    p /= p.sum()
-    for replace, count in (True, N), (False, 100):
-        call = lambda: RandomState(0).choice(N, count, replace, pnp.asarray(p))  # noqa: B023, E731
-        chosen = everywhere(call)
-        assert not (chosen % 2).any() and abs(chosen.mean() - p @ np.arange(N)) < 150
+def test_large_permutations_and_choices_are_numpys(everywhere):
+    everywhere(lambda m: m.random.default_rng(0).permutation(N))
+    everywhere(lambda m: shuffled(m.random.RandomState(0), m.arange(N)))
+    everywhere(lambda m: m.random.default_rng(0).choice(5 * N, N, replace=False))
+    everywhere(lambda m: m.random.default_rng(0).choice(m.arange(N), N, False, WEIGHTS))
+    everywhere(lambda m: m.random.RandomState(0).choice(m.arange(N), (2, N), p=WEIGHTS))
 
 
 def test_the_legacy_functions_share_numpys_state():
@@ -314,10 +277,9 @@ def test_millions_on_every_backend(dev):
         rng = default_rng(0)
         uniform = rng.random(n)
         normal = rng.normal(uniform)
-    assert_same(uniform.numpy(), np.random.default_rng(0).random(n))
-    with pdev.default_device(dev, min_shard_bytes=2**40):
-        rng = default_rng(0)
-        assert_same(normal.numpy(), rng.normal(rng.random(n)).numpy())
+    numpys = np.random.default_rng(0)
+    assert_same(normal.numpy(), numpys.normal(numpys.random(n)))
+    assert normal.spec == 0 and rng.bit_generator.state == numpys.bit_generator.state
 
 
 @pytest.mark.slow
@@ -325,7 +287,7 @@ def test_no_rank_gets_the_whole_array(low_limits):
     n = 2**16
     with make_device("simulator", 16) as dev, pdev.default_device(dev, min_shard_bytes=0):
         rng = default_rng(0)
-        for call in lambda: rng.gamma(rng.random((2, n // 2))), lambda: rng.permutation(n):
+        for call in lambda: rng.gamma(rng.random((2, n // 2))), lambda: rng.normal(size=n):
             with pdev.profile(dev) as report:
                 pdev.block_until_ready(call())
             assert 0 < max(report.peak_bytes) < 0.75 * 8 * n

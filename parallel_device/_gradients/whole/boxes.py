@@ -12,11 +12,13 @@ from autograd.numpy.numpy_boxes import ArrayBox
 from autograd.tracer import getval
 
 import parallel_device.numpy as pnp
+from parallel_device._base.arrays import Hosted
 from parallel_device._functions.in_place import check_fits
 from parallel_device._gradients.whole.calls import call, refuse_write
 from parallel_device._gradients.whole.spaces import converted, on_driver
 from parallel_device._sharding.array import ShardedArray
 from parallel_device.errors import UnimplementedError
+from parallel_device.numpy._placed import OURS, Placed
 
 innermost = contextvars.ContextVar("innermost", default=-1)  # The level of this thread's trace.
 _views: weakref.WeakValueDictionary[int, TracedArray] = weakref.WeakValueDictionary()
@@ -102,10 +104,16 @@ class TracedArray(ArrayBox):  # type: ignore[misc]
             refuse_write("to a traced view, or to an array that has one")
         if self._trace != innermost.get():
             refuse_write("to an array of an outer derivative")
-        result = result if type(getval(result)) is pnp.ndarray else converted(result, pnp.asarray)
+        result = result if isinstance(getval(result), OURS) else converted(result, pnp.asarray)
         self._value, self._node = result._value, result._node  # noqa: SLF001
         return self
 
 
-TracedArray.register(pnp.ndarray)
+def _box_for_array(value: Any, trace: int, node: Any) -> Any:
+    return (TracedArray if isinstance(value, Hosted) else ArrayBox)(value, trace, node)
+
+
+# As a key, the class of our host arrays is the same as NumPy's.
+ArrayBox.type_mappings[np.ndarray] = _box_for_array
+TracedArray.register(Placed.public)
 TracedArray.register(ShardedArray)

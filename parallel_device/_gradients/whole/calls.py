@@ -60,7 +60,7 @@ def _has_boxes(nest: Any) -> bool:
 
 
 def _as_ndarray(x: Any) -> Any:
-    if type(value := getval(x)) not in (np.ndarray, ShardedArray):
+    if type(value := getval(x)) is not np.ndarray and type(value) is not ShardedArray:
         return x
     x = converted(x, pnp.asarray)
     return x if value.ndim else x[()]

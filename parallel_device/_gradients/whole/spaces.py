@@ -14,16 +14,24 @@ from autograd.extend import VSpace, defjvp, defvjp, primitive, vspace
 from autograd.tracer import getval
 
 import parallel_device.numpy as pnp
-from parallel_device._base.arrays import host_value_of
+from parallel_device._base.arrays import Hosted, host_value_of
 from parallel_device._base.boxes import shape_of
-from parallel_device._driver.distributed import Distributed
+from parallel_device._driver.distributed import Distributed, WholeArray
 from parallel_device._driver.engine import Engine
 from parallel_device._rank.commands import Compute
 from parallel_device._sharding.array import ShardedArray, tiled_of
 from parallel_device._sharding.tiled import Tiled, conform
 from parallel_device._sharding.tiling import Tiling
-from parallel_device.numpy._calls import home_among
-from parallel_device.numpy._placed import copied, from_tiled, is_split, on_host, snapshot
+from parallel_device.numpy._calls import as_ours, home_among
+from parallel_device.numpy._placed import (
+    OURS,
+    Placed,
+    copied,
+    from_tiled,
+    is_split,
+    on_host,
+    snapshot,
+)
 
 
 class Space(VSpace):  # type: ignore[misc]
@@ -40,7 +48,7 @@ class Space(VSpace):  # type: ignore[misc]
         return self.zeros() + self.dtype.type(1)
 
     def holds(self, x: Any) -> bool:
-        return not isinstance(x, Distributed)
+        return not isinstance(x, WholeArray)
 
     def take(self, x: Any) -> Any:
         """An array of this shape, as one of this kind."""
@@ -59,12 +67,12 @@ class _OfNdarray(Space):
         return pnp.zeros_like(on_host(np.empty(0, self.dtype), self.home), shape=self.shape)
 
     def holds(self, x: Any) -> bool:
-        return type(x) is pnp.ndarray or isinstance(x, np.generic)
+        return isinstance(x, (*OURS, np.generic))
 
     def take(self, x: Any) -> Any:
         if isinstance(x, ShardedArray):
-            return from_tiled(tiled_of(x), self.home)
-        return x if type(x) is pnp.ndarray else copied(np.asarray(x), self.home)
+            return as_ours(x)
+        return x if isinstance(x, OURS) else copied(np.asarray(x), self.home)
 
 
 class _OfSharded(Space):
@@ -101,12 +109,18 @@ class _LikeSmall(_OfNdarray):
         return on_host(np.array(on_driver(x)), self.home)
 
 
-_OfNdarray.register(pnp.ndarray)
+def _space_of_array(value: Any, numpys: Any = VSpace.mappings[np.ndarray]) -> Any:
+    return _OfNdarray(value) if isinstance(value, Hosted) else numpys(value)
+
+
+# As a key, the class of our host arrays is the same as NumPy's.
+VSpace.register(np.ndarray, _space_of_array)
+_OfNdarray.register(Placed.public)
 _OfSharded.register(ShardedArray)
 
 
 def is_ours(value: Any) -> bool:
-    return isinstance(getval(value), Distributed)
+    return isinstance(getval(value), WholeArray)
 
 
 def space_of(value: Any) -> Any:
@@ -114,7 +128,7 @@ def space_of(value: Any) -> Any:
 
 
 def on_driver(x: Any) -> Any:
-    return x.numpy() if isinstance(x, Distributed) else x
+    return x.numpy() if isinstance(x, Distributed) else host_value_of(x)
 
 
 def tiled_as(x: Any, engine: Engine, tiling: Tiling) -> Tiled:

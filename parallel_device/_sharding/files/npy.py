@@ -22,7 +22,7 @@ def array_in(file: BinaryIO, path: Path | None, max_header_size: int) -> Store |
         shape, is_fortran, dtype = _read_header(file, max_header_size)
     except Exception:  # A damaged literal fails in many ways.
         return None
-    if dtype.hasobject or dtype.shape or min(shape, default=0) < 0:
+    if dtype.hasobject or dtype.shape or not dtype.itemsize or min(shape, default=0) < 0:
         return None
     shape = shape[::-1] if is_fortran else shape
     store: Store

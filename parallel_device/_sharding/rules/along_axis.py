@@ -144,10 +144,13 @@ class _UsersCall(_Call):
         pending, note = [], None
         if 0 not in before + after:
             pending = [self._apply(np.moveaxis(block, axis, -1)[(0,) * (block.ndim - 1)])]
-            note = tiling.box(context.rank), pending[0].shape, pending[0].dtype
+            is_subclass = isinstance(pending[0], np.ma.MaskedArray | np.matrix)
+            note = tiling.box(context.rank), pending[0].shape, pending[0].dtype, is_subclass
         if (first := share_quietly(context, note, combine=_first_in_whole)) is None:
             raise InvalidArgumentError("apply_along_axis needs at least one row to apply to.")
-        _, shape, dtype = first
+        _, shape, dtype, is_subclass = first
+        if is_subclass:
+            unimplemented("apply_along_axis of a function that gives masked arrays or matrices")
 
         def fitted(row: Array) -> Array:
             result = np.empty(shape, dtype)

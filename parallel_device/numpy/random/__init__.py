@@ -1,24 +1,19 @@
-"""`numpy.random`, whose large arrays are drawn on the ranks."""
-
-from typing import Any as _Any
+"""`numpy.random`. A seed gives NumPy's own numbers, whether they are drawn on the ranks or not."""
 
 from numpy import random as _numpys
 
-from parallel_device.numpy._gathering import gathered as _gathered
-from parallel_device.numpy._namespace import mirror as _mirror
+from parallel_device.numpy._modules import mirror as _mirror
 from parallel_device.numpy.random._generators import GLOBAL as _GLOBAL
 from parallel_device.numpy.random._generators import Generator as Generator
 from parallel_device.numpy.random._generators import RandomState as RandomState
 from parallel_device.numpy.random._generators import default_rng as default_rng
 
 __all__ = list(_numpys.__all__)
-__getattr__ = _mirror(__name__, _numpys, {})
 __dir__ = __all__.copy
 
-globals().update({name: getattr(_GLOBAL, name) for name in __all__ if hasattr(_GLOBAL, name)})
-ranf = sample = _GLOBAL.random_sample
-
-
-def seed(seed: _Any = None) -> None:
-    """Unlike the method, it takes whatever bit generator has been set."""
-    _numpys.seed(_gathered(seed))
+# Unlike the method, the function `seed` takes whatever bit generator has been set.
+_OWN = {
+    name: getattr(_GLOBAL, name) for name in __all__ if hasattr(_GLOBAL, name) and name != "seed"
+}
+_OWN |= dict.fromkeys(["ranf", "sample"], _GLOBAL.random_sample)
+__getattr__ = _mirror(__name__, _OWN)

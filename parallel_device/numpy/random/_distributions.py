@@ -1,10 +1,8 @@
-"""Every distribution: by NumPy itself up to a fixed size, and in chunks beyond it."""
+"""Every distribution, on a named device: on the ranks if it is large, and can be cut into runs."""
 
 from __future__ import annotations
 
-import copy
 import math
-from inspect import signature
 from typing import Any
 
 import numpy as np
@@ -16,16 +14,12 @@ from parallel_device.numpy._arguments import SCALARS
 from parallel_device.numpy._calls import as_ours, home_among
 from parallel_device.numpy._conversion import asarray
 from parallel_device.numpy._gathering import gathered
-from parallel_device.numpy._placed import Placed, adopted, is_large, is_split, on_host, open_home
-from parallel_device.numpy.random._chunks import Draw, drawn
-from parallel_device.numpy.random._streams import all_or_nothing, can_jump, taken_from
-
-# Up to this many elements, a draw has NumPy's very numbers, since NumPy makes it in the driver.
-MOST_BY_NUMPY = 2**20
+from parallel_device.numpy._placed import OURS, adopted, is_large, is_split, on_host, open_home
+from parallel_device.numpy.random._ranks import Draw, draw_on_ranks
 
 _OPTIONS = {"dtype", "endpoint", "method"}  # Any other parameter takes arrays.
 # Where one sample is a vector: the parameter that is as long.
-_VECTORS = {"dirichlet": "alpha", "multinomial": "pvals", "multivariate_hypergeometric": "colors"}
+_VECTORS = {"dirichlet": "alpha", "multinomial": "pvals"}
 
 are_simple = {*SCALARS, type, str, type(None)}.issuperset  # It takes the arguments' types.
 
@@ -34,6 +28,8 @@ def sample(parent: Any, name: str, /, size: Any = None, out: Any = None, **given
     """`parent`, here and in the other files, is one of NumPy's own generators."""
     if out is not None:
         return _into(out, parent, name, size, given)
+    if not _can_be_cut(name, given):
+        return by_numpy(parent, name, size=size, **given)
     if are_simple(map(type, given.values())) and _is_little(size, home := default_home()):
         result = getattr(parent, name)(**given, size=size)
         return on_host(result, home) if type(result) is np.ndarray else result
@@ -47,10 +43,9 @@ def sample(parent: Any, name: str, /, size: Any = None, out: Any = None, **given
     shapes = [x.shape for x in arrays.values()]
     shape = np.broadcast_shapes(*shapes) if size is None else shape_for(size)
     item, home = () if vector is None else np.shape(vector), home_for(*given.values())
-    count = math.prod(shape + item)
-    jumps = can_jump(parent, name) and count > 0 and is_large(shape, np.dtype(float), home)
     is_vector_of_arrays = vector is not None and (len(item) != 1 or arrays)
-    if is_vector_of_arrays or not (jumps or count > MOST_BY_NUMPY):
+    is_worth_ranks = is_large(shape + item, np.dtype(float), home) and 0 not in shape + item
+    if is_vector_of_arrays or not is_worth_ranks:
         return by_numpy(parent, name, size=size, **given)
     if np.broadcast_shapes(shape, *shapes) != shape:
         raise ValueError(f"Output size {shape} is not compatible with the inputs' shapes {shapes}.")
@@ -58,24 +53,14 @@ def sample(parent: Any, name: str, /, size: Any = None, out: Any = None, **given
     # NumPy shows the dtype, and most mistakes. The ranks find those further on in an array.
     firsts = {key: gathered(x[(0,) * (x.ndim - 1)][:1]) for key, x in arrays.items()}
     trial = getattr(type(parent)(np.random.PCG64(0)), name)
-    dtype, takes_out = (
-        trial(**options, **firsts, size=1).dtype,
-        "out" in signature(trial).parameters,
-    )
-    with all_or_nothing(parent):
-        stream = taken_from(parent, name, count, dtype)
-        draw = Draw(name, stream, options, arrays, shape + item, dtype, math.prod(item), takes_out)
-        return drawn(draw, home)
+    dtype = trial(**options, **firsts, size=1).dtype
+    return draw_on_ranks(Draw(parent, name, options, arrays, shape, item, dtype), home)
 
 
-def multivariate_normal(parent: Any, mean: Any, cov: Any, size: Any = None, **options: Any) -> Any:
-    mean, cov = (np.asarray(gathered(x, "multivariate_normal")) for x in (mean, cov))
-    if size is None or math.prod(shape_for(size)) * mean.size <= MOST_BY_NUMPY:
-        return by_numpy(parent, "multivariate_normal", mean, cov, size, **options)
-    copy.deepcopy(parent).multivariate_normal(mean, cov, 1, **options)  # It may raise, or warn.
-    _, variances, directions = np.linalg.svd(cov.astype(float))
-    normal = sample(parent, "standard_normal", size=shape_for(size) + mean.shape)
-    return normal @ (np.sqrt(variances)[:, None] * directions) + mean.astype(float)
+def _can_be_cut(name: str, given: dict[str, Any]) -> bool:
+    """Whether two draws give what one would. Narrow integers share a word within a call."""
+    is_narrow = np.dtype(given.get("dtype", float)).itemsize < 4
+    return not is_narrow and not name.startswith(("multivariate_", "random_integers"))
 
 
 def by_numpy(parent: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:
@@ -87,7 +72,7 @@ def by_numpy(parent: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:
 
 def as_array(x: Any) -> Any:
     """Ours or NumPy's. Scalars stay, since NumPy treats them specially."""
-    if x is None or np.isscalar(x) or isinstance(x := as_ours(x), Placed):
+    if x is None or np.isscalar(x) or isinstance(x := as_ours(x), OURS):
         return x
     is_nest = isinstance(x, list | tuple) and x and not np.isscalar(x[0])
     return asarray(x) if is_nest and any(map(is_split, nests.leaves_of(x))) else np.asarray(x)
@@ -101,7 +86,7 @@ def shape_for(size: Any) -> Shape:
 
 def home_for(*operands: Any) -> Home:
     home = home_among(operands)
-    return open_home(home) if any(isinstance(x, Placed) for x in operands) else home
+    return open_home(home) if any(isinstance(x, OURS) for x in operands) else home
 
 
 def _is_little(size: Any, home: Home) -> bool:
@@ -109,11 +94,11 @@ def _is_little(size: Any, home: Home) -> bool:
     lengths = () if size is None else size if type(size) is tuple else (size,)
     if not {int}.issuperset(map(type, lengths)):
         return False
-    return (count := math.prod(lengths)) <= MOST_BY_NUMPY and 8 * count < home.min_bytes
+    return 8 * math.prod(lengths) < home.min_bytes
 
 
 def _into(out: Any, parent: Any, name: str, size: Any, given: dict[str, Any]) -> Any:
-    if not isinstance(out, Placed) or not (is_split(out) or out.size > MOST_BY_NUMPY):
+    if not is_split(out):
         plain = {key: gathered(x, name) for key, x in given.items()}
         getattr(parent, name)(**plain, size=size, out=gathered(out))
         return out

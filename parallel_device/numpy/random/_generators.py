@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import functools
 import inspect
-import sys
 from collections.abc import Callable
 from types import FrameType
 from typing import Any
@@ -16,11 +15,16 @@ from typing import Any
 import numpy as np
 
 from parallel_device._base import nests
+from parallel_device._base.lifetime import this_process
+from parallel_device._functions.table import describe
+from parallel_device._host.calls import host_call
+from parallel_device._host.relays import callers_frame
 from parallel_device._rank.context import running
 from parallel_device.numpy._gathering import gathered, is_library
+from parallel_device.numpy._namespace import involves_device
 from parallel_device.numpy._placed import Placed
-from parallel_device.numpy.random import _distributions, _orderings
-from parallel_device.numpy.random._distributions import are_simple, by_numpy, sample
+from parallel_device.numpy.random import _orderings
+from parallel_device.numpy.random._distributions import are_simple, sample
 
 # These take the plain generator and the arguments by name. Other methods with a size are sampled.
 _COMPOSED: dict[str, Callable[..., Any]] = {
@@ -28,8 +32,6 @@ _COMPOSED: dict[str, Callable[..., Any]] = {
     "permutation": _orderings.permutation,
     "permuted": _orderings.permuted,
     "shuffle": _orderings.shuffle,
-    "multivariate_normal": _distributions.multivariate_normal,
-    "random_integers": lambda parent, **given: by_numpy(parent, "random_integers", **given),
 }
 _PUBLIC = "parallel_device.numpy.random"
 _WITH_LENGTHS = {"rand": "random_sample", "randn": "standard_normal"}
@@ -41,6 +43,7 @@ def _drawing(numpys: Any) -> Any:
     names = [parameter.name for parameter in parameters]
     known, needed = set(names), {p.name for p in parameters if p.default is p.empty}
     place = names.index("size") if "size" in names else 0
+    on_host = host_call(describe(numpys))
 
     @functools.wraps(numpys)
     def method(self: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -49,7 +52,9 @@ def _drawing(numpys: Any) -> Any:
             return numpys(parent, *args)
         if running.context is not None:
             return _on_host(numpys, parent, args, kwargs)
-        if _wants_numpys(sys._getframe(1), args, kwargs):
+        if not (this_process.has_had_devices and involves_device(args, kwargs)):
+            return on_host((parent, *args), kwargs, callers_frame())
+        if _wants_numpys(callers_frame(), args, kwargs):
             return numpys(parent, *args, **kwargs)
         if name in _WITH_LENGTHS and not kwargs:
             return sample(parent, _WITH_LENGTHS[name], args)
@@ -105,7 +110,7 @@ class _OrNumpys(type):
 
 
 class Generator(np.random.Generator, metaclass=_OrNumpys):
-    """NumPy's `Generator`, whose arrays are drawn on the ranks if they are large."""
+    """NumPy's `Generator`, which gives our arrays, with the same numbers."""
 
     __module__ = _PUBLIC
 
@@ -120,7 +125,7 @@ class Generator(np.random.Generator, metaclass=_OrNumpys):
 
 
 class RandomState(np.random.RandomState, metaclass=_OrNumpys):
-    """NumPy's `RandomState`, whose arrays are drawn on the ranks if they are large."""
+    """NumPy's `RandomState`, which gives our arrays, with the same numbers."""
 
     __module__ = _PUBLIC
 

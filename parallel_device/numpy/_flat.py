@@ -1,4 +1,4 @@
-"""What `flat` gives, and `flags` for a split array."""
+"""What `flat` gives for a split array."""
 
 from __future__ import annotations
 
@@ -12,43 +12,7 @@ from parallel_device._functions.operand import Operand
 from parallel_device.numpy._calls import apply
 from parallel_device.numpy._conversion import asarray
 from parallel_device.numpy._creation import arange
-from parallel_device.numpy._gathering import gathered
 from parallel_device.numpy._mutators import cycled
-from parallel_device.numpy._placed import adopted
-from parallel_device.numpy._views import ghost_of
-
-
-class Flags:
-    def __init__(self, x: Any) -> None:
-        self._array = x
-
-    @property
-    def writeable(self) -> bool:
-        return bool(self._array._is_writeable)
-
-    @writeable.setter
-    def writeable(self, value: bool) -> None:
-        self._array.setflags(write=value)
-
-    @property
-    def owndata(self) -> bool:
-        return self._array.base is None
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(ghost_of(self._array).flags, name)
-
-    def __getitem__(self, key: str) -> Any:
-        own = {"W": "writeable", "WRITEABLE": "writeable", "O": "owndata", "OWNDATA": "owndata"}
-        return getattr(self, own[key]) if key in own else ghost_of(self._array).flags[key]  # type: ignore[index]
-
-    def __setitem__(self, key: str, value: bool) -> None:
-        if key not in ("W", "WRITEABLE"):
-            raise KeyError("Unknown flag")
-        self.writeable = value
-
-    def __repr__(self) -> str:
-        names = "C_CONTIGUOUS", "F_CONTIGUOUS", "OWNDATA", "WRITEABLE", "ALIGNED", "WRITEBACKIFCOPY"
-        return "".join(f"  {name} : {self[name]}\n" for name in names)
 
 
 class Flat(Operand):
@@ -74,24 +38,19 @@ class Flat(Operand):
         return self[self.index - 1]
 
     def __getitem__(self, index: Any) -> Any:
-        if (host := self.base._host) is not None:
-            found = host.flat[gathered(index, "flat")]
-            return adopted(found, self.base._home) if type(found) is np.ndarray else found
         if isinstance(index, int | np.integer):
             return self.base[self._place(index)]
         return self.base.ravel()[index].copy()
 
     def __setitem__(self, index: Any, value: Any) -> None:
-        if (host := self.base._host) is not None:
-            host.flat[gathered(index, "flat")] = gathered(value, "flat")
-        elif isinstance(index, int | np.integer):
+        if isinstance(index, int | np.integer):
             self.base[self._place(index)] = value
         elif (values := asarray(value, self.base.dtype).ravel()).size:
             places = self._places(index)
             self.base[np.unravel_index(places, self.base.shape)] = cycled(values, places.size)
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> Any:
-        return np.asarray(gathered(self.base), dtype).flatten()
+        return self.base.ravel().__array__(dtype, copy)
 
     def copy(self) -> Any:
         return self.base.flatten()

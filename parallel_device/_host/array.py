@@ -1,0 +1,191 @@
+"""`HostArray`: NumPy's array, whose large ops are ours and whose small ones cost little more."""
+
+from __future__ import annotations
+
+import functools
+import operator
+import sys
+from types import FrameType
+from typing import Any
+
+import numpy as np
+
+from parallel_device._base.arrays import Array, Hosted
+from parallel_device._host import ops
+from parallel_device._host.expressions import LARGE
+from parallel_device._host.flags import Flags
+from parallel_device._host.memory import Buffer
+from parallel_device._host.ops import Method, Pending, of_operator, ours, plain
+from parallel_device._host.relays import callers_frame, callers_relay
+
+SCALARS = frozenset({bool, int, float, complex, *np.sctypeDict.values()})
+
+_PLAIN, _view = np.ndarray, np.ndarray.view
+_real_base, _real_flags = _PLAIN.base.__get__, _PLAIN.flags.__get__
+
+
+def _binary(name: str, ufunc: Any, form: str = "") -> Method:
+    """The operator `__{form}{name}__`, where the form is "r" if reflected and "i" if in place."""
+    own_name = f"__{form}{name}__"
+    numpys = getattr(_PLAIN, own_name)
+    # Python itself then lets a subclass, such as a matrix, go first, as it would before NumPy's.
+    on_plain = getattr(operator, own_name, numpys) if not form and name != "divmod" else numpys
+    is_fusable, is_reflected, is_in_place = ufunc is not None, form == "r", form == "i"
+
+    def method(self: Any, other: Any, *modulus: Any) -> Any:
+        kind, own_kind = type(other), type(self)
+        if own_kind is not Hosted._public or modulus:  # A user's subclass has named our class.
+            return numpys(self, other, *modulus)
+        if kind is own_kind or kind is _PLAIN:
+            size, other = self.size, _view(other, _PLAIN)
+            is_large = size * other.size >= LARGE and (size >= LARGE or self.shape != other.shape)
+        elif kind in SCALARS:
+            is_large = self.size >= LARGE
+        else:
+            is_large = kind is Pending
+        if is_large:
+            if is_fusable:
+                operands = (other, self) if is_reflected else (self, other)
+                result = of_operator(
+                    ufunc, operands, callers_frame(), self if is_in_place else None
+                )
+                if result is not NotImplemented:
+                    return result
+            other = plain(other)
+        result = callers_relay()(on_plain, (own := _view(self, _PLAIN), other))
+        if type(result) is _PLAIN:
+            return self if result is own else _view(result, own_kind)
+        return ours(result) if type(result) is tuple else result
+
+    method.__name__ = method.__qualname__ = own_name
+    return method
+
+
+def _unary(name: str, ufunc: np.ufunc) -> Method:
+    numpys = getattr(_PLAIN, f"__{name}__")
+
+    def method(self: Any) -> Any:
+        if type(self) is not Hosted._public:
+            return numpys(self)
+        if self.size >= LARGE:
+            result = of_operator(ufunc, (self,), callers_frame())
+            if result is not NotImplemented:
+                return result
+        return ours(callers_relay()(numpys, (_view(self, _PLAIN),)))
+
+    return method
+
+
+def _on_plain(name: str, gives_arrays: bool = False) -> Method:
+    """A method that would otherwise show the subclass, or give NumPy's own arrays."""
+    numpys = getattr(_PLAIN, name)
+
+    @functools.wraps(numpys)
+    def method(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        result = numpys(plain(self), *args, **kwargs)
+        return ours(result) if gives_arrays and isinstance(self, Hosted) else result
+
+    return method
+
+
+class HostArray(Hosted):
+    """Elements and slices are NumPy's own code, with nothing of ours in their way.
+
+    Most of these arrays are views of the plain array that NumPy returned. `base`, `flags` and
+    `resize` keep that out of sight.
+    """
+
+    __slots__ = ()
+    __hash__ = None  # type: ignore[assignment]
+    # Below a plain array's, so that any other subclass decides the type of a result.
+    __array_priority__ = -sys.float_info.min
+
+    for _name, _ufunc in (ops.ARITHMETIC | {"matmul": None, "divmod": None}).items():
+        for _form in ["", "r"] + ["i"] * (_name != "divmod"):
+            locals()[f"__{_form}{_name}__"] = _binary(_name, _ufunc, _form)
+    for _name, _ufunc in ops.COMPARISONS.items():
+        locals()[f"__{_name}__"] = _binary(_name, _ufunc)
+    for _name, _ufunc in ops.UNARY.items():
+        locals()[f"__{_name}__"] = _unary(_name, _ufunc)
+    del _name, _ufunc, _form
+
+    __repr__, __str__ = _on_plain("__repr__"), _on_plain("__str__")
+    __reduce__, __reduce_ex__ = _on_plain("__reduce__"), _on_plain("__reduce_ex__")
+    nonzero, searchsorted = _on_plain("nonzero", True), _on_plain("searchsorted", True)
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: Any, *args: Any, **kwargs: Any) -> Any:
+        if not isinstance(self, Hosted):
+            return _PLAIN.__array_ufunc__(self, ufunc, method, *args, **kwargs)
+        return ops.of_ufunc(ufunc, method, args, kwargs, callers_frame())
+
+    def __array_wrap__(self, array: Any, context: Any = None, return_scalar: Any = None, /) -> Any:
+        if not isinstance(self, Hosted):
+            return _PLAIN.__array_wrap__(self, array, context, bool(return_scalar))
+        return ours(_PLAIN.__array_wrap__(_view(self, _PLAIN), array, context, return_scalar))
+
+    @functools.wraps(_PLAIN.astype)
+    def astype(self, *args: Any, **kwargs: Any) -> Any:
+        is_large = self.size >= LARGE and type(self) is Hosted._public
+        if is_large and (result := ops.converted(self, args, kwargs, callers_frame())) is not None:
+            return result
+        return callers_relay()(_PLAIN.astype, (self, *args), kwargs)
+
+    def __sizeof__(self) -> int:
+        is_owner = self.base is None and not _real_flags(self).owndata
+        return _PLAIN.__sizeof__(self) + self.nbytes * is_owner
+
+    @property
+    def base(self) -> Any:
+        base = _real_base(self)
+        base = base.base if type(base) is _PLAIN else base
+        return None if type(base) is Buffer else base
+
+    @property
+    def flags(self) -> Any:
+        flags = _real_flags(self)
+        return flags if flags.owndata or self.base is not None else Flags(self, flags)
+
+    @functools.wraps(_PLAIN.resize)
+    def resize(self, *shape: Any, refcheck: bool = True) -> None:
+        others = sys.getrefcount(self) - _LONE_REFERENCES - (not _is_lent(self, callers_frame()))
+        if operator.index(refcheck) and others > 0 and _is_other_size(self, shape):
+            raise ValueError(
+                "cannot resize an array that references or is referenced by another array in this "
+                "way.\nUse the np.resize function or refcheck=False"
+            )
+        if self.base is None and not _real_flags(self).owndata and _is_other_size(self, shape):
+            _take_ownership(self)
+        _PLAIN.resize(self, *shape, refcheck=False)
+
+
+def _is_other_size(x: Array, shape: tuple[Any, ...]) -> bool:
+    wanted = shape[0] if len(shape) == 1 else shape or None
+    return wanted is not None and np.empty(wanted, "V0").size != x.size
+
+
+def _take_ownership(x: Array) -> None:
+    """Give an array memory of its own, as only unpickling can, with the same values."""
+    old = _view(x, _PLAIN)
+    # Unpickling copies only a few bytes, and `resize` keeps the order of an array that has one.
+    shape = (2, 2) if old.flags.fnc and old.itemsize < 250 else (0,)
+    state: Any = np.zeros(shape, old.dtype, "F").__reduce__()[2]
+    x.__setstate__(state)
+    if x.dtype != old.dtype:
+        x.dtype = old.dtype  # type: ignore[misc]
+    _PLAIN.resize(x, old.shape, refcheck=False)
+    x[...] = old
+
+
+def _is_lent(x: Array, caller: FrameType) -> bool:
+    """From Python 3.14, a function's variable is passed on without another reference."""
+    code = caller.f_code
+    names = set(code.co_varnames) - set(code.co_cellvars) if sys.version_info >= (3, 14) else ()
+    return any(caller.f_locals.get(name) is x for name in names)
+
+
+class _Probe:
+    def count(self, *shape: Any, refcheck: bool = True) -> int:
+        return sys.getrefcount(self)
+
+
+_LONE_REFERENCES = _Probe().count()  # For an array that has no name.

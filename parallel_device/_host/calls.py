@@ -1,0 +1,123 @@
+"""NumPy's functions, as they work when no device is involved."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+import numpy as np
+
+from parallel_device._base.arrays import Hosted
+from parallel_device._functions.description import Family, Function
+from parallel_device._functions.names import place_of_out
+from parallel_device._host import ops
+from parallel_device._host.consumers import Role
+from parallel_device._host.expressions import LARGE
+from parallel_device._host.ops import Pending, elementwise, may_be_large, ours
+from parallel_device._host.relays import relay_at
+from parallel_device._kernels.code import CLIP, is_numpys_elementwise, where
+
+# It takes the arguments, the keywords and the caller's frame.
+HostCall = Callable[[tuple[Any, ...], dict[str, Any], FrameType], Any]
+
+_PLAIN, _view = np.ndarray, np.ndarray.view
+_REDUCTIONS = {getattr(np, name): name for name in ops.REDUCTIONS}
+_OF_THREE = {np.where: where, np.clip: CLIP}
+_VIEWS = Family.TRANSPOSE, Family.RESHAPE, Family.VIEW
+# These are written in terms of ufuncs, and so gain from ours.
+_MADE_OF_UFUNCS = {*_REDUCTIONS, np.std, np.var, np.ptp, np.average, np.diff, np.gradient, np.clip}
+_MADE_OF_UFUNCS |= {np.isclose, np.allclose, np.sinc, np.polyval, np.trapezoid, np.angle, np.outer}
+# These make one of our arrays even of NumPy's own, as a view of it.
+_CONVERSIONS = {np.array, np.asarray, np.asanyarray, np.ascontiguousarray, np.asfortranarray}
+_CONVERSIONS |= {np.asarray_chkfinite, np.require}
+_NOT_NUMERIC = Family.OTHER, Family.EXPORT, Family.DTYPE_QUERY
+_ONLY_READ = {np.roll, np.diff, np.cross, np.vdot, np.zeros, np.ones, np.arange, np.linspace}
+_ONLY_READ |= {np.eye, np.asarray, np.tril, np.triu}
+
+
+def role_of(function: Function) -> tuple[Role, int]:
+    """What an expression may trust the function with, and with how many operands at most."""
+    fn = function.canonical
+    if is_numpys_elementwise(fn) or fn in _OF_THREE:
+        return Role.GIVES_PENDING, getattr(fn, "nin", 3)
+    if fn in _REDUCTIONS:
+        return Role.TAKES_PENDING, 2
+    is_known = function.family not in _NOT_NUMERIC or fn in _ONLY_READ
+    if not is_known or fn is np.nan_to_num or fn is not function.call:
+        return Role.UNKNOWN, 0
+    return Role.READS, int(min(place_of_out(fn), 3))
+
+
+def host_call(function: Function) -> HostCall:
+    """The way in which calls of this function go."""
+    fn, canonical = function.call, function.canonical
+    numpys = _numpys_own(function)
+    if is_numpys_elementwise(fn) or canonical in _OF_THREE:
+        return _fused(_OF_THREE.get(canonical, fn), numpys)
+    return _reducing(_REDUCTIONS[canonical], numpys) if canonical in _REDUCTIONS else numpys
+
+
+def _numpys_own(function: Function) -> HostCall:
+    """NumPy's code is quickest on its own arrays, so ours keep their class only where that pays."""
+    fn, is_conversion = function.call, function.canonical in _CONVERSIONS
+    gains = function.canonical in _MADE_OF_UFUNCS or function.canonical is np.ufunc.reduce
+    keeps_class_from = 0 if function.family in _VIEWS else LARGE if gains else math.inf
+
+    def call(args: tuple[Any, ...], kwargs: dict[str, Any], frame: FrameType) -> Any:
+        public, given = Hosted._public, []
+        for x in args:
+            if type(x) is public:
+                x = x if x.size >= keeps_class_from else _view(x, _PLAIN)
+            elif type(x) is Pending:
+                x = x.compute()
+            given.append(x)
+        if kwargs and type(out := kwargs.get("out")) is public and keeps_class_from == math.inf:
+            result = relay_at(frame)(fn, given, kwargs | {"out": (own := _view(out, _PLAIN))})
+            return out if result is own else ours(result)
+        result = relay_at(frame)(fn, given, kwargs)
+        if type(result) is _PLAIN:
+            for place, x in enumerate(given):
+                if x is result and (type(args[place]) is public or not is_conversion):
+                    return ours(x) if type(args[place]) is Pending else args[place]
+            return result if kwargs and _is_out(result, kwargs) else _view(result, public)
+        if not isinstance(result, (tuple, list)):
+            return result
+        originals = {id(own): x for own, x in zip(given, args, strict=True) if type(own) is _PLAIN}
+        if type(result) is tuple and any(id(x) in originals or _is_out(x, kwargs) for x in result):
+            return tuple(originals.get(id(x), x if _is_out(x, kwargs) else ours(x)) for x in result)
+        return ours(result)
+
+    return call
+
+
+def _is_out(x: Any, kwargs: dict[str, Any]) -> bool:
+    out = kwargs.get("out")
+    return x is out or (type(out) is tuple and any(x is own for own in out))
+
+
+def _fused(op: Any, numpys: HostCall) -> HostCall:
+    count = getattr(op, "nin", 3)
+
+    def call(args: tuple[Any, ...], kwargs: dict[str, Any], frame: FrameType) -> Any:
+        if may_be_large(args) and len(args) >= count:
+            outs = [*args[count:], *kwargs.values()]
+            if not outs or (len(outs) == 1 and kwargs.keys() <= {"out"} and op is not where):
+                result = elementwise(op, args[:count], frame, *outs)
+                if result is not NotImplemented:
+                    return result
+        return numpys(args, kwargs, frame)
+
+    return call
+
+
+def _reducing(name: str, numpys: HostCall) -> HostCall:
+    def call(args: tuple[Any, ...], kwargs: dict[str, Any], frame: FrameType) -> Any:
+        if args and type(args[0]) is Pending:
+            return relay_at(frame)(getattr(args[0], name), args[1:], kwargs)
+        if args and type(args[0]) is _PLAIN and args[0].size >= LARGE:
+            args = _view(args[0], Hosted._public), *args[1:]
+        return numpys(args, kwargs, frame)
+
+    return call

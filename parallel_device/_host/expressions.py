@@ -1,0 +1,264 @@
+"""Elementwise expressions on host arrays: recording them, and computing them in one pass."""
+
+from __future__ import annotations
+
+import functools
+import math
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any, Self
+
+import numpy as np
+from numpy.lib.stride_tricks import as_strided
+
+from parallel_device._base.arrays import Array, DType, Hosted, Shape
+from parallel_device._host.memory import Strides, allocate
+from parallel_device._host.relays import Relay
+from parallel_device._kernels.code import (
+    WEAK_TYPES,
+    Code,
+    Instruction,
+    as_strong,
+    cast,
+    is_compilable,
+    loop_dtypes,
+)
+from parallel_device._kernels.float_errors import KEYWORDS, Modes, is_reported
+from parallel_device._kernels.kernel import FloatErrors, kernel_for
+from parallel_device._kernels.llvm import CHEAP_OPS
+from parallel_device._kernels.running import run_kernel
+from parallel_device._kernels.threads import pool
+from parallel_device._rank.context import running
+
+# On fewer elements, NumPy's own call is over before a pass has paid for its Python.
+LARGE = 64 * 1024
+# A thread is worth waking for this many cheap instructions on one element each.
+_WORK_FOR_A_THREAD, _COSTLY = 150_000, 8
+_MOST_INSTRUCTIONS, _MOST_FORMULAS = 128, 8192
+_MOST_OVERLAP_WORK: Any = 1000
+_PLAIN = np.ndarray
+
+
+class Formula:
+    """The structure of an expression. There is one for each, so a loop builds its code once."""
+
+    code: Code
+    dtype: DType
+    used: list[DType]
+
+    def __init__(self, fn: Any, parts: Sequence[Any], dtype: Any) -> None:
+        """A part is an operand's formula or dtype, or the type of one of Python's numbers."""
+        given = [part.dtype if type(part) is Formula else part for part in parts]
+        *self.used, self.dtype = [*given, dtype] if fn is cast else loop_dtypes(fn, given)
+        code: list[Instruction] = []
+        ends = []
+        for part, used in zip(parts, self.used, strict=True):
+            if type(part) is Formula:
+                by = len(code)
+                code += [
+                    own._replace(operands=tuple(by + n for n in own.operands)) for own in part.code
+                ]
+            else:
+                code.append(Instruction(None, (), used if type(part) is type else part))
+            ends.append(len(code) - 1)
+        self.code = (*code, Instruction(fn, tuple(ends), self.dtype))
+        if not all(map(is_compilable, [*self.used, *(own.dtype for own in self.code)])):
+            raise TypeError
+        self.kernel = kernel_for(self.code, (len(code),))
+        self.cost = sum(1 if own.fn in CHEAP_OPS or not own.fn else _COSTLY for own in self.code)
+
+
+@functools.lru_cache(maxsize=_MOST_FORMULAS)
+def _formula(fn: Any, dtype: DType | None, *parts: Any) -> Formula | None:
+    try:
+        return Formula(fn, parts, dtype)
+    except (TypeError, ValueError):  # It is for NumPy to do, or to refuse.
+        return None
+
+
+class Expression:
+    """Ops that have been checked, but not computed. `relays` has each instruction's line."""
+
+    __slots__ = ("dtype", "formula", "inputs", "modes", "relays", "shape", "size", "steps", "value")
+
+    formula: Formula
+    inputs: list[Array]
+    relays: list[Relay]
+    modes: Modes
+    shape: Shape
+    size: int
+    steps: Strides  # The result's strides, in elements.
+    dtype: DType
+    value: Array | None
+
+    @classmethod
+    def record(
+        cls,
+        fn: Callable[..., Any],
+        operands: Sequence[Any],
+        relay: Relay,
+        modes: Modes,
+        dtype: DType | None = None,
+    ) -> Self | None:
+        """`fn` of the operands, or a cast to `dtype`. None if NumPy's own call must do it."""
+        parts: list[Any] = []
+        layouts = []
+        for x in operands:
+            if (kind := type(x)) in WEAK_TYPES:
+                parts.append(kind)
+            elif kind is _PLAIN or isinstance(x, Hosted):
+                parts.append(x.dtype)
+                layouts.append((x.shape, x.strides))
+            elif isinstance(x, Expression):
+                parts.append(x.formula)
+                layouts.append((x.shape, x.steps))
+            elif kind is bool or (isinstance(x, np.generic) and kind is x.dtype.type):
+                parts.append(np.dtype(bool) if kind is bool else x.dtype)
+            else:
+                return None
+        if not (formula := _formula(fn, dtype, *parts)) or not (layout := _broadcast(*layouts)):
+            return None
+        self = object.__new__(cls)
+        self.shape, self.size, self.steps = layout
+        self.formula, self.dtype, self.modes, self.value = formula, formula.dtype, modes, None
+        if self.size < LARGE or (fn is np.power and not _is_safe_power(formula, operands[1])):
+            return None
+        self.inputs, self.relays = [], []
+        for x, used in zip(operands, formula.used, strict=True):
+            if isinstance(x, Expression):
+                # A broadcast operand would be computed many times over.
+                is_long = len(formula.code) > _MOST_INSTRUCTIONS
+                if x.size < self.size or x.value is not None or is_long:
+                    return cls.record(fn, list(map(computed, operands)), relay, modes, dtype)
+                self.inputs += x.inputs
+                self.relays += x.relays
+            else:
+                if type(x) in WEAK_TYPES and (x := as_strong(x, used)) is None:
+                    return None
+                self.inputs.append(np.asarray(x))
+                self.relays.append(relay)
+        self.relays.append(relay)
+        return self
+
+    def compute(self) -> Array:
+        """The result, in new memory."""
+        if self.value is None:
+            out = allocate(self.shape, self.dtype, self.steps)
+            self._run(out)
+            self.value = out
+        return self.value
+
+    def write_to(self, out: Array) -> None:
+        """Compute it into an array for which `can_receive` holds."""
+        expression = self if self.dtype == out.dtype else self.cast(out.dtype)
+        overlaps = [x for x in self.inputs if np.may_share_memory(x, out) and _may_overlap(x, out)]
+        if not _owns_memory(out) or not all(_is_same_view(x, out) for x in overlaps):
+            expression, overlaps = self.cast(out.dtype, self.compute()), []
+        expression._run(out, in_place=bool(overlaps), is_visible=True)
+
+    def can_receive(self, out: Array) -> bool:
+        """Whether `write_to` can fill this array as NumPy would."""
+        flags = out.flags
+        is_fit = out.shape == self.shape and flags.writeable
+        is_castable = is_compilable(out.dtype) and np.can_cast(self.dtype, out.dtype, "same_kind")
+        return is_fit and is_castable and (flags.forc or _has_distinct_elements(out))
+
+    def cast(self, dtype: DType, operand: Any = None) -> Any:
+        """The expression that converts this one, or its value, to another dtype."""
+        operands = [self if operand is None else operand]
+        return self.record(cast, operands, self.relays[-1], self.modes, dtype)
+
+    def threads(self) -> int:
+        """As many as it can keep busy. A rank's share of the cores is one."""
+        wanted = self.size * self.formula.cost // _WORK_FOR_A_THREAD
+        return 1 if running.context is not None else max(min(wanted, pool.size), 1)
+
+    def warn_of(self, errors: FloatErrors) -> None:
+        """Give NumPy's warnings, in NumPy's order, each at the line of its op."""
+        kinds = list(KEYWORDS)
+        for place, message in sorted(
+            errors, key=lambda e: (e[0], kinds.index(e[1].split(" enc")[0]))
+        ):
+            if is_reported(message, self.modes):
+                self.relays[place](warnings.warn, (message, RuntimeWarning))
+
+    def _run(self, out: Array, in_place: bool = False, is_visible: bool = False) -> None:
+        errors = run_kernel(
+            self.formula.kernel,
+            self.inputs,
+            [out],
+            in_place=in_place,
+            threads=self.threads(),
+            is_visible=is_visible,
+            modes=self.modes,
+        )
+        if errors:
+            self.warn_of(errors)
+
+
+def computed(x: Any) -> Any:
+    """The value of an expression. Anything else stays as it is."""
+    return x.compute() if isinstance(x, Expression) else x
+
+
+def _is_safe_power(formula: Formula, exponent: Any) -> bool:
+    """NumPy's loop raises at an integer's negative power, which it must not do in mid-pass."""
+    is_scalar = isinstance(exponent, int | np.integer)
+    return formula.dtype.kind != "i" or (is_scalar and exponent >= 0)
+
+
+@functools.lru_cache(maxsize=4096)
+def _broadcast(*layouts: tuple[Shape, Strides]) -> tuple[Shape, int, Strides] | None:
+    """The shape, size and steps of a ufunc's result, given each operand's shape and strides."""
+    try:
+        shape = np.broadcast_shapes(*(shape for shape, _ in layouts))
+    except ValueError:
+        return None
+    fastest_first = list(reversed(range(len(shape))))
+    if len(shape) > 1 and 0 not in shape:
+        # NumPy lays out a result for miniatures, whose elements it never reads.
+        small = [as_strided(np.empty(1), [min(n, 2) for n in own], by) for own, by in layouts]
+        made = np.nditer([*small, None]).operands[-1]
+        fastest_first.sort(key=lambda axis: (made.strides[axis], made.shape[axis]))
+    return shape, math.prod(shape), steps_of(shape, fastest_first)
+
+
+def steps_of(shape: Shape, fastest_first: Sequence[int]) -> Strides:
+    """The strides, in elements, of an array with no gaps whose axes lie in that order."""
+    steps, step = [0] * len(shape), 1
+    for axis in fastest_first:
+        steps[axis], step = step, step * shape[axis]
+    return tuple(steps)
+
+
+def _owns_memory(x: Any) -> bool:
+    """A mapped file or shared memory may also lie at another address, which no check would see."""
+    while isinstance(x, np.ndarray):
+        if (base := _PLAIN.base.__get__(x)) is None:
+            return True
+        x = base
+    return False
+
+
+def _may_overlap(x: Array, out: Array) -> bool:
+    if x.strides == out.strides and _is_same_view(x, out):
+        return True
+    try:
+        return np.shares_memory(x, out, _MOST_OVERLAP_WORK)
+    except np.exceptions.TooHardError:
+        return True
+
+
+def _is_same_view(x: Array, out: Array) -> bool:
+    if x.shape != out.shape or x.strides != out.strides or x.dtype != out.dtype:
+        return False
+    return x is out or np.may_share_memory(x[(corner := (slice(1),) * x.ndim)], out[corner])
+
+
+def _has_distinct_elements(x: Array) -> bool:
+    reach = x.itemsize
+    for stride, length in sorted(zip(map(abs, x.strides), x.shape, strict=True)):
+        if length > 1 and stride < reach:
+            return False
+        reach += stride * (length - 1)
+    return True

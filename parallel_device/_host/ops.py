@@ -1,0 +1,235 @@
+"""The way of one elementwise op or reduction on host arrays: pending, computed, or NumPy's own."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable, Sequence
+from types import FrameType
+from typing import Any
+
+import numpy as np
+
+from parallel_device._base.arrays import Array, DType, Hosted
+from parallel_device._host import reductions
+from parallel_device._host.consumers import (
+    Permit,
+    asks_for_an_array,
+    assignment_target,
+    permit_to_wait,
+)
+from parallel_device._host.expressions import LARGE, Expression, computed
+from parallel_device._host.relays import Relay, callers_frame, relay_at
+from parallel_device._kernels.code import cast, is_numpys_elementwise, power_shortcut
+from parallel_device._kernels.float_errors import mild_modes
+from parallel_device._rank.context import running
+
+Method = Callable[..., Any]
+
+ARITHMETIC: dict[str, np.ufunc]
+ARITHMETIC = {"add": np.add, "sub": np.subtract, "mul": np.multiply, "truediv": np.divide}
+ARITHMETIC |= {"floordiv": np.floor_divide, "mod": np.remainder, "pow": np.power}
+ARITHMETIC |= {"lshift": np.left_shift, "rshift": np.right_shift}
+ARITHMETIC |= {"and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor}
+COMPARISONS: dict[str, np.ufunc] = {"eq": np.equal, "ne": np.not_equal, "lt": np.less}
+COMPARISONS |= {"le": np.less_equal, "gt": np.greater, "ge": np.greater_equal}
+UNARY: dict[str, np.ufunc] = {"neg": np.negative, "abs": np.absolute, "invert": np.invert}
+REDUCTIONS: dict[str, np.ufunc] = {"sum": np.add, "mean": np.add, "max": np.maximum}
+REDUCTIONS |= {"min": np.minimum, "any": np.logical_or, "all": np.logical_and}
+
+_PLAIN = np.ndarray
+_USUAL_OPTIONS = {"out": None, "initial": np._NoValue, "where": True}
+
+
+def elementwise(
+    fn: Callable[..., Any],
+    operands: Sequence[Any],
+    frame: FrameType,
+    out: Any = None,
+    dtype: DType | None = None,
+) -> Any:
+    """The result of an op that `frame` has issued. NotImplemented if it is left to NumPy."""
+    waiting = [x for x in operands if type(x) is Pending and x.value is None]
+    if (modes := waiting[0].modes if waiting else mild_modes()) is None:
+        return NotImplemented
+    if (result := Pending.record(fn, operands, relay_at(frame), modes, dtype)) is None:
+        return NotImplemented
+    if out is not None:
+        if not (type(target := plain(out)) is _PLAIN and result.can_receive(target)):
+            return NotImplemented
+        result.write_to(target)
+        return out
+    if running.context is None:
+        if permit := permit_to_wait(frame, modes):
+            result.permit = permit
+            return result
+        target = assignment_target(frame)
+        if target is not None and result.can_receive(target := plain(target)):
+            result.write_to(target)
+            return target
+    return result.compute().view(Hosted._public)
+
+
+def of_operator(ufunc: np.ufunc, operands: Sequence[Any], frame: FrameType, out: Any = None) -> Any:
+    """As `elementwise`, for the ufunc behind an operator."""
+    if ufunc is np.power and type(operands[1]) in (int, float):
+        if (dtype := getattr(operands[0], "dtype", None)) is None or dtype.kind == "b":
+            return NotImplemented
+        if (shortcut := power_shortcut(dtype, operands[1])) is not None:
+            ufunc, operands = shortcut, operands[:1]
+    return elementwise(ufunc, operands, frame, out)
+
+
+def of_ufunc(ufunc: Any, method: str, args: Any, kwargs: dict[str, Any], frame: FrameType) -> Any:
+    """Any call of a ufunc, in the form in which `__array_ufunc__` gets it."""
+    outs = kwargs.get("out")
+    result: Any = NotImplemented
+    if method == "__call__":
+        if len(kwargs) == bool(outs) and may_be_large(args) and is_numpys_elementwise(ufunc):
+            result = elementwise(ufunc, args, frame, outs and outs[0])
+    elif method == "reduce" and getattr(args[0], "size", 0) >= reductions.SMALLEST:
+        result = _reduce(ufunc, args[0], kwargs, relay_at(frame))
+    if result is not NotImplemented:
+        return result
+    if outs:
+        kwargs["out"] = tuple(map(plain, outs))
+    if "where" in kwargs:
+        kwargs["where"] = plain(kwargs["where"])
+    result = relay_at(frame)(getattr(ufunc, method), tuple(map(plain, args)), kwargs)
+    if isinstance(result, np.generic) and asks_for_an_array(frame):
+        result = np.asarray(result)
+    if outs and (len(outs) == 1 or (type(result) is tuple and len(result) == len(outs))):
+        results = result if len(outs) > 1 else (result,)
+        results = tuple(
+            given if own is made else ours(made)
+            for given, own, made in zip(outs, kwargs["out"], results, strict=True)
+        )
+        return results if len(outs) > 1 else results[0]
+    return ours(result) if kwargs.get("subok", True) else result
+
+
+def may_be_large(operands: Sequence[Any]) -> bool:
+    """Whether an elementwise op on these could have a result that is worth a pass."""
+    size, shape = 1, None
+    for x in operands:
+        if isinstance(x, (_PLAIN, Pending)) and x.shape != shape:
+            size, shape = size * x.size, x.shape
+    return size >= LARGE
+
+
+def plain(x: Any) -> Any:
+    """One of our arrays, or a pending value, as NumPy's own. Anything else stays as it is."""
+    return x.view(_PLAIN) if isinstance(x, Hosted) else computed(x)
+
+
+def ours(result: Any) -> Any:
+    """What NumPy returned, with our arrays for its own."""
+    if (kind := type(result)) is _PLAIN:
+        return result.view(Hosted._public)
+    if kind is tuple or kind is list:
+        return kind(map(ours, result)) if _has_arrays(result) else result
+    if isinstance(result, tuple) and hasattr(result, "_make") and _has_arrays(result):
+        return result._make(map(ours, result))
+    return result
+
+
+def _has_arrays(items: Any) -> bool:
+    """NumPy's long lists hold one kind of thing."""
+    return any(isinstance(item, (_PLAIN, list, tuple)) for item in items[:8])
+
+
+def _reduce(ufunc: np.ufunc, x: Any, options: dict[str, Any], relay: Relay) -> Any:
+    given = {k: v for k, v in options.items() if v is not _USUAL_OPTIONS.get(k, options)}
+    if ufunc not in reductions.UFUNCS or not given.keys() <= {"axis", "dtype", "keepdims"}:
+        return NotImplemented
+    x = x if type(x) is Pending and x.value is None else plain(x)
+    if type(x) is not _PLAIN and type(x) is not Pending:
+        return NotImplemented
+    return ours(reductions.reduce(ufunc, x, relay, **given))
+
+
+def _pending_operator(name: str, ufunc: np.ufunc | None, is_reflected: bool = False) -> Method:
+    numpys = getattr(operator, f"__{name}__")
+
+    def method(*operands: Any) -> Any:
+        frame, operands = callers_frame(), operands[::-1] if is_reflected else operands
+        result = NotImplemented if ufunc is None else of_operator(ufunc, operands, frame)
+        if result is NotImplemented:
+            return ours(relay_at(frame)(numpys, tuple(map(plain, operands))))
+        return result
+
+    return method
+
+
+def _pending_reduction(name: str, ufunc: np.ufunc) -> Method:
+    def method(self: Pending, *args: Any, **kwargs: Any) -> Any:
+        relay, result = relay_at(callers_frame()), NotImplemented
+        options = {"axis": None} | dict(zip(["axis"], args, strict=False)) | kwargs
+        is_plain = name != "mean" or (self.dtype.kind in "fc" and options.get("dtype") is None)
+        if is_plain and len(args) <= ("axis" not in kwargs):
+            result = _reduce(ufunc, self, options, relay)
+        if result is NotImplemented:
+            return relay(getattr(self.array(), name), args, kwargs)
+        if name != "mean":
+            return result
+        return (result / np.intp(self.size // math.prod(result.shape))).astype(self.dtype)
+
+    return method
+
+
+def _of_the_array(name: str) -> property:
+    return property(lambda self: getattr(self.array(), name))
+
+
+class Pending(Expression):
+    """The result of an op whose consumer is ours. Should it escape, it acts as an array."""
+
+    __slots__ = ("permit",)
+    __hash__ = None  # type: ignore[assignment]
+
+    permit: Permit
+
+    for _name, _ufunc in ARITHMETIC.items() | {("matmul", None)}:
+        locals()[f"__{_name}__"] = _pending_operator(_name, _ufunc)
+        locals()[f"__r{_name}__"] = _pending_operator(_name, _ufunc, is_reflected=True)
+    for _name, _ufunc in (COMPARISONS | UNARY | {"pos": np.positive}).items():
+        locals()[f"__{_name}__"] = _pending_operator(_name, _ufunc)
+    for _name, _ufunc in REDUCTIONS.items():
+        locals()[_name] = _pending_reduction(_name, _ufunc)
+
+    def array(self) -> Any:
+        """Its value, as one of our arrays."""
+        return self.compute().view(Hosted._public)
+
+    def astype(self, *args: Any, **kwargs: Any) -> Any:
+        result = converted(self, args, kwargs, frame := callers_frame())
+        return relay_at(frame)(self.array().astype, args, kwargs) if result is None else result
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, /, *args: Any, **kwargs: Any) -> Any:
+        return of_ufunc(ufunc, method, args, kwargs, callers_frame())
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        return np.array(self.compute(), dtype, copy=copy)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__array") or name in (*Expression.__slots__, *Pending.__slots__):
+            raise AttributeError(name)
+        return getattr(self.array(), name)
+
+    for _name in "getitem setitem len iter bool contains repr str format reduce_ex".split():  # noqa: SIM905
+        locals()[f"__{_name}__"] = _of_the_array(f"__{_name}__")
+
+
+def converted(x: Any, args: Any, kwargs: dict[str, Any], frame: FrameType) -> Any:
+    """`x.astype(*args, **kwargs)`, or None if NumPy's own call must do it."""
+    if len(args) != 1 or kwargs or not isinstance(args[0], (type, str, np.dtype)):
+        return None
+    try:
+        dtype = np.dtype(args[0])
+    except TypeError:
+        return None
+    # NumPy warns if it drops an imaginary part, and has its own order for a broadcast array.
+    if (x.dtype.kind == "c" != dtype.kind) or (type(x) is not Pending and 0 in x.strides):
+        return None
+    result = elementwise(cast, [x], frame, dtype=dtype)
+    return None if result is NotImplemented else result

@@ -1,0 +1,122 @@
+"""Sums and extremes of host arrays, a slab on each thread, and fused with what they reduce.
+
+The slabs depend on the array's shape and order alone, so the result is the same on any threads.
+"""
+
+from __future__ import annotations
+
+import math
+import warnings
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_tuple
+
+from parallel_device._base.arrays import Array, Shape, along, even_lengths
+from parallel_device._host.expressions import Expression, computed
+from parallel_device._host.relays import Relay
+from parallel_device._kernels.code import is_compilable
+from parallel_device._kernels.float_errors import is_reported, mild_modes
+from parallel_device._kernels.kernel import FloatErrors, words_of
+from parallel_device._kernels.running import run_kernel
+from parallel_device._kernels.threads import Task, in_parallel, pool
+from parallel_device._rank.context import running
+
+# A product is missing, since in another order it could overflow before it meets a zero.
+UFUNCS = frozenset({np.add, np.maximum, np.minimum, np.logical_or, np.logical_and})
+SMALLEST = 512 * 1024  # In elements. Waking a thread takes as long as adding fewer.
+_SLAB, _LARGEST_FUSED_SLAB = 128 * 1024, 2 * 1024 * 1024
+_ENOUGH_SLABS, _SHORTEST_RUN, _PARTIALS_SHARE = 8, 1024, 16
+
+
+def reduce(
+    ufunc: np.ufunc, x: Any, relay: Relay, axis: Any = 0, dtype: Any = None, keepdims: Any = False
+) -> Any:
+    """`ufunc.reduce` of a plain array or an expression. NotImplemented if NumPy's is as quick."""
+    if x.size < SMALLEST or not is_compilable(x.dtype) or (modes := mild_modes()) is None:
+        return NotImplemented
+    steps = x.steps if isinstance(x, Expression) else x.strides
+    order = sorted(range(len(steps)), key=lambda own: -abs(steps[own]))
+    if 0 in steps or (dtype is not None and not np.can_cast(x.dtype, dtype)):
+        return NotImplemented
+    # On a miniature, NumPy finds any mistake, and shows the result's dtype and order.
+    small = np.zeros([min(x.shape[own], 2) for own in order], x.dtype).transpose(np.argsort(order))
+    relay(ufunc.reduce, (small, axis, dtype, None, keepdims))
+    like = ufunc.reduce(small, axis, dtype, keepdims=True)
+    axes = normalize_axis_tuple(tuple(order) if axis is None else axis, len(order))
+    shape = tuple(1 if own in axes else length for own, length in enumerate(x.shape))
+    cut, count = _choose_slabs(x.shape, order, axes, math.prod(shape))
+    if count < 2 or not is_compilable(like.dtype):
+        return NotImplemented
+    if x.size // count > _LARGEST_FUSED_SLAB:
+        x = computed(x)
+    work = _Reduction(ufunc, x, axes, cut, count, np.empty_like(like, shape=shape))
+    result = work.run()
+    if isinstance(x, Expression):
+        x.warn_of(work.input_errors)
+    for message in sorted(work.errors, reverse=True):
+        if is_reported(message, modes):
+            relay(warnings.warn, (message, RuntimeWarning))
+    result = result if keepdims else result.squeeze(axes)
+    return result if result.ndim else result[()]
+
+
+def _choose_slabs(shape: Shape, order: list[int], axes: Shape, kept: int) -> tuple[int, int]:
+    """The axis to cut, and into how many slabs: the slowest in memory that gives enough."""
+    size, counts = math.prod(shape), {}
+    for place, axis in enumerate(order):
+        run = math.prod(shape[own] for own in order[place:])
+        counts[axis] = min(shape[axis], size // _SLAB, run // _SHORTEST_RUN)
+        if axis in axes:  # Each slab then has a partial result of its own.
+            counts[axis] = min(counts[axis], size // (_PARTIALS_SHARE * kept))
+    cut = max(order, key=lambda axis: min(counts[axis], _ENOUGH_SLABS))
+    return cut, counts[cut]
+
+
+class _Reduction:
+    def __init__(
+        self, ufunc: np.ufunc, x: Any, axes: Shape, cut: int, count: int, result: Array
+    ) -> None:
+        self._ufunc, self._x, self._axes, self._cut, self._result = ufunc, x, axes, cut, result
+        ends = np.cumsum(even_lengths(x.shape[cut], count)).tolist()
+        self._slabs = [along(cut, slice(*span)) for span in zip([0, *ends], ends, strict=False)]
+        self._partials = np.empty((count, *result.shape), result.dtype) if cut in axes else None
+        self.input_errors: FloatErrors = set()
+        self.errors: set[str] = set()
+        if isinstance(x, Expression):
+            self._inputs = [np.broadcast_to(own, x.shape) if own.ndim else own for own in x.inputs]
+
+    def run(self) -> Array:
+        threads = 1 if running.context is not None else min(pool.size, len(self._slabs) // 2)
+        in_parallel(self._make_task, len(self._slabs), threads)
+        if self._partials is not None:
+            with np.errstate(all="log", under="ignore", call=self):
+                self._ufunc.reduce(self._partials, 0, self._result.dtype, out=self._result)
+        return self._result
+
+    def write(self, message: str) -> None:
+        """NumPy calls this to log a floating-point error."""
+        self.errors.add(words_of(message))
+
+    def _make_task(self) -> Task:
+        x, cut = self._x, self._cut
+        if is_fused := isinstance(x, Expression):
+            shape = *x.shape[:cut], self._slabs[0][-1].stop, *x.shape[cut + 1 :]
+            order = sorted(range(len(shape)), key=lambda own: -x.steps[own])
+            scratch = np.empty([shape[own] for own in order], x.dtype).transpose(np.argsort(order))
+
+        def task(number: int) -> None:
+            index = self._slabs[number]
+            if is_fused:
+                slab = scratch[along(cut, slice(index[-1].stop - index[-1].start))]
+                inputs = [own[index] if own.ndim else own for own in self._inputs]
+                self.input_errors.update(
+                    run_kernel(x.formula.kernel, inputs, [slab], modes=x.modes)
+                )
+            else:
+                slab = x[index]
+            out = self._result[index] if self._partials is None else self._partials[number]
+            with np.errstate(all="log", under="ignore", call=self):
+                self._ufunc.reduce(slab, self._axes, out.dtype, out=out, keepdims=True)
+
+        return task

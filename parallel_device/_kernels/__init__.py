@@ -1,0 +1,1 @@
+"""Kernels: elementwise programs, which NumPy's ufuncs interpret until they have been compiled."""

@@ -1,0 +1,112 @@
+"""The threads that work on host arrays. They start when they are first needed."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import itertools
+import os
+import queue
+import sys
+import threading
+from collections.abc import Callable
+
+from parallel_device._base.blas import core_count
+from parallel_device._base.signals import HeldSignals
+
+Task = Callable[[int], object]
+
+
+class Board(ctypes.Structure):
+    """Where a compiled job is posted, for threads that wait outside Python. See runtime.ll."""
+
+    _fields_ = [(name, ctypes.c_int64) for name in ("job", "working", "waiting", "recalled")]
+
+
+class _Pool:
+    def __init__(self) -> None:
+        wanted = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
+        self.cores = core_count()
+        self.size = (int(wanted) if wanted.isdecimal() else 0) or self.cores
+        self.forget_threads()
+
+    def forget_threads(self) -> None:
+        self.board = Board()
+        self._calls: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
+        self._started = 0
+
+    def submit(self, call: Callable[[], object], count: int) -> int:
+        """Have up to `count` threads make that call. Returns how many will."""
+        if sys.is_finalizing():
+            return 0
+        with contextlib.suppress(RuntimeError):  # The system has no more, so fewer must do.
+            while self._started < count:
+                name = f"parallel-device numpy {self._started}"
+                threading.Thread(target=_serve, args=[self._calls], name=name, daemon=True).start()
+                self._started += 1
+        for _ in range(count := min(count, self._started)):
+            self._calls.put(call)
+        return count
+
+
+def _serve(calls: queue.SimpleQueue[Callable[[], object]]) -> None:
+    while True:
+        calls.get()()
+
+
+pool = _Pool()
+os.register_at_fork(after_in_child=pool.forget_threads)
+
+
+class _Job:
+    """Numbered pieces of work, each of which is done by the first thread to ask for it."""
+
+    def __init__(self, make_task: Callable[[], Task], count: int) -> None:
+        self.make_task: Callable[[], Task] | None = make_task
+        self.errors: list[BaseException] = []
+        self.is_done = False
+        self._count, self._claims, self._ends = count, itertools.count(), itertools.count(1)
+        self._done = threading.Lock()
+        self._done.acquire()
+
+    def work(self) -> None:
+        task = None
+        while (number := next(self._claims)) < self._count:
+            try:
+                if not self.errors and (make_task := self.make_task) is not None:
+                    (task := task or make_task())(number)
+            except Exception as error:
+                self.errors.append(error)
+            if next(self._ends) == self._count:
+                self.is_done = True
+                self._done.release()
+
+    def wait(self) -> None:
+        if not self.is_done:
+            self._done.acquire()
+
+
+def in_parallel(
+    make_task: Callable[[], Task], count: int, threads: int, is_visible: bool = False
+) -> None:
+    """Call a task with each number below `count`. Each thread makes a task of its own.
+
+    No signal handler runs meanwhile. If the work `is_visible`, as a write to an existing array is,
+    no exception in the caller leaves it half done, because the caller only waits.
+    """
+    job, threads = _Job(make_task, count), min(threads, count)
+    only_waits = is_visible and threading.current_thread() is threading.main_thread()
+    with HeldSignals():
+        pool.board.recalled += 1
+        try:
+            if not (pool.submit(job.work, threads - (not only_waits)) and only_waits):
+                job.work()
+            job.wait()
+        except BaseException:
+            if only_waits and pool.submit(job.work, 1):
+                job.wait()
+            raise
+        finally:
+            job.make_task = None  # A thread that comes late must not keep the arrays alive.
+    if job.errors:
+        raise job.errors[0]

@@ -1,0 +1,113 @@
+"""Our copy of each of NumPy's public modules, whose names are filled in as they are used."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import importlib
+import sys
+import types
+from collections.abc import Callable, Container, Mapping
+from importlib.machinery import ModuleSpec
+from typing import Any
+
+import numpy as np
+
+from parallel_device._base import nests
+from parallel_device._functions.table import describe
+from parallel_device.numpy._calls import apply, as_ours, has_handler, home_among
+from parallel_device.numpy._hosted import call_on_host
+from parallel_device.numpy._namespace import Call, wrap
+from parallel_device.numpy._placed import is_split
+
+OURS = "parallel_device.numpy"
+# The functions of these take or give arrays. Other modules, such as `typing`, stay as they are.
+_GATHERING = {"char", "emath", "lib", "ma", "matlib", "polynomial", "rec"}
+_WITH_RULES = {"", "fft", "linalg", "random", "strings"}
+# These know an array only by its class.
+_OF_TESTING = {"assert_equal", "assert_almost_equal"}
+
+
+def mirror(
+    name: str, on_devices: Mapping[str, Call] | None = None, always_own: Container[str] = ()
+) -> Callable[[str], Any]:
+    """The `__getattr__` of our module of that name.
+
+    `on_devices` has the functions that we write ourselves for named devices. Those that are
+    `always_own` also serve where none is.
+    """
+    numpys, own = _numpys_module(name), on_devices or {}
+    family = name.removeprefix(OURS).lstrip(".").partition(".")[0]
+
+    def look_up(attribute: str) -> Any:
+        if attribute in ("__path__", "__wrapped__"):
+            raise AttributeError(f"module {name!r} has no attribute {attribute!r}")
+        found = getattr(numpys, attribute)
+        if attribute.startswith("_"):
+            return found
+        if isinstance(found, types.ModuleType):
+            if found.__name__.startswith("numpy.") and attribute != "core":
+                found = importlib.import_module(f"{name}.{attribute}")
+        elif _is_function(found) and (
+            family in _WITH_RULES | _GATHERING or attribute in _OF_TESTING
+        ):
+            gathering = functools.partial(_gathering, found) if family in _GATHERING else None
+            found = wrap(
+                found, own.get(attribute, gathering), is_always_own=attribute in always_own
+            )
+            found.path = f"{name}:{attribute}"
+        setattr(sys.modules[name], attribute, found)
+        return found
+
+    return look_up
+
+
+def _is_function(member: object) -> bool:
+    return callable(member) and not isinstance(member, type) and hasattr(member, "__name__")
+
+
+def _gathering(fn: Call, /, *args: Any, **kwargs: Any) -> Any:
+    """NumPy's code gets real arrays. Its results stay in the driver, since they may be views."""
+    args, kwargs = nests.map_leaves(as_ours, (args, kwargs))
+    function, leaves = describe(fn), nests.flatten_arguments(args, kwargs)[0]
+    if has_handler(function) and any(map(is_split, leaves)):
+        return apply(function, args, kwargs)
+    home = home_among(leaves)
+    return call_on_host(function, args, kwargs, leaves, home, may_split=False)
+
+
+def _numpys_module(name: str) -> types.ModuleType:
+    """Some, such as `emath`, are only attributes, and others only there once they are imported."""
+    module: Any = np
+    for part in name.removeprefix(OURS).split(".")[1:]:
+        found = vars(module).get(part)
+        is_module = isinstance(found, types.ModuleType)
+        module = found if is_module else importlib.import_module(f"{module.__name__}.{part}")
+    return module  # type: ignore[no-any-return]
+
+
+class _Finder:
+    """Imports the submodules that have no file here."""
+
+    def find_spec(self, name: str, path: object, target: object = None) -> ModuleSpec | None:
+        if name.startswith(f"{OURS}.") and "._" not in name:
+            with contextlib.suppress(ModuleNotFoundError):
+                _numpys_module(name)
+                return ModuleSpec(name, self, is_package=True)  # type: ignore[arg-type]
+        return None
+
+    def create_module(self, spec: ModuleSpec) -> None:
+        return None
+
+    def exec_module(self, module: types.ModuleType) -> None:
+        numpys = _numpys_module(module.__name__)
+        public = getattr(numpys, "__all__", None) or [n for n in dir(numpys) if n[0] != "_"]
+        members = {
+            "__all__": list(public),
+            "__doc__": numpys.__doc__,
+            "__dir__": lambda: dir(numpys),
+        }
+        vars(module).update(members, __getattr__=mirror(module.__name__))
+
+
+sys.meta_path.append(_Finder())

@@ -1,9 +1,0 @@
-"""`numpy.linalg`, on arrays that may be split."""
-
-from numpy import linalg as _numpys
-
-from parallel_device.numpy._namespace import mirror as _mirror
-
-__all__ = list(_numpys.__all__)
-__getattr__ = _mirror(__name__, _numpys, {})
-__dir__ = __all__.copy

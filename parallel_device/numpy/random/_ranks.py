@@ -1,0 +1,131 @@
+"""A large draw on the ranks, with the very numbers that NumPy would give.
+
+Each rank draws one run of the samples. Where the generator can jump ahead they do that at once,
+and otherwise in turn, each handing the generator on to the next.
+"""
+
+from __future__ import annotations
+
+import copy
+import math
+import threading
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from parallel_device._base.arrays import Array, DType, Shape
+from parallel_device._base.nests import Sealed
+from parallel_device._fusion.layouts import usual_tiling
+from parallel_device._fusion.recording import check_fits_device
+from parallel_device._fusion.tape import Tape
+from parallel_device._rank.commands import Report
+from parallel_device._rank.context import current
+from parallel_device._sharding.homes import Home
+from parallel_device._sharding.tiled import Tiled
+from parallel_device._sharding.tiling import Cut, Tiling
+from parallel_device.collectives import objects
+from parallel_device.numpy._gathering import gathered
+from parallel_device.numpy._placed import from_tiled, is_split, snapshot, split
+
+_drawing = threading.RLock()  # Or two threads with one generator could draw the same numbers.
+_CHUNK = 2**16  # How many samples NumPy is asked for at once.
+
+
+@dataclass(frozen=True)
+class Draw:
+    """A call of the generator's method `name`. `arrays` broadcast to `shape`; `options` do not."""
+
+    generator: Any
+    name: str
+    options: dict[str, Any]
+    arrays: dict[str, Any]
+    shape: Shape
+    sample_shape: Shape
+    dtype: DType
+
+    @property
+    def can_jump(self) -> bool:
+        """Whether each sample takes a known number of bits, and the generator can skip them."""
+        bits = getattr(self.generator, "bit_generator", None)
+        return self.name in ("random", "uniform") and type(bits) in (
+            np.random.PCG64,
+            np.random.PCG64DXSM,
+        )
+
+
+def draw_on_ranks(draw: Draw, home: Home) -> Any:
+    """The split result. The generator moves past it, unless the draw fails."""
+    engine, shape, parent = home.engine, draw.shape + draw.sample_shape, draw.generator
+    check_fits_device(engine, shape, draw.dtype)
+    (tape := Tape.of(engine)).make_room()
+    usual = usual_tiling(tape.mesh, shape)
+    runs = _runs_for(usual, draw.shape)
+    large = {name: x for name, x in draw.arrays.items() if is_split(x) or x.size > _CHUNK}
+    small = {name: gathered(x) for name, x in draw.arrays.items() if name not in large}
+    parts = {name: _flattened(x, draw.shape, runs, home).tensor for name, x in large.items()}
+    with _drawing:
+        args = Sealed([replace(draw, generator=copy.deepcopy(parent), arrays=small)]), runs, parts
+        tensor, generators = engine.run(Report(draw.name, _draw_run, args))
+        _set_state(parent, next(filter(None, generators)))
+    flat = Tiled(tensor, runs.with_cuts([*runs.cuts, *map(Cut.whole, draw.sample_shape)]))
+    return from_tiled(flat.reshape(shape).retiled(usual), home, is_private=True)
+
+
+def _runs_for(usual: Tiling, shape: Shape) -> Tiling:
+    """A tiling of the flattened samples, whose blocks are the result's own if those are runs."""
+    if not shape or not (cut := usual.cuts[0]).axes:
+        return usual_tiling(usual.mesh, (math.prod(shape),))
+    return usual.with_cuts([Cut(cut.axes, tuple(n * math.prod(shape[1:]) for n in cut.lengths))])
+
+
+def _flattened(x: Any, shape: Shape, runs: Tiling, home: Home) -> Tiled:
+    x = x if is_split(x) else split(gathered(x), home)
+    return snapshot(np.broadcast_to(x, shape).reshape(-1), may_be_kept=False).retiled(runs)  # type: ignore[arg-type]
+
+
+def _draw_run(sealed: Sealed, runs: Tiling, parts: dict[str, Array]) -> Array:
+    [draw], context = sealed, current("A random draw")
+    [(start, stop)], rank = runs.box(context.rank), context.rank
+    if draw.can_jump or not rank:
+        generator = copy.deepcopy(draw.generator)
+        if start:
+            _skip(generator, start, draw.dtype)
+    else:
+        generator = objects.recv(rank - 1)
+    result, method = (
+        np.empty((stop - start, *draw.sample_shape), draw.dtype),
+        getattr(generator, draw.name),
+    )
+    for first in range(start, stop, _CHUNK):
+        context.waits.check_cancelled()
+        last = min(first + _CHUNK, stop)
+        own = slice(first - start, last - start)
+        given = {
+            name: np.broadcast_to(x, draw.shape).flat[first:last] for name, x in draw.arrays.items()
+        }
+        given |= {name: np.asarray(x[own]) for name, x in parts.items()}
+        result[own] = method(**draw.options, **given, size=last - first)
+    if rank == context.layout.size - 1:
+        context.note = generator
+    elif not draw.can_jump:
+        objects.send(generator, rank + 1)
+    return result
+
+
+def _skip(generator: Any, count: int, dtype: DType) -> None:
+    state = (bits := generator.bit_generator).state
+    if dtype == np.float64:  # That leaves alone the spare half word, which `advance` drops.
+        bits.state = state | {"state": bits.advance(count).state["state"]}
+    else:
+        words, halves = divmod(count - 1 - state["has_uint32"], 2)
+        if words >= 0:
+            bits.advance(words)
+        generator.random(halves + 1 if words >= 0 else 1, np.float32)
+
+
+def _set_state(generator: Any, like: Any) -> None:
+    if isinstance(like, np.random.RandomState):
+        generator.set_state(like.get_state(legacy=False))
+    else:
+        generator.bit_generator.state = like.bit_generator.state

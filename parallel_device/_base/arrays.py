@@ -16,6 +16,8 @@ from numpy.typing import NDArray
 from parallel_device.errors import InvalidArgumentError
 
 Array = NDArray[Any]
+# One rank's part of an array. Its component says what kind of array that is.
+Block = Array
 DType = np.dtype[Any]
 Shape = tuple[int, ...]
 

@@ -7,8 +7,19 @@ from typing import Any
 import numpy as np
 
 from parallel_device._base import nests
-from parallel_device._base.arrays import Array, Shape, Simulated, adopt, as_array, read_only
+from parallel_device._base.arrays import (
+    Array,
+    Block,
+    Shape,
+    Simulated,
+    adopt,
+    as_array,
+    read_only,
+    writable,
+)
 from parallel_device._functions.operand import Operand, apply_to_values
+from parallel_device._kernels.kernel import FloatErrors, Kernel
+from parallel_device._kernels.running import run_kernel
 from parallel_device._rank.commands import Command, Settings
 from parallel_device._rank.custom import CustomDevice
 from parallel_device._rank.holdings import Holdings
@@ -20,7 +31,35 @@ from parallel_device.errors import InvalidArgumentError
 
 
 class Component:
-    """The ordinary component, whose parts are read-only NumPy arrays."""
+    """Says what a rank's blocks are, and how to compute on them. Here they are NumPy's arrays."""
+
+    xp: Any = np  # The module that makes blocks, and whose functions take them.
+
+    def from_host(self, array: Array) -> Block:
+        """A block with these values. It may show the same memory."""
+        return array
+
+    def to_host(self, block: Block) -> Array:
+        """A NumPy array with the block's values. It may show the same memory."""
+        return np.asarray(block)
+
+    def protect(self, block: Block) -> Block:
+        """Make a new block read-only, as far as its kind allows."""
+        block.setflags(write=False)
+        return block
+
+    def writable(self, block: Block) -> Block:
+        """A view through which to write to a block that nothing else shows."""
+        return writable(block, in_place=True)
+
+    def run_kernel(
+        self, kernel: Kernel, inputs: Sequence[Any], outs: Sequence[Block], in_place: bool
+    ) -> FloatErrors:
+        """Compute `outs` from blocks that broadcast to them, and scalars."""
+        return run_kernel(kernel, inputs, outs, in_place=in_place)
+
+    def synchronize(self) -> None:
+        """Return once the work that has been started on blocks is done."""
 
     def call(self, holdings: Holdings, command: Command, own: tuple[Any, ...]) -> Any:
         """The command's `Outputs` or, if it fetches, its result."""

@@ -1,6 +1,7 @@
 """Exchanges in which every rank knows beforehand what it gets. Sharded arrays use these."""
 
 import functools
+import itertools
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,8 @@ from parallel_device._rank.context import current
 from parallel_device._rank.layout import Group, GroupSpec
 from parallel_device._rank.transport import Routes, Seat
 from parallel_device.collectives._entry import Entry
+
+_NOTHING = np.empty(0)
 
 
 def exchange_blocks(block: Array, sources: Boxes, targets: Boxes, group: GroupSpec) -> Any:
@@ -37,7 +40,10 @@ def exchange_blocks(block: Array, sources: Boxes, targets: Boxes, group: GroupSp
 
 def exchange_pieces(outgoing: Routes, incoming: Routes, is_abstract: bool) -> None:
     """For halos: the driver has worked out what each rank sends to each other."""
-    entry = Entry(current("exchange"), [a for arrays in outgoing.values() for a in arrays], None)
+    context = current("exchange")
+    # Only a meter looks at what is sent.
+    sent = [*itertools.chain(*outgoing.values())] if context.meter else _NOTHING
+    entry = Entry(context, sent, None)
     entry.is_abstract = is_abstract
     entry.will_send(outgoing)
     entry.agree_on("all_to_all", freedom="everything")

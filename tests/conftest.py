@@ -56,6 +56,7 @@ def compiled(monkeypatch):
     """Every kernel is compiled before its first run. Gives whether each run then was."""
     runs, run = [], running._runtime.run
     monkeypatch.setattr(running, "HOT_SECONDS", 0)
+    monkeypatch.setattr(running, "SMALL", 1)
 
     def run_once_ready(*args):
         for _ in range(2):  # For the runtime, and then for the loops that a plan asks for.

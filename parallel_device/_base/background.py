@@ -4,7 +4,6 @@ A `concurrent.futures.Future` will not do: an interrupt can land while its lock 
 the thread that sets the result blocks for ever.
 """
 
-import contextlib
 import queue
 import threading
 import time
@@ -52,8 +51,10 @@ class Bell:
             self._rings.put(None)
 
     def sleep(self, timeout: float | None) -> None:
-        with contextlib.suppress(queue.Empty):
+        try:
             self._rings.get(timeout=timeout)
+        except queue.Empty:
+            return
 
 
 class Background(Generic[T]):

@@ -4,13 +4,18 @@ from __future__ import annotations
 
 import _signal  # type: ignore[import-not-found]  # `signal` takes thirty times as long.
 import contextlib
+import ctypes
 import itertools
+import os
 import threading
 from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
 _NUMBERS = tuple(sorted(_signal.valid_signals()))
+_ACTION_BYTES = 512  # Room for any system's `struct sigaction`.
+_sigaction = ctypes.PyDLL(None).sigaction
+_active: set[HeldSignals] = set()
 
 
 class HeldSignals:
@@ -30,7 +35,8 @@ class HeldSignals:
             try:
                 for number in itertools.compress(_NUMBERS, is_handled):
                     self._handlers[number] = _signal.getsignal(number)
-                    _signal.signal(number, self)
+                    _active.add(self)
+                    _set_pythons_handler(number, self)
             except BaseException:
                 self._is_over = True
                 self.__exit__()
@@ -39,12 +45,18 @@ class HeldSignals:
     def __exit__(self, *exception: object) -> None:
         self._is_over = True
         try:
-            for number, handler in self._handlers.items():
-                if _signal.getsignal(number) is self:
-                    _signal.signal(number, handler)
+            self.restore()
         finally:
             if self._held:
                 self._deliver()
+
+    def restore(self) -> None:
+        """Put the handlers back, all of them even if one that is back already raises."""
+        with contextlib.ExitStack() as calls:
+            calls.callback(_active.discard, self)
+            for number, handler in self._handlers.items():
+                if _signal.getsignal(number) is self:
+                    calls.callback(_set_pythons_handler, number, handler)
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
         if self._is_over or (self._lets_repeats_through and number in self._held):
@@ -58,3 +70,22 @@ class HeldSignals:
             while self._held:
                 number, frame = self._held.popitem()
                 calls.callback(self._handlers[number], number, frame)
+
+
+def _set_pythons_handler(number: int, handler: Callable[..., Any]) -> None:
+    """Python would also replace the system's handler, which may be an extension's."""
+    action = ctypes.create_string_buffer(_ACTION_BYTES)
+    _sigaction(number, None, action)
+    try:
+        _signal.signal(number, handler)
+    finally:
+        _sigaction(number, action, None)
+
+
+def _restore_in_child() -> None:
+    """Another thread may fork while the main one, which the child lacks, holds the signals."""
+    for held in list(_active):
+        held.restore()
+
+
+os.register_at_fork(after_in_child=_restore_in_child)

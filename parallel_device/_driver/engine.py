@@ -50,7 +50,7 @@ Planner = Callable[[Trial], Trial]  # A test, which adds to what a step must und
 class Deferred(Protocol):
     """Work that a layer above has put off."""
 
-    def settle_readers(self) -> None:
+    def settle_selections(self) -> None:
         """Finish that whose result may turn out to be small, and so to belong in the driver."""
 
     def flush(self) -> None: ...
@@ -205,14 +205,14 @@ class Engine(Owner):
 
     def finish_queued(self) -> None:
         if (deferred := self.deferred()) is not None:
-            deferred.settle_readers()
+            deferred.settle_selections()
             deferred.flush()
 
     def settle_if_idle(self) -> None:
         """Before a step that may capture small results."""
         is_idle = self._current is None and not self.closed
         if is_idle and (deferred := self.deferred()) is not None:
-            deferred.settle_readers()
+            deferred.settle_selections()
 
     def before_closing(self, finishes_work: bool) -> None:
         is_idle = self._current is None and not self.closed
@@ -422,7 +422,7 @@ class Engine(Owner):
             if self._uncommitted == step.number:
                 self._commit()
         tensors = results[0].structure.unflatten(self._hold(step, columns, expected.is_piece))
-        if type(step.command) is Report:
+        if isinstance(step.command, Report):
             return tensors, [step.finished[rank].note for rank in self.layout.stand_ins]
         return tensors
 

@@ -101,7 +101,12 @@ def _fused(op: Any, numpys: HostCall) -> HostCall:
     count = getattr(op, "nin", 3)
 
     def call(args: tuple[Any, ...], kwargs: dict[str, Any], frame: FrameType) -> Any:
-        if may_be_large(args) and len(args) >= count:
+        # `clip` makes an array of its first argument, even of one of Python's numbers.
+        if (
+            may_be_large(args)
+            and len(args) >= count
+            and (op is not CLIP or hasattr(args[0], "dtype"))
+        ):
             outs = [*args[count:], *kwargs.values()]
             if not outs or (len(outs) == 1 and kwargs.keys() <= {"out"} and op is not where):
                 result = elementwise(op, args[:count], frame, *outs)

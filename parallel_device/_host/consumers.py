@@ -44,11 +44,14 @@ class TrustedFunction:
 class Permit:
     """One run of one inert expression. It lasts as long as any of its pending values."""
 
-    __slots__ = ("__weakref__", "_frame", "_offset", "_pending", "modes")
+    __slots__ = ("__weakref__", "_frame", "_offset", "_pending")
 
-    def __init__(self, frame: FrameType, pending: set[_Term], modes: Any) -> None:
+    def __init__(self, frame: FrameType, pending: set[_Term]) -> None:
         self._frame, self._offset, self._pending = id(frame), frame.f_lasti, pending
-        self.modes = modes
+
+    def revoke(self) -> None:
+        """The run may not go on, and a traceback may keep its values alive into the next."""
+        self._pending = set()
 
     def advance(self, frame: FrameType, term: _Term) -> bool:
         """Move on to this term, if it is a later one of the same run whose value may be pending."""
@@ -58,7 +61,7 @@ class Permit:
         return is_later
 
 
-def permit_to_wait(frame: FrameType, modes: Any) -> Permit | None:
+def permit_to_wait(frame: FrameType) -> Permit | None:
     """Not None if the value that `frame` is now computing may stay pending."""
     global _latest
     if (term := _term_at(frame)) is None or term.consumer is None:
@@ -76,7 +79,7 @@ def permit_to_wait(frame: FrameType, modes: Any) -> Permit | None:
             outer = outer.consumer
     if term not in pending:
         return None
-    _latest = weakref.ref(permit := Permit(frame, pending, modes))
+    _latest = weakref.ref(permit := Permit(frame, pending))
     return permit
 
 
@@ -93,9 +96,9 @@ def assignment_target(frame: FrameType) -> Array | None:
     with contextlib.suppress(_NotInertError):
         scope.value_of(term)
         if scope.roles[term] is Role.GIVES_PENDING:
-            view = _subscript(
-                *map(_Scope(frame, scope, is_exact=True).value_of, store.operands[1:])
-            )
+            exact = _Scope(frame, scope, is_exact=True)
+            container, index = map(exact.value_of, store.operands[1:])
+            view = _subscript(container, index) if _is_array(container) else None
             return view if _is_array(view) else None
     return None
 

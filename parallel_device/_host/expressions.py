@@ -15,12 +15,14 @@ from parallel_device._base.arrays import Array, DType, Hosted, Shape
 from parallel_device._host.memory import Strides, allocate
 from parallel_device._host.relays import Relay
 from parallel_device._kernels.code import (
+    USUAL_TYPES,
     WEAK_TYPES,
     Code,
     Instruction,
     as_strong,
     cast,
     is_compilable,
+    is_usual,
     loop_dtypes,
 )
 from parallel_device._kernels.float_errors import KEYWORDS, Modes, is_reported
@@ -106,13 +108,13 @@ class Expression:
         for x in operands:
             if (kind := type(x)) in WEAK_TYPES:
                 parts.append(kind)
-            elif kind is _PLAIN or isinstance(x, Hosted):
+            elif (kind is _PLAIN or isinstance(x, Hosted)) and is_usual(x.dtype):
                 parts.append(x.dtype)
                 layouts.append((x.shape, x.strides))
             elif isinstance(x, Expression):
                 parts.append(x.formula)
                 layouts.append((x.shape, x.steps))
-            elif kind is bool or (isinstance(x, np.generic) and kind is x.dtype.type):
+            elif kind is bool or kind in USUAL_TYPES:
                 parts.append(np.dtype(bool) if kind is bool else x.dtype)
             else:
                 return None
@@ -144,23 +146,36 @@ class Expression:
         """The result, in new memory."""
         if self.value is None:
             out = allocate(self.shape, self.dtype, self.steps)
-            self._run(out)
+            self.warn_of(self._run(out))
             self.value = out
         return self.value
 
-    def write_to(self, out: Array) -> None:
-        """Compute it into an array for which `can_receive` holds."""
+    def write_to(self, out: Array, blames_op: bool = False) -> None:
+        """Compute it into an array for which `can_receive` holds.
+
+        NumPy `blames_op` for an error in casting to the `out` of a ufunc.
+        """
         expression = self if self.dtype == out.dtype else self.cast(out.dtype)
         overlaps = [x for x in self.inputs if np.may_share_memory(x, out) and _may_overlap(x, out)]
         if not _owns_memory(out) or not all(_is_same_view(x, out) for x in overlaps):
             expression, overlaps = self.cast(out.dtype, self.compute()), []
-        expression._run(out, in_place=bool(overlaps), is_visible=True)
+        errors = expression._run(out, in_place=bool(overlaps), is_visible=True)
+        if blames_op and expression is not self:
+            last, name = len(expression.formula.code) - 1, self.formula.code[-1].fn.__name__  # type: ignore[union-attr]
+            errors = {
+                (at, text.replace("cast", name) if at == last else text) for at, text in errors
+            }
+        expression.warn_of(errors)
 
     def can_receive(self, out: Array) -> bool:
         """Whether `write_to` can fill this array as NumPy would."""
         flags = out.flags
         is_fit = out.shape == self.shape and flags.writeable
-        is_castable = is_compilable(out.dtype) and np.can_cast(self.dtype, out.dtype, "same_kind")
+        is_castable = (
+            is_compilable(out.dtype)
+            and is_usual(out.dtype)
+            and np.can_cast(self.dtype, out.dtype, "same_kind")
+        )
         return is_fit and is_castable and (flags.forc or _has_distinct_elements(out))
 
     def cast(self, dtype: DType, operand: Any = None) -> Any:
@@ -175,6 +190,8 @@ class Expression:
 
     def warn_of(self, errors: FloatErrors) -> None:
         """Give NumPy's warnings, in NumPy's order, each at the line of its op."""
+        if not errors:
+            return
         kinds = list(KEYWORDS)
         for place, message in sorted(
             errors, key=lambda e: (e[0], kinds.index(e[1].split(" enc")[0]))
@@ -182,8 +199,8 @@ class Expression:
             if is_reported(message, self.modes):
                 self.relays[place](warnings.warn, (message, RuntimeWarning))
 
-    def _run(self, out: Array, in_place: bool = False, is_visible: bool = False) -> None:
-        errors = run_kernel(
+    def _run(self, out: Array, in_place: bool = False, is_visible: bool = False) -> FloatErrors:
+        return run_kernel(
             self.formula.kernel,
             self.inputs,
             [out],
@@ -192,8 +209,6 @@ class Expression:
             is_visible=is_visible,
             modes=self.modes,
         )
-        if errors:
-            self.warn_of(errors)
 
 
 def computed(x: Any) -> Any:

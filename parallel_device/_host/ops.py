@@ -20,7 +20,7 @@ from parallel_device._host.consumers import (
 )
 from parallel_device._host.expressions import LARGE, Expression, computed
 from parallel_device._host.relays import Relay, callers_frame, relay_at
-from parallel_device._kernels.code import cast, is_numpys_elementwise, power_shortcut
+from parallel_device._kernels.code import cast, is_numpys_elementwise, is_usual, power_shortcut
 from parallel_device._kernels.float_errors import mild_modes
 from parallel_device._rank.context import running
 
@@ -38,6 +38,9 @@ REDUCTIONS: dict[str, np.ufunc] = {"sum": np.add, "mean": np.add, "max": np.maxi
 REDUCTIONS |= {"min": np.minimum, "any": np.logical_or, "all": np.logical_and}
 
 _PLAIN = np.ndarray
+_COMMUTATIVE = {np.add, np.multiply, np.bitwise_and, np.bitwise_or, np.bitwise_xor}
+_IN_TEMPORARIES = {*ARITHMETIC.values()} - {np.power}
+_LEAST_REUSED_BYTES = 256 * 1024
 _USUAL_OPTIONS = {"out": None, "initial": np._NoValue, "where": True}
 
 
@@ -47,6 +50,7 @@ def elementwise(
     frame: FrameType,
     out: Any = None,
     dtype: DType | None = None,
+    like: Pending | None = None,
 ) -> Any:
     """The result of an op that `frame` has issued. NotImplemented if it is left to NumPy."""
     waiting = [x for x in operands if type(x) is Pending and x.value is None]
@@ -54,13 +58,15 @@ def elementwise(
         return NotImplemented
     if (result := Pending.record(fn, operands, relay_at(frame), modes, dtype)) is None:
         return NotImplemented
+    if like is not None and like.dtype == result.dtype:
+        result.steps = like.steps
     if out is not None:
         if not (type(target := plain(out)) is _PLAIN and result.can_receive(target)):
             return NotImplemented
-        result.write_to(target)
+        result.write_to(target, blames_op=True)
         return out
     if running.context is None:
-        if permit := permit_to_wait(frame, modes):
+        if permit := permit_to_wait(frame):
             result.permit = permit
             return result
         target = assignment_target(frame)
@@ -77,7 +83,20 @@ def of_operator(ufunc: np.ufunc, operands: Sequence[Any], frame: FrameType, out:
             return NotImplemented
         if (shortcut := power_shortcut(dtype, operands[1])) is not None:
             ufunc, operands = shortcut, operands[:1]
+    if out is None and ufunc in _IN_TEMPORARIES:
+        # NumPy computes in a temporary operand. That decides the order, and a complex product's bits.
+        for pair in [operands, operands[::-1]][: 1 + (ufunc in _COMMUTATIVE)]:
+            if _is_reused(*pair):
+                return elementwise(ufunc, pair, frame, like=pair[0])
     return elementwise(ufunc, operands, frame, out)
+
+
+def _is_reused(x: Any, other: Any) -> bool:
+    if type(x) is not Pending or x.size * x.dtype.itemsize < _LEAST_REUSED_BYTES:
+        return False
+    if not isinstance(other, (_PLAIN, Pending)) or other.shape != x.shape:
+        return False
+    return other.dtype is x.dtype or np.can_cast(other.dtype, x.dtype)
 
 
 def of_ufunc(ufunc: Any, method: str, args: Any, kwargs: dict[str, Any], frame: FrameType) -> Any:
@@ -197,6 +216,11 @@ class Pending(Expression):
     for _name, _ufunc in REDUCTIONS.items():
         locals()[_name] = _pending_reduction(_name, _ufunc)
 
+    def compute(self) -> Array:
+        if self.value is None and (permit := getattr(self, "permit", None)):
+            permit.revoke()
+        return super().compute()
+
     def array(self) -> Any:
         """Its value, as one of our arrays."""
         return self.compute().view(Hosted._public)
@@ -227,6 +251,8 @@ def converted(x: Any, args: Any, kwargs: dict[str, Any], frame: FrameType) -> An
     try:
         dtype = np.dtype(args[0])
     except TypeError:
+        return None
+    if not is_usual(dtype):
         return None
     # NumPy warns if it drops an imaginary part, and has its own order for a broadcast array.
     if (x.dtype.kind == "c" != dtype.kind) or (type(x) is not Pending and 0 in x.strides):

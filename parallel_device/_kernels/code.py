@@ -11,6 +11,7 @@ from parallel_device._base.arrays import Array, DType
 
 # The types of Python's numbers, which take their precision from the operands beside them.
 WEAK_TYPES = frozenset({int, float, complex})
+USUAL_TYPES = frozenset(np.dtype(np.dtype(char).name).type for char in "?bhilqBHILQfdFD")
 # NumPy's `**` calls these in place of `power`, by the exponent's type and value.
 _POWERS = {(int, 2): np.square, (int, -1): np.reciprocal, (float, 0.5): np.sqrt}
 _LARGEST_SINGLE = float(np.finfo(np.float32).max)
@@ -44,6 +45,11 @@ def where(condition: Any, x: Any, y: Any, out: Array) -> Array:
     else:
         out[...] = np.where(condition, x, y)
     return out
+
+
+def is_usual(dtype: DType) -> bool:
+    """Whether it may be a key in a cache: any other dtype of numbers may equal one of these."""
+    return dtype.type in USUAL_TYPES and dtype.metadata is None
 
 
 def is_compilable(dtype: Any) -> bool:

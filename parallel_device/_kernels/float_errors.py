@@ -15,6 +15,8 @@ import numpy as np
 # From the words in which NumPy reports an error to the keyword of `np.errstate`, in NumPy's order.
 KEYWORDS = {"divide by zero": "divide", "overflow": "over", "invalid value": "invalid"}
 _MILD = frozenset({"warn", "ignore"})
+# From Python 3.14 the filters may follow the context, and only this function knows.
+_filters: Any = getattr(warnings, "_get_filters", functools.partial(getattr, warnings, "filters"))
 
 Modes = Mapping[str, Any]  # As `np.geterr` gives them.
 
@@ -59,9 +61,7 @@ def status_flags() -> dict[str, int]:
 
 
 def _are_warnings_errors() -> bool:
-    # From Python 3.14 the filters may follow the context, and only this function knows.
-    filters = getattr(warnings, "_get_filters", lambda: warnings.filters)()
-    for action, text, category, module, line in filters:
+    for action, text, category, module, line in _filters():
         if issubclass(RuntimeWarning, category):
             if action == "error":
                 return True

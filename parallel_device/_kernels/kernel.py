@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import threading
 from collections.abc import Sequence
 from typing import Any
 
@@ -33,32 +34,45 @@ class Kernel:
 kernel_for = functools.lru_cache(maxsize=1024)(Kernel)
 
 
+class _ErrorLog(threading.local):
+    """NumPy writes floating-point errors here, and they go to the instruction that is running."""
+
+    running: tuple[FloatErrors, int]
+
+    def write(self, message: str) -> None:
+        errors, place = self.running
+        errors.add((place, words_of(message)))
+
+
+_log = _ErrorLog()
+
+
 class Interpreter:
     """Runs a kernel on one block after another, in buffers that stay in the cache."""
 
-    def __init__(self, kernel: Kernel, errors: FloatErrors) -> None:
-        self._kernel, self._errors, self._place = kernel, errors, 0
+    def __init__(self, kernel: Kernel, errors: FloatErrors, is_reused: bool = False) -> None:
+        self._kernel, self._errors, self._is_reused = kernel, errors, is_reused
         self._memory: dict[int, Array] = {}
         self._buffers: dict[tuple[Shape, int], Array] = {}
 
+    @np.errstate(all="log", under="ignore", call=_log)
     def run(self, inputs: Sequence[Any], outs: Sequence[Array]) -> None:
         """An output may be an input, so only the last instruction writes straight to one."""
         kernel, shape = self._kernel, outs[0].shape
         values = dict(zip(kernel.inputs, inputs, strict=True))
         targets = dict(zip(kernel.results, outs, strict=True))
-        with np.errstate(all="log", under="ignore", call=self):
-            for place in kernel.places:
-                fn, operands, _ = kernel.code[place]
-                is_last = place == kernel.places[-1]
-                values[place] = targets.pop(place) if is_last else self._buffer(place, shape)
-                self._place = place
-                fn(*map(values.__getitem__, operands), out=values[place])  # type: ignore[misc]
+        for place in kernel.places:
+            fn, operands, dtype = kernel.code[place]
+            if place == kernel.places[-1]:
+                out = targets.pop(place)
+            elif self._is_reused:
+                out = self._buffer(place, shape)
+            else:
+                out = np.empty(shape, dtype)
+            _log.running, values[place] = (self._errors, place), out
+            fn(*map(values.__getitem__, operands), out=out)  # type: ignore[misc]
         for place, out in targets.items():
             out[...] = values[place]
-
-    def write(self, message: str) -> None:
-        """NumPy calls this to log a floating-point error."""
-        self._errors.add((self._place, words_of(message)))
 
     def _buffer(self, place: int, shape: Shape) -> Array:
         if (buffer := self._buffers.get((shape, place))) is None:

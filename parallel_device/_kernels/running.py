@@ -27,13 +27,13 @@ from parallel_device._kernels.threads import Task, in_parallel, pool
 
 # A kernel's loops are compiled once it has taken about as long as that will.
 HOT_SECONDS = 0.015
+# On fewer elements the time goes into Python, which compiling would not save.
+SMALL = 16 * 1024
 # The interpreter hands over the GIL at every call, which costs small blocks more than the cache
 # gives them.
 BLOCK_BYTES = 512 * 1024
 # A thread claims about this many elements at once: two threads should not meet in one huge page.
 _SHORTEST_CLAIM, _LONGEST_CLAIM = 8 * 1024, 256 * 1024
-# How often an idle thread looks for a job before it sleeps. That spans the Python between two.
-_PATIENCE = 1000
 _MOST_PLANS = 2048
 _WARN_OF_ALL = dict.fromkeys(KEYWORDS.values(), "warn")
 _is_aligned = operator.attrgetter("flags.aligned")
@@ -57,6 +57,9 @@ def run_kernel(
     outputs must not be left half written. Errors that the `modes` ignore may go unreported.
     """
     errors: FloatErrors = set()
+    if outs[0].size < SMALL:
+        Interpreter(kernel, errors).run(inputs, outs)
+        return errors
     began = time.perf_counter()
     if not _runtime.run(kernel, inputs, outs, in_place, threads, modes, errors):
         _interpret(kernel, inputs, outs, threads, is_visible, errors)
@@ -98,7 +101,7 @@ def _interpret(
     blocks = list(blocks_of(outs[0].shape, max(BLOCK_BYTES // kernel.widest, 1)))
 
     def make_task() -> Task:
-        interpreter = Interpreter(kernel, errors)
+        interpreter = Interpreter(kernel, errors, is_reused=True)
 
         def task(number: int) -> None:
             index: Any = *blocks[number], ...
@@ -144,12 +147,8 @@ class _Runtime:
         header = plan.address, 0, -(-claim * plan.tiles // size), helpers, watched
         job = array.array("q", [*header, *map(id, arrays), *[0] * len(kernel.code)])
         if helpers > 0:
-            board = pool.board
-            if board.waiting < helpers:
-                pool.submit(
-                    functools.partial(self._serve, board, _PATIENCE), helpers - board.waiting
-                )
-            self._launch(board, job.buffer_info()[0])
+            pool.send_to_board(self._serve, helpers)
+            self._launch(pool.board, job.buffer_info()[0])
         else:
             self._work(job.buffer_info()[0])
         if any(raised := job[-len(kernel.code) :]):
@@ -168,7 +167,7 @@ class _Runtime:
             return False
         board, word = ctypes.POINTER(type(pool.board)), ctypes.c_int64
         self._launch = ctypes.CFUNCTYPE(None, board, word)(functions["launch"])
-        self._serve = ctypes.CFUNCTYPE(None, board, word)(functions["serve"])
+        self._serve = ctypes.CFUNCTYPE(None, board, word, word)(functions["serve"])
         self._work = ctypes.CFUNCTYPE(None, word)(functions["work"])
         self._copy = Loop(functions["copy"])
         return True

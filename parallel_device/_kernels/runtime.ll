@@ -10,7 +10,7 @@
 ; plan, next tile, tiles to a claim, free seats, watched flags,
 ; then the array objects, and then the flags that each instruction has raised
 %Job = type { ptr, i64, i64, i64, i64, [0 x ptr] }
-; job, working, waiting, recalled
+; job, threads working on it, threads that have left the board, recalls
 %Board = type { ptr, i64, i64, i64 }
 
 declare i32 @fetestexcept(i32)
@@ -43,14 +43,12 @@ done:
   ret void
 }
 
-; Help with the jobs that are posted, until none has come for a while or Python recalls the threads.
-define void @serve(ptr %board, i64 %patience) {
+; Help with the jobs that are posted, until none has come for a while or the count of recalls changes.
+define void @serve(ptr %board, i64 %patience, i64 %recalled) {
 start:
   %working.at = getelementptr %Board, ptr %board, i32 0, i32 1
-  %waiting.at = getelementptr %Board, ptr %board, i32 0, i32 2
+  %left.at = getelementptr %Board, ptr %board, i32 0, i32 2
   %recalled.at = getelementptr %Board, ptr %board, i32 0, i32 3
-  %recalled = load atomic i64, ptr %recalled.at seq_cst, align 8
-  atomicrmw add ptr %waiting.at, i64 1 seq_cst
   br label %look
 look:
   %turns = phi i64 [ 0, %start ], [ %turns.next, %pause ]
@@ -85,7 +83,7 @@ pause:
   %stays = and i1 %is_patient, %is_free
   br i1 %stays, label %look, label %done
 done:
-  atomicrmw sub ptr %waiting.at, i64 1 seq_cst
+  atomicrmw add ptr %left.at, i64 1 seq_cst
   ret void
 }
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import functools
 import itertools
 import os
 import queue
@@ -16,11 +17,14 @@ from parallel_device._base.signals import HeldSignals
 
 Task = Callable[[int], object]
 
+# How often an idle thread looks for a job before it sleeps. That spans the Python between two.
+_PATIENCE = 1000
+
 
 class Board(ctypes.Structure):
     """Where a compiled job is posted, for threads that wait outside Python. See runtime.ll."""
 
-    _fields_ = [(name, ctypes.c_int64) for name in ("job", "working", "waiting", "recalled")]
+    _fields_ = [(name, ctypes.c_int64) for name in ("job", "working", "left", "recalled")]
 
 
 class _Pool:
@@ -33,7 +37,14 @@ class _Pool:
     def forget_threads(self) -> None:
         self.board = Board()
         self._calls: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
-        self._started = 0
+        self._started = self._sent_to_board = 0
+
+    def send_to_board(self, serve: Callable[..., object], count: int) -> None:
+        """See to it that this many threads are at the board, or on their way there."""
+        board = self.board
+        if (missing := count - self._sent_to_board + board.left) > 0:
+            sent = self.submit(functools.partial(serve, board, _PATIENCE, board.recalled), missing)
+            self._sent_to_board += sent
 
     def submit(self, call: Callable[[], object], count: int) -> int:
         """Have up to `count` threads make that call. Returns how many will."""
@@ -97,13 +108,15 @@ def in_parallel(
     job, threads = _Job(make_task, count), min(threads, count)
     only_waits = is_visible and threading.current_thread() is threading.main_thread()
     with HeldSignals():
-        pool.board.recalled += 1
         try:
-            if not (pool.submit(job.work, threads - (not only_waits)) and only_waits):
+            helpers = pool.submit(job.work, threads - (not only_waits))
+            pool.board.recalled += 1  # Whoever is sent to the board from now on is behind this job.
+            if not (helpers and only_waits):
                 job.work()
             job.wait()
         except BaseException:
             if only_waits and pool.submit(job.work, 1):
+                pool.board.recalled += 1
                 job.wait()
             raise
         finally:

@@ -62,6 +62,10 @@ class Report(Run):
     """A run whose ranks also send the driver the `note` that they leave in their context."""
 
 
+class RunProgram(Report):
+    """Many ops at once. A custom device is shown each of them, and not the command."""
+
+
 class Compute(Execute):
     """A function of NumPy's or ours that needs no other rank, and is quick on small arrays."""
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from parallel_device._base import nests
 from parallel_device._base.arrays import adopt, as_array
-from parallel_device._rank.commands import Command, Execute
+from parallel_device._rank.commands import Command, Execute, RunProgram
 from parallel_device._rank.component import Component, Stored, keep, map_arguments
 from parallel_device._rank.custom import CustomDevice, DeviceOp
 from parallel_device._rank.handles import Handle
@@ -26,6 +26,18 @@ class CustomComponent(Component):
     def call(self, holdings: Holdings, command: Command, own: tuple[Any, ...]) -> Any:
         if not isinstance(command, Execute):
             return super().call(holdings, command, own)
+        if isinstance(command, RunProgram):
+            args, _ = map_arguments(holdings.borrow, command, own)
+            return Outputs(*nests.flatten(command.fn(*args)))
+        return self._execute(holdings, command, own)
+
+    def apply(self, holdings: Holdings, name: str, fn: Any, /, *args: Any, **kwargs: Any) -> Stored:
+        """One op of a program, on parts that stay on the device."""
+        command = Execute(name, fn, args, kwargs, structure=nests.LEAF)
+        part: Stored = self._execute(holdings, command, ()).parts[0]
+        return part
+
+    def _execute(self, holdings: Holdings, command: Command, own: tuple[Any, ...]) -> Outputs:
         known: dict[int, Stored] = {}  # By the id of the device's value.
         plain: set[int] = set()
         structures: list[nests.Structure] = []

@@ -15,7 +15,7 @@ import numpy as np
 
 from parallel_device._functions.labels import Labels, label_lengths
 from parallel_device._sharding.blocks import LARGE_ELEMENTS
-from parallel_device._sharding.tiled import Tiled, conform
+from parallel_device._sharding.tiled import Tiled
 from parallel_device._sharding.tiling import Axes, Cut, Tiling
 
 Plan = dict[Hashable, Cut]
@@ -39,7 +39,7 @@ class Alignment:
         self.lengths = label_lengths(labels, list(map(np.shape, operands)))
         self.labelled, self.output = list(zip(operands, labels, strict=True)), output
         self.sharded = [(x, own) for x, own in self.labelled if isinstance(x, Tiled)]
-        self.like = self.sharded[0][0]
+        self.like = max((x for x, _ in self.sharded), key=lambda x: x.tape is not None)
         plans = _plans(_suggestions(self.sharded, self.lengths, unsplit), self.lengths)
         self.plan = plans[0] if len(plans) == 1 else min(plans, key=self._cost)
         result, largest = self.result_tiling(self.plan), max(x.size for x, _ in self.sharded)
@@ -61,7 +61,7 @@ class Alignment:
 
     def conformed(self, x: Any, own: Labels, plan: Plan) -> Any:
         tiling = self.tiling_of(x, own, plan)
-        return conform(self.like.engine, x, tiling) if isinstance(x, Tiled) or tiling.used else x
+        return self.like.beside(x, tiling) if isinstance(x, Tiled) or tiling.used else x
 
     def _cost(self, plan: Plan) -> tuple[bool, float, int]:
         """To split nothing is the last resort, and among equals the most ranks win."""

@@ -9,8 +9,8 @@ from parallel_device._backends.threads.backend import ThreadBackend
 from parallel_device._base import nests
 from parallel_device._base.arrays import Array, as_array
 from parallel_device._base.boxes import Box, Boxes, overlap, shape_of, slices_of
-from parallel_device._driver.engine import Engine, engine_of
-from parallel_device._rank.commands import Compute, CopyOn, Run, Stream
+from parallel_device._driver.engine import Engine
+from parallel_device._rank.commands import Compute, CopyOn, Execute, Run, Stream
 from parallel_device._rank.context import current
 from parallel_device._rank.resource import Resource
 from parallel_device._sharding.tiling import Tiling
@@ -57,13 +57,12 @@ class Filling:
         return self._engine.run(Stream(self._name, _hand_over, (self.buffer,)))
 
 
-def move(tensor: Any, tiling: Tiling, sources: Sequence[Box], targets: Sequence[Box]) -> Any:
-    """Rank r holds block `sources[r]` now, and is to hold `targets[r]`."""
+def move(blocks: Any, tiling: Tiling, sources: Sequence[Box], targets: Sequence[Box]) -> Execute:
+    """The command after which rank r, which holds block `sources[r]`, holds `targets[r]`."""
     pairs = list(zip(sources, targets, strict=True))
     if all(overlap(have, want) == want or 0 in shape_of(want) for have, want in pairs):
-        return engine_of(tensor).run(Compute("reshard", _cut_out, (tensor,), per_rank=pairs))
-    args = tensor, Boxes(sources), Boxes(targets), tiling.holders
-    return engine_of(tensor).run(Run("reshard", exchange_blocks, args))
+        return Compute("reshard", _cut_out, (blocks,), per_rank=pairs)
+    return Run("reshard", exchange_blocks, (blocks, Boxes(sources), Boxes(targets), tiling.holders))
 
 
 def _cut_out(boxes: tuple[Box, Box], block: Array) -> Any:

@@ -17,11 +17,11 @@ from parallel_device._driver.tensor import ParallelTensor
 from parallel_device._functions.description import Function
 from parallel_device._functions.operand import Operand
 from parallel_device._functions.table import describe
-from parallel_device._fusion import access
 from parallel_device._host.flags import Flags
 from parallel_device._rank.context import running
 from parallel_device._rank.handles import record_of
 from parallel_device._sharding.array import ShardedArray, ShardedTemplate, card_of, shard, tiled_of
+from parallel_device._sharding.fusion import access
 from parallel_device._sharding.homes import Home, living_in
 from parallel_device._sharding.tiling import Spec, Tiling
 from parallel_device.errors import ParallelDeviceError
@@ -31,7 +31,7 @@ from parallel_device.numpy._conversion import array, moved
 from parallel_device.numpy._flat import Flat
 from parallel_device.numpy._gathering import gathered
 from parallel_device.numpy._operators import operators
-from parallel_device.numpy._placed import Placed, from_tiled, snapshot, split, view_of
+from parallel_device.numpy._placed import Placed, deferring, from_tiled, snapshot, split, view_of
 from parallel_device.numpy._queries import edges_of
 from parallel_device.numpy._scalars import (
     for_caller,
@@ -59,7 +59,7 @@ class SplitArray(Placed):
     @property
     def spec(self) -> Spec:
         """As a `ShardedArray`'s."""
-        return snapshot(self, may_be_kept=False).tiling.spec
+        return deferring(self, may_be_kept=False).tiling.spec
 
     @property
     def local(self) -> ParallelTensor:
@@ -120,7 +120,7 @@ class SplitArray(Placed):
     @property
     def strides(self) -> tuple[int, ...]:
         """Those of the copy that other libraries get, to which they may well apply them."""
-        return access.strides_of_copy(self._window, self.itemsize)
+        return access.strides_of_copy(self._view, self.itemsize)
 
     @property
     def flat(self) -> Any:
@@ -151,7 +151,7 @@ class SplitArray(Placed):
     def _may_become_writeable(self) -> bool:
         if (base := self._base) is None:
             return True
-        is_plain = base._memory is self._memory and self._window.compact() == self._window
+        is_plain = base._memory is self._memory and self._view.compact() == self._view
         return is_plain and base._is_writeable
 
     def conj(self, out: Any = None, /) -> Any:
@@ -220,7 +220,7 @@ class SplitArray(Placed):
 
     def __getattr__(self, name: str) -> Any:
         """The rest of NumPy's attributes, such as `tofile`, are a read-only copy's."""
-        if name in ("_is_writeable", "_memory", "_window"):
+        if name in ("_is_writeable", "_memory", "_view"):
             if (selection := self._selection) is not None:
                 self._become(selection.array())
             return object.__getattribute__(self, name)
@@ -317,14 +317,14 @@ class SplitArray(Placed):
         return take_apart(self._sharded())
 
     def _home_engine(self) -> Any:
-        return self._memory.tape.engine
+        return self._memory.family.tape.engine
 
     def _room(self, engine: Any) -> Any:
         if not self.flags.writeable:
             return None
         if self._home_engine() is not engine:
             record_of(self.local).check_on(engine.layout)
-        tiling = self._memory.tiling_of(self._window)
+        tiling = self._memory.tiling_of(self._view)
         return ShardedTemplate(
             tiling or Tiling.of(engine.layout, self.shape, 0 if self.ndim else None)
         )
@@ -346,7 +346,7 @@ class SplitArray(Placed):
 
     def _become(self, other: Any) -> None:
         other = other if isinstance(other, Placed) else split(gathered(other), self._home)
-        self._memory, self._window = other._memory, other._window
+        self._memory, self._view = other._memory, other._view
         self._is_writeable, self._selection = other._is_writeable, None
 
 

@@ -39,13 +39,13 @@ from parallel_device.numpy._placed import (
     Bound,
     Placed,
     copied,
+    deferring,
     from_tiled,
     home_of,
     is_selection,
     is_split,
     on_host,
     small_value,
-    snapshot,
     stays_split,
     tape_of,
 )
@@ -117,7 +117,7 @@ def as_ours(leaf: Any) -> Any:
 def home_among(leaves: Sequence[Any]) -> Home:
     """That of the split arrays, or else of the host arrays, or else the default."""
     split = list(filter(is_split, leaves))
-    if any(tape_of(x) is not split[0]._memory.tape for x in split):
+    if any(tape_of(x) is not split[0]._memory.family.tape for x in split):
         raise InvalidArgumentError(
             "These arrays are on different devices, which cannot be mixed. Use .to_device on one."
         )
@@ -203,7 +203,7 @@ def by_rule(function: Function, args: Any, kwargs: dict[str, Any], home: Home) -
         if is_split(leaf):
             if id(leaf) not in tiled:
                 tape_of(leaf).make_room()
-                tiled[id(leaf)] = snapshot(leaf, may_be_kept=not is_fresh)
+                tiled[id(leaf)] = deferring(leaf, may_be_kept=not is_fresh)
             return tiled[id(leaf)]
         return np.asarray(gathered(leaf)) if is_array_like(leaf) else host_value_of(leaf)
 

@@ -9,10 +9,10 @@ import numpy as np
 from parallel_device._base import nests
 from parallel_device._functions.description import Function
 from parallel_device._functions.table import describe
-from parallel_device._fusion.recording import Order
 from parallel_device._kernels.code import cast
 from parallel_device._kernels.float_errors import can_defer_errors
 from parallel_device._sharding.files.sliced import as_source, is_sliceable
+from parallel_device._sharding.fusion.recording import Order
 from parallel_device._sharding.homes import Home
 from parallel_device.numpy._calls import as_ours, by_rule, handler, home_among
 from parallel_device.numpy._elementwise import is_numeric, made
@@ -134,7 +134,7 @@ def order_for(x: Any, order: Any) -> Order:
     """The order of axes in memory that NumPy's `order` asks for, given an array to be like."""
     letter = "K" if order is None else str(order).upper()
     if letter == "K":
-        return x._window.memory_order() if is_split(x) else None
+        return x._view.memory_order() if is_split(x) else None
     is_fortran = letter == "F" or (letter == "A" and ghost_of(x).flags.fnc)
     return tuple(reversed(range(x.ndim))) if is_fortran and x.ndim > 1 else None
 

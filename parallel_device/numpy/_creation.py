@@ -12,10 +12,10 @@ import numpy as np
 
 from parallel_device._base.arrays import Shape
 from parallel_device._functions.description import Function
-from parallel_device._fusion.recording import Order
-from parallel_device._fusion.statements import Count
 from parallel_device._kernels.code import cast
 from parallel_device._sharding.composing import miniature
+from parallel_device._sharding.fusion.nodes import Count
+from parallel_device._sharding.fusion.recording import Order
 from parallel_device._sharding.homes import Home, default_home
 from parallel_device.numpy._calls import as_ours, handler, home_among
 from parallel_device.numpy._conversion import asarray, order_for

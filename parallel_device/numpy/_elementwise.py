@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,13 +13,22 @@ from numpy.lib.array_utils import normalize_axis_tuple
 from parallel_device._base import nests
 from parallel_device._base.arrays import Shape
 from parallel_device._functions.description import Family, Function
-from parallel_device._fusion import recording
-from parallel_device._fusion.recording import Order
-from parallel_device._fusion.statements import Origin, View
-from parallel_device._fusion.tape import Tape
-from parallel_device._kernels.code import WEAK_TYPES, as_strong, loop_dtypes, power_shortcut, where
-from parallel_device._kernels.float_errors import can_defer_errors
+from parallel_device._kernels.code import (
+    WEAK_TYPES,
+    as_strong,
+    is_compilable,
+    loop_dtypes,
+    power_shortcut,
+    where,
+)
+from parallel_device._kernels.float_errors import can_defer_errors, mild_modes
+from parallel_device._sharding.fusion import recording
+from parallel_device._sharding.fusion.buffers import BufferView
+from parallel_device._sharding.fusion.nodes import Origin
+from parallel_device._sharding.fusion.recording import Order
+from parallel_device._sharding.fusion.tape import Tape
 from parallel_device._sharding.homes import Home
+from parallel_device._sharding.views import StridedView
 from parallel_device.numpy._arguments import SCALARS
 from parallel_device.numpy._calls import handler, home_among
 from parallel_device.numpy._gathering import gathered
@@ -48,6 +59,62 @@ def _ufunc(function: Function, *args: Any, **kwargs: Any) -> Any:
     if ufunc is np.power and dtype.kind == "i" and np.any(operands[1] < 0):
         raise ValueError("Integers to negative integer powers are not allowed.")
     return deferred(ufunc, operands, dtype)
+
+
+def record_plainly(ufunc: np.ufunc, operands: tuple[Any, ...]) -> Any:
+    """The short way for a ufunc of large split arrays and numbers. None for any other call."""
+    inputs, about, first = list[Any](), list[Any](), None
+    for x in operands:
+        if type(x) is Placed.public and x._selection is None:
+            if first is None:
+                first = x
+            elif x._memory.family.tape is not first._memory.family.tape:
+                return None
+            about.append((x._memory.dtype, x._view))
+        elif type(x) in SCALARS:
+            about.append(type(x))
+        else:
+            return None
+    if first is None or (result := _result_of(ufunc, *about)) is None:
+        return None
+    shape, dtype, used, order, nbytes = result
+    if nbytes < first._home.small_bytes or (modes := mild_modes()) is None:
+        return None
+    with (tape := first._memory.family.tape.for_caller()).lock:
+        for x, wanted in zip(operands, used, strict=False):
+            if type(x) is Placed.public:
+                x = BufferView(x._memory.buffer(), x._view)
+            elif type(x) in WEAK_TYPES and (x := as_strong(x, wanted)) is None:
+                return None
+            inputs.append(x)
+        made = recording.record_map(
+            tape, ufunc, inputs, shape, dtype, order, None, Origin.here(modes)
+        )
+        return on_ranks(tape, made, first._home)
+
+
+@functools.lru_cache(maxsize=4096)
+def _result_of(ufunc: np.ufunc, *about: Any) -> tuple[Any, ...] | None:
+    """The shape, dtype, operands' dtypes, order and width in bytes. None if NumPy would refuse."""
+    views = [own[1] for own in about if type(own) is tuple]
+    given = [
+        own[0] if type(own) is tuple else own if own in WEAK_TYPES else np.dtype(own)
+        for own in about
+    ]
+    try:
+        *used, dtype = loop_dtypes(ufunc, given)
+        shape = np.broadcast_shapes(*(view.shape for view in views))
+    except (TypeError, ValueError):
+        return None
+    if ufunc is np.power or not shape or not all(map(is_compilable, [*used, dtype])):
+        return None
+    return (
+        shape,
+        dtype,
+        used,
+        _common_order(views, len(shape)),
+        math.prod(shape) * max(dtype.itemsize, 8),
+    )
 
 
 def simplest(ufunc: Any, operands: list[Any], dtype: np.dtype[Any]) -> tuple[Any, list[Any]]:
@@ -123,7 +190,7 @@ def _roll(function: Function, a: Any, shift: Any, axis: Any = None) -> Any:
     for steps, one in moves:
         shifts[one] = (shifts[one] + int(steps)) % a.shape[one]
     with (tape := tape_of(a)).lock:
-        return on_ranks(tape, recording.roll(tape, view_of(a), shifts), a._home)
+        return on_ranks(tape, recording.record_roll(tape, view_of(a), shifts), a._home)
 
 
 def numeric(args: Sequence[Any]) -> list[Any] | None:
@@ -179,13 +246,17 @@ def made(
     tape = Tape.of(home.engine) if first is None else tape_of(first)
     with tape.lock:
         inputs = list(map(as_input, operands))
-        order = _common_order(inputs, len(shape)) if isinstance(order, str) else order
-        view = recording.make(tape, fn, inputs, shape, dtype, order, origin=origin)
+        order = (
+            _common_order([x.view if type(x) is BufferView else x for x in inputs], len(shape))
+            if isinstance(order, str)
+            else order
+        )
+        view = recording.record_map(tape, fn, inputs, shape, dtype, order, origin=origin)
         return on_ranks(tape, view, home)
 
 
 def as_input(x: Any) -> Any:
-    """As a statement takes it."""
+    """As a node takes it."""
     return view_of(x) if is_split(x) else gathered(x)
 
 
@@ -199,8 +270,8 @@ def _common_order(inputs: list[Any], ndim: int) -> Order:
         return None
     orders: set[Order] = set()
     for x in inputs:
-        if type(x) is View and sum(n > 1 for n in x.window.compact().shape) > 1:
-            orders.add(x.window.memory_order() if len(x.window.shape) == ndim else None)
+        if type(x) is StridedView and sum(n > 1 for n in x.compact().shape) > 1:
+            orders.add(x.memory_order() if len(x.shape) == ndim else None)
         elif type(x) is np.ndarray and sum(n > 1 for n in x.shape) > 1:
-            orders.add(recording.order_of(x) if x.ndim == ndim else None)
+            orders.add(recording.order_of(x.shape, x.strides) if x.ndim == ndim else None)
     return orders.pop() if len(orders) == 1 else None

@@ -12,12 +12,12 @@ import numpy as np
 
 from parallel_device._base.disk import replace_file
 from parallel_device._functions.description import Function
-from parallel_device._fusion.layouts import usual_tiling
-from parallel_device._fusion.recording import check_fits_device
-from parallel_device._fusion.tape import Tape
 from parallel_device._sharding.files import npy, reading, sliced, writing
 from parallel_device._sharding.files.store import Store
+from parallel_device._sharding.fusion.recording import check_fits_device
+from parallel_device._sharding.fusion.tape import Tape
 from parallel_device._sharding.homes import default_home
+from parallel_device._sharding.layouts import usual_tiling
 from parallel_device._sharding.tiled import Tiled
 from parallel_device.errors import InvalidArgumentError
 from parallel_device.numpy._calls import as_ours, handler

@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 
 from parallel_device._functions.description import Function
-from parallel_device._fusion.window import is_integer
 from parallel_device._host.ops import ours
 from parallel_device._rank.context import running
 from parallel_device._sharding.composing import miniature
 from parallel_device._sharding.homes import default_home, living_in
+from parallel_device._sharding.views import is_integer
 from parallel_device.numpy._calls import handler
 from parallel_device.numpy._conversion import asarray
 from parallel_device.numpy._creation import arange, empty, spread

@@ -12,12 +12,12 @@ import numpy as np
 from parallel_device._base import nests
 from parallel_device._base.arrays import Array, Shape, is_array_like, read_only
 from parallel_device._functions.table import describe
-from parallel_device._fusion import access, recording
-from parallel_device._fusion.statements import View
-from parallel_device._fusion.window import Window, is_integer
 from parallel_device._kernels.code import cast, where
 from parallel_device._kernels.float_errors import can_defer_errors
+from parallel_device._sharding.fusion import access
+from parallel_device._sharding.fusion.buffers import BufferView
 from parallel_device._sharding.rules.writing import plan_write
+from parallel_device._sharding.views import StridedView, is_integer
 from parallel_device.numpy._calls import apply, as_ours, home_among
 from parallel_device.numpy._elementwise import as_input, is_numeric, made
 from parallel_device.numpy._gathering import gathered
@@ -31,7 +31,7 @@ from parallel_device.numpy._placed import (
     tape_of,
     viewing,
 )
-from parallel_device.numpy._selections import as_write, before_writing_to, selected
+from parallel_device.numpy._selections import as_write, selected
 from parallel_device.numpy._views import fields_of
 
 GETITEM = describe(operator.getitem)
@@ -40,13 +40,13 @@ _FEW_ELEMENTS, _FEW_FROM_HOST = 65_536, 524_288
 
 
 def get_item(x: Placed, index: Any) -> Any:
-    if (place := _element_at(x._window, index)) is not None:
+    if (place := _element_at(x._view, index)) is not None:
         with (tape := tape_of(x)).lock:
-            element = access.read_element(tape, x._memory.storage(), place)
+            element = access.read_element(tape, x._memory.buffer(), place)
         # NumPy's record is a view. Ours is a copy, so it refuses a write that would be lost.
         return read_only(np.array(element))[()] if type(element) is np.void else element
-    if (window := x._window.indexed(index)) is not None:
-        return viewing(x, window)
+    if (view := x._view.indexed(index)) is not None:
+        return viewing(x, view)
     if _names_fields(x, index):
         return fields_of(x, index)
     if _is_mask_of(x, index) and (selection := selected(x, index)) is not None:
@@ -56,20 +56,36 @@ def get_item(x: Placed, index: Any) -> Any:
 
 def set_item(x: Placed, index: Any, value: Any) -> None:
     check_writeable(x)
+    if type(value) is Placed.public and _set_plainly(x, index, value):
+        return
     if is_selection(value) and _is_mask_of(x, index) and _set_selection(x, index, value):
         return
-    before_writing_to(x)
-    if (place := _element_at(x._window, index)) is not None:
+    if (place := _element_at(x._view, index)) is not None:
         _set_element(x, place, gathered(value))
-    elif (window := x._window.indexed(index)) is not None:
-        _set_window(x, window, as_ours(value))
+    elif (view := x._view.indexed(index)) is not None:
+        _set_view(x, view, as_ours(value))
     elif _names_fields(x, index):
         fields_of(x, index)[...] = value
     elif _is_mask_of(x, index) and np.ndim(value) == 0 and is_numeric(x.dtype):
         value = _on_host_as(x.dtype, gathered(value))
-        write(x, x._window, where, [as_ours(index), value, x])
+        write(x, x._view, where, [as_ours(index), value, x])
     else:
         write_picked(x, index, value)
+
+
+def _set_plainly(x: Placed, index: Any, value: Placed) -> bool:
+    """The commonest write: a result that is still pending, into a view of its shape and dtype."""
+    if value._selection is not None or (view := x._view.indexed(index)) is None:
+        return False
+    memory, tape = value._memory, tape_of(x)
+    is_alike = view.shape == value._view.shape and memory.dtype == x._memory.dtype
+    if not (is_alike and view.shape and memory.family.tape is tape and memory is not x._memory):
+        return False
+    with tape.lock:
+        if (buffer := memory.buffer()).tensor is not None:
+            return False
+        x._memory.assign(view, cast, [BufferView(buffer, value._view)])
+    return True
 
 
 def check_writeable(x: Placed) -> None:
@@ -77,11 +93,10 @@ def check_writeable(x: Placed) -> None:
         raise ValueError("assignment destination is read-only")
 
 
-def write(x: Placed, window: Window, fn: Callable[..., Any], operands: Sequence[Any]) -> None:
+def write(x: Placed, view: StridedView, fn: Callable[..., Any], operands: Sequence[Any]) -> None:
     home_among([x, *operands])
     with tape_of(x).lock:
-        before_writing_to(x)
-        x._memory.assign(window, fn, list(map(as_input, operands)))
+        x._memory.assign(view, fn, list(map(as_input, operands)))
 
 
 def write_picked(x: Any, index: Any, value: Any, ufunc: np.ufunc | None = None) -> None:
@@ -89,9 +104,8 @@ def write_picked(x: Any, index: Any, value: Any, ufunc: np.ufunc | None = None) 
     index, value = nests.map_leaves(as_ours, (index, value))
     home_among(nests.leaves_of([x, index, value]))
     with (tape := tape_of(x)).lock:
-        before_writing_to(x)
-        storage = x._memory.storage()
-        if x._window != storage.whole:
+        buffer = x._memory.buffer()
+        if x._view != buffer.kind.whole:
             part = made(cast, [x], x.shape, x.dtype, x._home)
             write_picked(part, index, value, ufunc)
             x[...] = part
@@ -105,17 +119,18 @@ def write_picked(x: Any, index: Any, value: Any, ufunc: np.ufunc | None = None) 
         tape.flush()
         index, value = nests.map_leaves(for_rule, (index, value))
         perform = plan_write(snapshot(x, may_be_kept=False), index, value, ufunc)
-        storage = x._memory.storage()
-        in_place = storage.is_private and can_defer_errors()
+        old = x._memory.buffer()
+        in_place = old.is_private and old.claims == 1 and can_defer_errors()
         if in_place:
-            storage.written_in = -1  # If this fails, it is lost.
-        x._memory.replace(recording.storage_of(perform(in_place), is_private=True))
+            old.tensor = None  # If this fails, it is lost.
+        written = perform(in_place)
+        x._memory.replace(written.buffer(is_private=True))
 
 
 def _set_selection(x: Placed, mask: Any, value: Placed) -> bool:
     with tape_of(x).lock:
         if (statement := as_write(x, mask, value)) is not None:
-            write(x, x._window, *statement)
+            write(x, x._view, *statement)
         return statement is not None
 
 
@@ -123,35 +138,33 @@ def _set_element(x: Placed, place: tuple[int, ...], value: Any) -> None:
     element = np.empty(1, x.dtype)
     element[0] = value
     with (tape := tape_of(x)).lock:
-        storage = x._memory.storage()
-        x._memory.will_change()
-        if not access.write_element(tape, storage, place, element[0]):
-            write(x, Window(place, (), (), ()), cast, [element.reshape(())])
+        if access.write_element(tape, buffer := x._memory.buffer(), place, element[0]):
+            x._memory.replace(buffer)
+        else:
+            write(x, StridedView(place, (), (), ()), cast, [element.reshape(())])
 
 
-def _set_window(x: Placed, window: Window, value: Any) -> None:
-    is_few = math.prod(window.shape) <= (
+def _set_view(x: Placed, view: StridedView, value: Any) -> None:
+    is_few = math.prod(view.shape) <= (
         _FEW_ELEMENTS if is_split(value) or np.isscalar(value) else _FEW_FROM_HOST
     )
     if is_split(value):
-        if value._memory is x._memory and value._window == window:  # As `x[i] += y` ends.
+        if value._memory is x._memory and value._view == view:  # As `x[i] += y` ends.
             return
         if value.dtype != x.dtype:
             np.empty(0, x.dtype)[...] = np.empty(0, value.dtype)  # It may raise, or warn.
             if not (is_numeric(value.dtype) and is_numeric(x.dtype) and can_defer_errors()):
                 value = value.astype(x.dtype)
-        if is_few and not x._memory.is_all(window) and is_at_hand(value) and is_at_hand(x):
+        if is_few and not x._memory.is_all(view) and is_at_hand(value) and is_at_hand(x):
             value = value.numpy()
     if not is_split(value):
         value = _on_host_as(x.dtype, gathered(value))
-    value = _fitting(value, window.shape)
-    if is_few and not is_split(value) and not x._memory.is_all(window):
+    value = _fitting(value, view.shape)
+    if is_few and not is_split(value) and not x._memory.is_all(view):
         with (tape := tape_of(x)).lock:
-            view = View(x._memory.storage(), window)
-            x._memory.will_change()
-            if access.write(tape, view, value):
-                return
-    write(x, window, cast, [value])
+            if access.write(tape, BufferView(buffer := x._memory.buffer(), view), value):
+                return x._memory.replace(buffer)
+    write(x, view, cast, [value])
 
 
 def _on_host_as(dtype: np.dtype[Any], value: Any) -> Array:
@@ -175,15 +188,13 @@ def _fitting(value: Any, shape: Shape) -> Any:
     return value
 
 
-def _element_at(window: Window, index: Any) -> tuple[int, ...] | None:
-    """Where in the storage the one element is that this index names, if it does."""
+def _element_at(view: StridedView, index: Any) -> tuple[int, ...] | None:
+    """Where in the buffer the one element is that this index names, if it does."""
     items = index if type(index) is tuple else (index,)
-    if len(items) != len(window.shape) or slice in map(type, items):
+    if len(items) != len(view.shape) or slice in map(type, items):
         return None
-    place = list(window.starts)
-    for item, axis, step, length in zip(
-        items, window.axes, window.steps, window.shape, strict=True
-    ):
+    place = list(view.starts)
+    for item, axis, step, length in zip(items, view.axes, view.steps, view.shape, strict=True):
         if type(item) is not int:
             if not is_integer(item):
                 return None

@@ -55,7 +55,7 @@ def mirror(
             found = wrap(
                 found, own.get(attribute, gathering), is_always_own=attribute in always_own
             )
-            found.path = f"{name}:{attribute}"
+            found.path = f"{numpys.__name__}:{attribute}"
         setattr(sys.modules[name], attribute, found)
         return found
 

@@ -10,7 +10,7 @@ from numpy.lib.array_utils import normalize_axis_index
 from parallel_device._base import nests
 from parallel_device._functions.description import Family, Function
 from parallel_device._functions.names import place_of_out
-from parallel_device._fusion.ops import Masked
+from parallel_device._sharding.fusion.ops import Masked
 from parallel_device.numpy._calls import WITH_OUT, apply, handler
 from parallel_device.numpy._conversion import asarray
 from parallel_device.numpy._elementwise import numeric, sample_of, shape_of
@@ -177,7 +177,7 @@ def _write_masked(ufunc: np.ufunc, args: Any, kwargs: Any, outs: Any, mask: Any)
     operands = numeric([*args, mask, out])
     if others or kwargs or operands is None or not is_split(out) or ufunc is np.power:
         return False
-    write(out, out._window, Masked(ufunc), operands)
+    write(out, out._view, Masked(ufunc), operands)
     return True
 
 

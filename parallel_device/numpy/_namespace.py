@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 import pkgutil
 import sys
 import types
@@ -101,8 +102,9 @@ class Wrapper(TrustedFunction):
         return repr(self._fn)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
+        """As NumPy's own, so that a pickle needs nothing else."""
         if (path := vars(self).get("path")) is None:
-            return wrap, (self._fn,)
+            return operator.itemgetter(0), ((self._fn,),)
         return pkgutil.resolve_name, (path,)
 
     def __copy__(self) -> Wrapper:

@@ -15,6 +15,7 @@ from parallel_device._host.ops import ARITHMETIC, COMPARISONS
 from parallel_device._host.relays import callers_relay
 from parallel_device.numpy._arguments import SCALARS
 from parallel_device.numpy._calls import apply
+from parallel_device.numpy._elementwise import record_plainly
 from parallel_device.numpy._gathering import gathered
 from parallel_device.numpy._hosted import from_host, has_own_arithmetic
 from parallel_device.numpy._placed import OURS, Placed, adopted, home_of, small_value
@@ -37,7 +38,13 @@ def _binary(name: str) -> Method:
     is_reflected = not hasattr(operator, name)
     pythons = getattr(operator, name.replace("r", "", is_reflected))
 
+    ufunc = (ARITHMETIC | COMPARISONS).get(name.strip("_")[is_reflected:])
+
     def method(self: Any, other: Any) -> Any:
+        if ufunc is not None and type(self) is Placed.public:
+            result = record_plainly(ufunc, (other, self) if is_reflected else (self, other))
+            if result is not None:
+                return result
         is_scalar = type(other) in SCALARS
         if isinstance(self, Hosted) and (is_scalar or _are_alike(self, other)):
             result = callers_relay()(numpys, (host_value_of(self), host_value_of(other)))

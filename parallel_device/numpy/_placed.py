@@ -8,15 +8,15 @@ from typing import Any, ClassVar
 import numpy as np
 
 from parallel_device._base.arrays import Array, Hosted, Shape
-from parallel_device._driver.distributed import Distributed, refuse_distributed
-from parallel_device._fusion import access, recording
-from parallel_device._fusion.memory import Memory, lend
-from parallel_device._fusion.statements import View
-from parallel_device._fusion.tape import Tape
-from parallel_device._fusion.window import Window
+from parallel_device._driver.distributed import Distributed
 from parallel_device._rank.context import running
+from parallel_device._sharding.fusion import access, recording
+from parallel_device._sharding.fusion.buffers import BufferView
+from parallel_device._sharding.fusion.tape import Tape
 from parallel_device._sharding.homes import NO_DEVICE, Home, default_home
 from parallel_device._sharding.tiled import Tiled
+from parallel_device._sharding.views import StridedView
+from parallel_device.numpy._memory import Memory, lend
 
 _MOST_PEEKED_BYTES = 256 * 1024  # That may take a copy, which a product can do without.
 _WIDE = np.dtype(float)
@@ -33,7 +33,7 @@ class Placed(Distributed):
         "_is_writeable",
         "_memory",
         "_selection",
-        "_window",
+        "_view",
     )
 
     public: ClassVar[type[Placed]]
@@ -42,12 +42,12 @@ class Placed(Distributed):
     # If it is `x[mask]` and has yet to be looked at. It then lacks the fields below.
     _selection: Any
     _memory: Memory
-    _window: Window
+    _view: StridedView
     _is_writeable: bool
 
     @property
     def shape(self) -> Shape:
-        return self._window.shape
+        return self._view.shape
 
     @property
     def dtype(self) -> np.dtype[Any]:
@@ -55,16 +55,16 @@ class Placed(Distributed):
 
     @property
     def ndim(self) -> int:
-        return len(self._window.shape)
+        return len(self._view.shape)
 
     @property
     def size(self) -> int:
-        return math.prod(self._window.shape)
+        return math.prod(self._view.shape)
 
     def numpy(self) -> Array:
         """A copy of the whole array, on the driver."""
         with tape_of(self).lock:
-            return access.read(self._memory.tape, view_of(self))
+            return access.read(self._memory.family.tape, view_of(self))
 
 
 class Bound(Hosted):
@@ -92,23 +92,33 @@ def on_host(array: Array, home: Home) -> Any:
     return x
 
 
-def blank(home: Home, base: Placed | None = None) -> Any:
+def blank(home: Home) -> Any:
     """A split array that still lacks its memory."""
     x = _new(Placed.public)
-    x._home, x._base, x._selection = home, base, None
+    x._home, x._base, x._selection = home, None, None
     return x
 
 
-def on_ranks(tape: Tape, view: View, home: Home) -> Any:
-    x, memory = blank(home), Memory.of(tape, view.storage, view.storage.nbytes < home.small_bytes)
-    x._memory, x._window, x._is_writeable = memory, view.window, True
+def on_ranks(tape: Tape, values: BufferView, home: Home) -> Any:
+    """A new split array, which shares no write with any other."""
+    x = _new(Placed.public)
+    x._home, x._base, x._selection = home, None, None
+    x._memory, x._view, x._is_writeable = Memory(tape, values.buffer), values.view, True
+    if values.buffer.kind.nbytes < home.small_bytes:
+        tape.small.add(x._memory.family)
     return x
 
 
-def viewing(x: Placed, window: Window, memory: Memory | None = None) -> Any:
-    view = blank(x._home, x if x._base is None else x._base)
-    view._memory, view._window, view._is_writeable = memory or x._memory, window, x._is_writeable
-    return view
+def viewing(x: Placed, view: StridedView, memory: Memory | None = None) -> Any:
+    other = _new(Placed.public)
+    other._home, other._base, other._selection = x._home, x if x._base is None else x._base, None
+    other._memory, other._view, other._is_writeable = memory or x._memory, view, x._is_writeable
+    return other
+
+
+def frozen(x: Placed) -> Any:
+    """The values as they are now, without a copy."""
+    return on_ranks(x._memory.family.tape, view_of(x), x._home)
 
 
 def adopted(array: Array, home: Home) -> Any:
@@ -132,8 +142,8 @@ def split(array: Array, home: Home) -> Any:
 
 
 def from_tiled(tiled: Tiled, home: Home, is_private: bool = False) -> Any:
-    storage = recording.storage_of(tiled, is_private)
-    return on_ranks(Tape.of(tiled.engine), View(storage, storage.whole), home)
+    buffer = tiled.buffer(is_private)
+    return on_ranks(Tape.of(tiled.engine), BufferView(buffer, buffer.kind.whole), home)
 
 
 def is_large(shape: Shape, dtype: np.dtype[Any], home: Home) -> bool:
@@ -153,21 +163,21 @@ def open_home(home: Home) -> Home:
 
 
 def tape_of(x: Placed) -> Tape:
-    return checked(x._memory.tape)
+    return x._memory.family.tape.for_caller()
 
 
-def checked(tape: Tape) -> Tape:
-    if running.context is not None:  # The driver may hold the lock until this step ends.
-        refuse_distributed()
-    tape.check_caller()
-    return tape
-
-
-def view_of(x: Placed) -> View:
-    return View(x._memory.storage(), x._window)
+def view_of(x: Placed) -> BufferView:
+    return BufferView(x._memory.buffer(), x._view)
 
 
 def snapshot(x: Placed, may_be_kept: bool = True) -> Tiled:
+    """The present values, on which each call finishes at once."""
+    tiled = deferring(x, may_be_kept)
+    return Tiled(tiled.tensor, tiled.tiling)
+
+
+def deferring(x: Placed, may_be_kept: bool = True) -> Tiled:
+    """The present values, on which rules record what they can."""
     with (tape := tape_of(x)).lock:
         return lend(tape, view_of(x), may_be_kept)
 
@@ -184,12 +194,12 @@ def is_selection(x: object) -> bool:
 
 def is_at_hand(x: Placed) -> bool:
     """Whether its values can be had without a step."""
-    return access.is_at_hand(tape_of(x), x._memory.storage())
+    return access.is_at_hand(tape_of(x), x._memory.buffer())
 
 
 def small_value(x: Placed) -> Any:
     """The values of a split array, to be read at once, if it is small and that takes no step."""
-    nbytes = math.prod(x._window.shape) * x._memory.dtype.itemsize
+    nbytes = math.prod(x._view.shape) * x._memory.dtype.itemsize
     if nbytes >= x._home.min_bytes or nbytes > _MOST_PEEKED_BYTES:
         return None
     with (tape := tape_of(x)).lock:

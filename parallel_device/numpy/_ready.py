@@ -14,7 +14,7 @@ def block_until_ready(nest: T) -> T:
     """Finish the work behind the arrays and tensors in `nest`, raise its error, and return it."""
     leaves: list[Any] = nests.leaves_of(nest)
     for x in filter(is_split, leaves):
-        tape_of(x).finish(x._memory.storage())
+        tape_of(x).finish(x._memory.buffer())
     tensors = [tiled_of(x).tensor if isinstance(x, ShardedArray) else x for x in leaves]
     for record in records_in(tensors):
         record.wait()

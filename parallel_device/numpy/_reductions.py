@@ -9,11 +9,11 @@ import numpy as np
 
 from parallel_device._base.checks import axes_of
 from parallel_device._functions.description import Function
-from parallel_device._fusion import access, recording
-from parallel_device._fusion.ops import dot
-from parallel_device._fusion.statements import Reduction
 from parallel_device._kernels.code import cast
 from parallel_device._kernels.float_errors import can_defer_errors
+from parallel_device._sharding.fusion import access, recording
+from parallel_device._sharding.fusion.nodes import Reduction
+from parallel_device._sharding.fusion.ops import dot
 from parallel_device.numpy._calls import handler, home_among
 from parallel_device.numpy._elementwise import as_input, is_numeric, numeric
 from parallel_device.numpy._gathering import gathered
@@ -85,10 +85,8 @@ def _product_in_driver(x: Any, vector: Any, axis: int) -> Any:
     if x.nbytes > _MOST_IN_DRIVER_BYTES or x.ndim == 1 or tape.engine.timeout is not None:
         return None
     with tape.lock:
-        blocks = access.blocks_in_reach(tape, (view := view_of(x)).storage)
-        is_plain = view.window.compact() is view.window and not is_large(
-            vector.shape, x.dtype, home
-        )
+        blocks = access.blocks_in_reach(tape, (view := view_of(x)).buffer)
+        is_plain = view.view.compact() is view.view and not is_large(vector.shape, x.dtype, home)
         if blocks is None or not is_plain:
             return None
         values, total = gathered(vector), np.zeros(x.shape[1 - axis], x.dtype)
@@ -109,8 +107,8 @@ def reduced(fn: Callable[..., Any], operands: list[Any], reduction: Reduction, d
     tape, home = tape_of(operands[0]), home_among(operands)
     with tape.lock:
         inputs = list(map(as_input, operands))
-        view = recording.reduce(tape, fn, inputs, reduction, dtype)
-        if view.window.shape:
+        view = recording.record_reduction(tape, fn, inputs, reduction, dtype)
+        if view.view.shape:
             return on_ranks(tape, view, home)
-        tape.finish(view.storage, spared=inputs[0].storage)
+        tape.finish(view.buffer, spared=inputs[0].buffer)
         return access.read(tape, view)[()]

@@ -1,22 +1,21 @@
 """`x[mask]`, put off in the hope that it never has to be made.
 
-Its length is unknown until the ranks have looked at the mask, so no statement can make it. It
+Its length is unknown until the ranks have looked at the mask, so no node can make it. It
 waits as a formula instead, and `z[m] = z[m] ** 2 + c[m]` or `x[m].sum()` then becomes one pass.
-Any other use settles it, and so does a write to an array that it reads.
+Any other use settles it. Buffers never change, so it is not affected by later writes.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from parallel_device._functions.description import Family, Function
-from parallel_device._fusion.ops import UnderMask, picked
-from parallel_device._fusion.statements import Origin, Reduction
-from parallel_device._kernels.code import cast
 from parallel_device._kernels.float_errors import can_defer_errors
+from parallel_device._sharding.fusion.nodes import Origin, Reduction
+from parallel_device._sharding.fusion.ops import UnderMask, picked
 from parallel_device.errors import DataLossError, FailedPreconditionError
 from parallel_device.numpy._arguments import SCALARS
 from parallel_device.numpy._calls import ON_SELECTIONS, handler, home_among
@@ -24,15 +23,14 @@ from parallel_device.numpy._elementwise import is_numeric, made, simplest
 from parallel_device.numpy._placed import (
     Placed,
     blank,
-    checked,
     from_tiled,
+    frozen,
     is_selection,
     is_split,
     snapshot,
     stays_split,
     tape_of,
     view_of,
-    viewing,
 )
 from parallel_device.numpy._reductions import reduced
 
@@ -58,24 +56,20 @@ class Selection:
         self.batch = self.tape.batch
         self._array: Any = None
         self._failure: tuple[type[Exception], str] | None = None
-        self.tape.readers.add(self)
-
-    def reads(self, x: Placed) -> bool:
-        arrays = filter(is_split, (self.mask, *_leaves(self.formula)))
-        return any(array._memory.is_shared_with(x._memory) for array in arrays)
+        self.tape.selections.add(self)
 
     def settle(self) -> None:
         """If what it reads is lost, or abstract, that is an error only for those who use it."""
-        with checked(self.tape).lock:
+        with self.tape.for_caller().lock:
             try:
                 if self.formula is not None:
                     self._array = x = _evaluated(self.formula, self.mask)
                     if x.nbytes < x._home.small_bytes:  # A step may then capture it.
-                        x._memory.storage().cached = 0, x.numpy()
+                        x._memory.buffer().cached = 0, x.numpy()
             except (DataLossError, FailedPreconditionError) as error:
                 self._failure = type(error), str(error)
             self.formula = self.mask = None  # First, in case Ctrl-C comes between the two.
-            self.tape.readers.discard(self)
+            self.tape.selections.discard(self)
 
     def array(self) -> Any:
         if self.formula is not None:
@@ -95,40 +89,27 @@ def selected(x: Placed, mask: Any) -> Any:
     with (tape := tape_of(x)).lock:
         tape.engine.check_usable()
         for array in x, mask:
-            tape.check_not_lost(array._memory.storage())
-        batches = [each.batch for each in tape.readers]
+            tape.check_not_lost(array._memory.buffer())
+        batches = [each.batch for each in tape.selections]
         if len(batches) >= _MOST_WAITING or set(batches) - {tape.batch}:
-            tape.settle_readers()
-        return _waiting(Selection(viewing(mask, mask._window), viewing(x, x._window)), home)
-
-
-def before_writing_to(x: Placed) -> None:
-    if (tape := tape_of(x)).readers:
-        with tape.lock:
-            for selection in [each for each in tape.readers if each.reads(x)]:
-                selection.settle()
+            tape.settle_selections()
+        return _waiting(Selection(frozen(mask), frozen(x)), home)
 
 
 def as_write(x: Placed, mask: Placed, value: Any) -> tuple[UnderMask, list[Any]] | None:
-    """The function and operands of one statement for `x[mask] = value`, if there is one."""
+    """The function and operands of one node for `x[mask] = value`, if there is one."""
     if not (is_split(mask) and _can_use(value, mask) and is_numeric(x.dtype)):
         return None
     selection, here = value._selection, Origin.here()
     formula = selection.formula
-    # A statement's warnings name one line, and obey one errstate.
+    # A node's warnings name one line, and obey one errstate.
     is_from_here = all(term.origin.is_like(here) for term in _terms(formula))
     if not (is_from_here and can_defer_errors()):
         return None
     if not np.can_cast(formula.dtype, x.dtype, "same_kind"):
         return None
-
-    def apart(leaf: Any) -> Any:
-        """The copy is dropped unmade, unless `value` has a name."""
-        is_written = is_split(leaf) and leaf._memory.is_shared_with(x._memory)
-        return made(cast, [leaf], leaf.shape, leaf.dtype, leaf._home, "K") if is_written else leaf
-
     selection.is_used = True
-    selection.mask, selection.formula = apart(selection.mask), _quiet(apart, formula)
+    selection.formula = _quiet(formula)
     return UnderMask(_calls(formula)), [mask, x, *_leaves(formula)]
 
 
@@ -138,7 +119,7 @@ def _on_selections(function: Function, *args: Any, **kwargs: Any) -> Any:
     selection = first._selection if isinstance(first, Placed) else None
     if selection is None or not can_defer_errors():
         return NotImplemented
-    with checked(selection.tape).lock:
+    with selection.tape.for_caller().lock:
         if selection.formula is None:
             return NotImplemented
         if not all(type(x) in SCALARS or _can_use(x, selection.mask) for x in args):
@@ -222,11 +203,11 @@ def _calls(formula: Any) -> Any:
     return (formula.ufunc, *map(_calls, formula.operands)) if type(formula) is _Term else None
 
 
-def _quiet(fn: Callable[[Any], Any], formula: Any) -> Any:
-    """With `fn` of each leaf. It gives no warnings, since a statement will."""
+def _quiet(formula: Any) -> Any:
+    """The same without its warnings, which a node will give."""
     if type(formula) is not _Term:
-        return fn(formula)
-    operands = tuple(_quiet(fn, x) for x in formula.operands)
+        return formula
+    operands = tuple(map(_quiet, formula.operands))
     return formula._replace(operands=operands, origin=formula.origin._replace(modes={}))
 
 

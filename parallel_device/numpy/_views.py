@@ -13,13 +13,13 @@ from numpy.lib.stride_tricks import as_strided, sliding_window_view
 from parallel_device._base.arrays import Array, Hosted, Shape, has_gaps, hollow
 from parallel_device._base.checks import axes_of
 from parallel_device._functions.description import Family, Function
-from parallel_device._fusion.memory import Derivation
-from parallel_device._fusion.window import Window, undoing
 from parallel_device._sharding.blocks import locally
 from parallel_device._sharding.rules.writing import plan_write
 from parallel_device._sharding.tiled import Tiled
 from parallel_device._sharding.tiling import Cut
+from parallel_device._sharding.views import StridedView, undoing
 from parallel_device.numpy._calls import apply, handler
+from parallel_device.numpy._memory import Derivation
 from parallel_device.numpy._placed import Placed, is_split, viewing
 
 
@@ -27,7 +27,7 @@ def ghost_of(x: Placed, is_writeable: bool = False) -> Array:
     """An array laid out as `x` would be in NumPy, for that to judge. It must never be read."""
     if not is_split(x):
         return cast(Array, x)
-    strides = x._memory.strides_of(x._window)
+    strides = x._memory.strides_of(x._view)
     # `as_strided` would rebuild the dtype from its description, and take padding for a field.
     ghost = as_strided(
         np.empty(1, f"V{x.dtype.itemsize}"), x.shape, strides, writeable=is_writeable
@@ -39,7 +39,7 @@ def ghost_of(x: Placed, is_writeable: bool = False) -> Array:
 def _transposed(function: Function, x: Any, *args: Any, **kwargs: Any) -> Any:
     # Each axis of the stand-in is as long as its number.
     order = function.call(hollow(range(x.ndim)), *args, **kwargs).shape
-    return viewing(x, x._window.transposed(order))
+    return viewing(x, x._view.transposed(order))
 
 
 @handler(np.flip)
@@ -50,9 +50,7 @@ def _flipped(function: Function, m: Any, axis: Any = None) -> Any:
 
 @handler(np.broadcast_to)
 def _broadcast(function: Function, array: Any, shape: Any, subok: bool = False) -> Any:
-    view = viewing(
-        array, array._window.broadcast(np.broadcast_to(hollow(array.shape), shape).shape)
-    )
+    view = viewing(array, array._view.broadcast(np.broadcast_to(hollow(array.shape), shape).shape))
     view._is_writeable = False
     return view
 
@@ -87,7 +85,7 @@ def _ravel(function: Function, x: Any, order: Any = "C") -> Any:
     np.ravel(0, order)
     if _is_column_major(x, order):
         x = x.T
-    elif order in ("K", "k") and (axes := x._window.memory_order()):
+    elif order in ("K", "k") and (axes := x._view.memory_order()):
         x = x.transpose(axes)
     is_view = function.canonical is np.ravel and ghost_of(x).flags.c_contiguous
     return _reshaped(x, (x.size,), not is_view)
@@ -117,7 +115,7 @@ def _reinterpreted(function: Function, x: Any, dtype: Any = None, type: Any = No
     if ghost.dtype.names and has_gaps(ghost.dtype):
         return NotImplemented
     forward = functools.partial(_viewed_as, ghost.dtype)
-    return _view_like(ghost, x, Derivation(x._window, forward, _viewed_as_before))
+    return _view_like(ghost, x, Derivation(x._view, forward, _viewed_as_before))
 
 
 @handler(np.diagonal, np.linalg.diagonal, sliding_window_view)
@@ -128,7 +126,7 @@ def _read_only(function: Function, x: Any, *args: Any, **kwargs: Any) -> Any:
     def forward(whole: Any) -> Any:
         return function.call(whole, *args, **kwargs)
 
-    view = _view_like(forward(ghost_of(x)), x, Derivation(x._window, forward, _never))
+    view = _view_like(forward(ghost_of(x)), x, Derivation(x._view, forward, _never))
     view._is_writeable = False
     return view
 
@@ -146,7 +144,7 @@ def _einsum(function: Function, *args: Any, **kwargs: Any) -> Any:
         return x.transpose(list(map(old.index, new)))
     if x.ndim != 2:
         return NotImplemented
-    return _view_like(ghost, x, Derivation(x._window, cast(Any, np.diagonal), _with_diagonal))
+    return _view_like(ghost, x, Derivation(x._view, cast(Any, np.diagonal), _with_diagonal))
 
 
 def _with_diagonal(diagonal: Tiled, whole: Tiled) -> Tiled:
@@ -161,7 +159,7 @@ def _derived(x: Placed, part: Callable[[Any], Any]) -> Any:
     """A view of part of each element."""
     ghost = part(ghost_of(x))
     inner = tuple(map(Cut.whole, ghost.shape[x.ndim :]))
-    if not inner and (order := x._window.memory_order()):
+    if not inner and (order := x._view.memory_order()):
         return _derived(x.transpose(order), part).transpose(undoing(order))
 
     def forward(whole: Tiled) -> Tiled:
@@ -171,7 +169,7 @@ def _derived(x: Placed, part: Callable[[Any], Any]) -> Any:
         parts = parts.retiled(whole.tiling.with_cuts(whole.tiling.cuts + inner))
         return Tiled(locally(_with_part, whole, part, parts), whole.tiling)
 
-    return _view_like(ghost, x, Derivation(x._window, forward, backward))
+    return _view_like(ghost, x, Derivation(x._view, forward, backward))
 
 
 def _with_part(block: Array, part: Callable[[Any], Any], values: Array) -> Array:
@@ -211,7 +209,7 @@ def _never(new: Tiled, old: Tiled) -> Tiled:
 
 def _reshaped(x: Any, shape: Shape, copy: bool | None) -> Any:
     if not copy:
-        if (window := x._window.with_ones(shape)) is not None:
+        if (window := x._view.with_ones(shape)) is not None:
             return viewing(x, window)
         try:
             ghost = ghost_of(x).reshape(shape, copy=False)
@@ -220,7 +218,7 @@ def _reshaped(x: Any, shape: Shape, copy: bool | None) -> Any:
                 raise
         else:
             forward = operator.methodcaller("reshape", shape)
-            return _view_like(ghost, x, Derivation(x._window, forward))
+            return _view_like(ghost, x, Derivation(x._view, forward))
     result = x.copy().reshape(shape)
     result._base = None
     return result
@@ -228,7 +226,7 @@ def _reshaped(x: Any, shape: Shape, copy: bool | None) -> Any:
 
 def _view_like(ghost: Array, x: Placed, derivation: Derivation) -> Any:
     memory = x._memory.derived(derivation, ghost.shape, ghost.dtype, ghost.strides)
-    return viewing(x, Window.whole(ghost.shape), memory)
+    return viewing(x, StridedView.whole(ghost.shape), memory)
 
 
 def _is_column_major(x: Placed, order: Any) -> bool:

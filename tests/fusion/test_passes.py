@@ -12,7 +12,7 @@ from helpers import assert_same, make_device
 import parallel_device as pdev
 import parallel_device.numpy as np
 from parallel_device import errors
-from parallel_device._fusion import execution, tape
+from parallel_device._sharding.fusion import execution, tape
 
 
 def next_line():

@@ -89,6 +89,9 @@ def test_a_subclass_behaves_as_one_of_numpys():
     [
         "x.T * 2 + 1",
         "x.T * x + x.T",
+        "x + x.T * 2",
+        "z * np.exp(z)",
+        "np.clip(2.0, x.astype('f4'), 3)",
         "(x[::-1, ::2] > 0) * x[:, :1]",
         "x[:, :1] * x[:1] - 1",
         "np.where(x.T > 0, x.T, 0).astype('f4') ** -1",
@@ -100,7 +103,10 @@ def test_a_subclass_behaves_as_one_of_numpys():
 )
 def test_results_have_numpys_bits_dtype_and_order(text, either_way):
     with numpy.errstate(all="ignore"):
-        ours, numpys = (eval(text, {"np": m, "x": m.array(SAMPLE)}) for m in (np, numpy))
+        ours, numpys = (
+            eval(text, {"np": m, "x": m.array(SAMPLE), "z": m.array(SAMPLE + 1j * SAMPLE.T)})
+            for m in (np, numpy)
+        )
     assert (type(ours), ours.dtype, ours.strides) == (np.ndarray, numpys.dtype, numpys.strides)
     assert ours.tobytes() == numpys.tobytes()
 
@@ -195,6 +201,27 @@ def test_a_signal_handler_never_sees_half_a_write(interpreted, monkeypatch):
     finally:
         signal.signal(signal.SIGUSR1, before)
     assert seen and set(seen) == {1}
+
+
+@pytest.mark.slow
+def test_holding_signals_spares_an_extensions_handler_and_a_forked_child(tmp_path):
+    source = """
+import faulthandler, os, signal, sys, threading
+from parallel_device._base.signals import HeldSignals
+
+def fork():
+    if not (child := os.fork()):
+        os._exit(signal.getsignal(signal.SIGUSR1) is print)
+    print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), flush=True)
+
+signal.signal(signal.SIGUSR1, print)
+faulthandler.register(signal.SIGUSR1, sys.stdout)
+with HeldSignals():
+    (thread := threading.Thread(target=fork)).start()
+    thread.join()
+signal.raise_signal(signal.SIGUSR1)
+"""
+    assert finish(start_python(tmp_path, source)).startswith("1\nCurrent thread")
 
 
 def test_memory_is_used_again_only_once_nothing_shows_it(monkeypatch):

@@ -8,6 +8,7 @@ import random
 import sys
 import types
 import weakref
+from unittest import mock
 
 import numpy
 import pytest
@@ -57,6 +58,7 @@ CONSUMERS = [
         "ints[:] = 3 > {}",
     ],
     *["out = [{} for _ in 'xy']", "out = next({} for _ in 'x')", "subclass[:] = {}", "row += [{}]"],
+    *["table['a'] = {}", "row[0] = {}", "table['a'][:] = {}"],
 ]
 ARRAYS = "a", "b", "c", "plain", "ints", "subclass"
 SCOPES = {
@@ -231,6 +233,17 @@ def test_a_look_at_the_frame_keeps_no_array_alive_and_leaves_locals_alone():
     assert "x" in listing(np.ones(SHAPE)) and looping(np.ones(SHAPE))[1] == 3
 
 
+def test_a_run_that_failed_does_not_vouch_for_the_next():
+    errors, seen = [], []
+    spy = type("Spy", (), {"__mul__": lambda self, other: seen.append(other)})()
+    for a, b, c in (np.ones(SHAPE), np.ones(3), 1), (1, np.ones(SHAPE), spy):
+        try:
+            c * (a * 2 + b)
+        except ValueError as error:
+            errors.append(error)
+    assert len(errors) == 1 and type(seen[0]) is np.ndarray
+
+
 def test_a_tracer_that_is_running_loses_no_variable():
     def work(x, k):
         y = x * k + 1
@@ -248,7 +261,7 @@ def test_a_tracer_that_is_running_loses_no_variable():
 
 
 def test_a_value_that_escapes_acts_as_an_array(monkeypatch):
-    monkeypatch.setattr("parallel_device._host.ops.permit_to_wait", lambda *args: True)
+    monkeypatch.setattr("parallel_device._host.ops.permit_to_wait", lambda frame: mock.Mock())
     escaped = np.ones(SHAPE) * 2
     monkeypatch.undo()
     assert type(escaped) is Pending and len(escaped) == 260 and escaped.T[3, 4] == 2

@@ -13,7 +13,7 @@ import pytest
 
 import parallel_device as pdev
 import parallel_device.numpy as pnp
-from parallel_device._fusion import recording
+from parallel_device._sharding.fusion import recording
 from parallel_device.errors import GatherWarning
 
 RNG = numpy.random.default_rng(0)

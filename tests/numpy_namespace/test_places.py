@@ -13,8 +13,8 @@ from helpers import assert_same, in_thread, lists, make_device
 import parallel_device as pdev
 import parallel_device.numpy as np
 from parallel_device import errors
-from parallel_device._fusion import execution
 from parallel_device._kernels.threads import pool
+from parallel_device._sharding.fusion import execution
 
 
 def test_arrays_are_split_only_on_a_named_device_and_only_if_large(dev):

@@ -5,7 +5,7 @@ from expressions import MESH
 from programs import Program
 
 import parallel_device as pdev
-from parallel_device._fusion import execution
+from parallel_device._sharding.fusion import execution
 
 
 def run(dev, mesh, seeds, monkeypatch):

@@ -236,7 +236,10 @@ def test_copies_go_on_alike(make):
     copies = copy.deepcopy(rng), pickle.loads(pickle.dumps(rng))
     expected = rng.normal(size=3).numpy()
     for other in copies:
-        assert_same(other.normal(size=3).numpy(), expected)
+        assert_same(np.asarray(other.normal(size=3)), expected)
+    assert type(copies[0]) is type(rng) and b"parallel" not in pickle.dumps(
+        [rng, pnp.sin, random.rand]
+    )
 
 
 def test_generators_pass_for_numpys():
@@ -254,6 +257,7 @@ def test_other_libraries_get_numpys_arrays(split):
     points = np.random.default_rng(0).random((40, 2))
     for call in [
         lambda m: stats.norm.rvs(size=5, random_state=m.default_rng(0)),
+        lambda m: m.seed(0) or np.asarray(stats.norm.rvs(size=5, random_state=m)),
         lambda m: model_selection.train_test_split(points, random_state=m.RandomState(0))[0],
         lambda m: cluster.MiniBatchKMeans(2, random_state=m.RandomState(0)).fit_predict(points),
     ]:

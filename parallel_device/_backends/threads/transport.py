@@ -1,7 +1,6 @@
 """Exchange between ranks that share a process: they meet, and read each other's arrays."""
 
 import collections
-import contextlib
 import threading
 from collections.abc import Sequence
 from typing import Any
@@ -39,8 +38,10 @@ class _Meeting:
 
     def wake_next(self) -> None:
         """In a large group each rank wakes the next, since a crowd would fight over the GIL."""
-        with contextlib.suppress(IndexError):
+        try:
             self.sleepers.popleft().ring()
+        except IndexError:
+            return
 
 
 class ThreadTransport(Transport):

@@ -19,8 +19,9 @@ from parallel_device._sharding.blocks import (
     LARGE_ELEMENTS,
     as_operand,
     as_strong_operand,
-    locally,
-    on_ranks,
+    blockwise,
+    collectively,
+    dtype_from,
 )
 from parallel_device._sharding.dispatch import rule, unimplemented
 from parallel_device._sharding.tiled import Tiled
@@ -125,10 +126,14 @@ class _Product(NamedTuple):
                 return cast(Tiled, np.concatenate(list(parts), list(alignment.output).index(label)))
             return functools.reduce(operator.add, parts)
         operands = [alignment.conformed(x, own, plan) for x, own in labelled]
-        blocks, cut = locally(function, *args, *operands, **options), alignment.result_tiling(plan)
+        dtype, cut = (
+            dtype_from(function.call, *args, *operands, **options),
+            alignment.result_tiling(plan),
+        )
+        result = blockwise(function, (*args, *operands), cut, dtype, kwargs=options)
         if summed := alignment.summed(plan):
-            blocks = on_ranks(function.name, _add_up, Tiled(blocks, cut), cut.group(summed))
-        return Tiled(blocks, cut)
+            return collectively(function.name, _add_up, (result, cut.group(summed)), cut, dtype)
+        return result
 
 
 def _most_gathered(

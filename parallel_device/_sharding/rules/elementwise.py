@@ -7,7 +7,13 @@ import numpy as np
 from parallel_device._base import nests
 from parallel_device._functions.description import Family, Function
 from parallel_device._sharding.aligning import align
-from parallel_device._sharding.blocks import as_operand, as_strong_operand, locally
+from parallel_device._sharding.blocks import (
+    as_operand,
+    as_strong_operand,
+    blockwise,
+    dtype_from,
+    locally,
+)
 from parallel_device._sharding.dispatch import rule, unimplemented
 from parallel_device._sharding.tiled import Tiled
 
@@ -28,6 +34,11 @@ def _elementwise(function: Function, /, *args: Any, **kwargs: Any) -> Any:
     for place, operand in zip(places, operands, strict=True):
         values[place] = operand
     keywords = dict(zip(kwargs, values[len(args) :], strict=True))
+    # An integer's power fails if the exponent is negative, and a cast may if a value would change.
+    is_safe = function.outputs == 1 and function.canonical not in (np.power, np.astype)
+    dtype = dtype_from(function.call, *values[: len(args)], **keywords) if is_safe else None
+    if dtype is not None:
+        return blockwise(function, values[: len(args)], tiling, dtype, kwargs=keywords)
     result = locally(function, *values[: len(args)], **keywords)
     return nests.map_leaves(lambda tensor: Tiled(tensor, tiling), result)
 

@@ -7,9 +7,10 @@ import numpy as np
 
 from parallel_device._base import nests
 from parallel_device._base.arrays import as_array, hollow
+from parallel_device._base.boxes import shape_of
 from parallel_device._functions.description import Function
 from parallel_device._sharding.arguments import placed
-from parallel_device._sharding.blocks import LARGE_ELEMENTS, each_with_its_own, locally
+from parallel_device._sharding.blocks import LARGE_ELEMENTS, blockwise, locally
 from parallel_device._sharding.dispatch import rule
 from parallel_device._sharding.rules.picking import masked, picked
 from parallel_device._sharding.rules.selections import (
@@ -84,8 +85,7 @@ def _basic(x: Tiled, items: list[Basic]) -> Tiled:
     cuts = [Cut.whole(1) if item is None else next(old_cuts) for item in items]
     kept = [cut for cut, item in zip(cuts, items, strict=True) if not isinstance(item, int)]
     local = [0 if isinstance(item, int) else item and slice(None) for item in items]
-    blocks = locally(operator.getitem, x, (*local, ...))
-    return Tiled(blocks, x.tiling.with_cuts(kept))
+    return blockwise(operator.getitem, (x, (*local, ...)), x.tiling.with_cuts(kept), x.dtype)
 
 
 def _sliced(x: Any, spans: list[range]) -> Tiled:
@@ -94,6 +94,11 @@ def _sliced(x: Any, spans: list[range]) -> Tiled:
     spans = [span[::-1] if span.step < 0 else span for span in spans]
     if spans != list(map(range, x.shape)):
         slices = [tuple(map(within, spans, box)) for box in x.tiling.boxes()]
-        x = x.like(each_with_its_own("getitem", operator.getitem, x, slices), x.tiling.axes)
+        shapes = [
+            hollow(shape_of(box))[own].shape
+            for box, own in zip(x.tiling.boxes(), slices, strict=True)
+        ]
+        tiling = x.tiling.measured(shapes, x.tiling.axes)
+        x = blockwise(operator.getitem, (x,), tiling, x.dtype, each=slices)
     sliced: Tiled = np.flip(x, backwards) if backwards else x
     return sliced

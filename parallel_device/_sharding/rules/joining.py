@@ -12,11 +12,10 @@ from parallel_device._base.arrays import hollow
 from parallel_device._base.boxes import Box, with_span
 from parallel_device._base.checks import axes_of, can_concatenate
 from parallel_device._functions.description import Function
-from parallel_device._sharding import moving
-from parallel_device._sharding.blocks import as_operand, locally
+from parallel_device._sharding.blocks import as_operand, blockwise, dtype_from
 from parallel_device._sharding.composing import arrayed, miniature, part, with_ndim
 from parallel_device._sharding.dispatch import composite, rule
-from parallel_device._sharding.tiled import Tiled, conform
+from parallel_device._sharding.tiled import Tiled
 from parallel_device._sharding.tiling import Cut, Tiling
 from parallel_device.errors import InvalidArgumentError
 
@@ -42,12 +41,18 @@ def _concatenate(function: Function, arrays: Any, /, axis: Any = 0, **options: A
         own = Cut(cut.axes, tuple(np.diff(edges.clip(start, stop)).tolist()))
         tiling = like.tiling.with_cut(axis, own)
         is_large = isinstance(x, Tiled) and x.tiling.largest > _COPIED_TWICE_ELEMENTS
-        if is_large and x.tiling != tiling and x.tiling.with_cut(axis, own) == tiling:
+        if (
+            is_large
+            and not x.tape
+            and x.tiling != tiling
+            and x.tiling.with_cut(axis, own) == tiling
+        ):
             parts += _around_own(x, tiling, axis)
         else:
-            parts.append(conform(like.engine, x, tiling))
-    joined = locally(np.concatenate, parts, axis, **options)
-    return Tiled(joined, like.tiling.with_cut(axis, cut))
+            parts.append(like.beside(x, tiling))
+    dtype = dtype_from(np.concatenate, parts, axis, **options)
+    tiling = like.tiling.with_cut(axis, cut)
+    return blockwise(np.concatenate, (parts, axis), tiling, dtype, kwargs=options, is_fresh=True)
 
 
 def _flattened(arrays: Any) -> list[Any]:
@@ -136,8 +141,9 @@ def _flip(function: Function, m: Tiled, axis: Any = None) -> Tiled:
             for a, (start, stop) in enumerate(box)
         )
 
-    flipped, boxes = locally(np.flip, m, axes), list(map(mirrored, tiling.boxes()))
-    return Tiled(moving.move(flipped, tiling, boxes, tiling.boxes()), tiling)
+    return blockwise(np.flip, (m, axes), tiling, m.dtype).moved(
+        list(map(mirrored, tiling.boxes())), tiling
+    )
 
 
 @rule(np.roll)
@@ -154,7 +160,7 @@ def _roll(function: Function, a: Any, shift: Any, axis: Any = None) -> Any:
 
 def _rolled(x: Tiled, steps: int, axis: int) -> Any:
     if not x.tiling.axes[axis] or not x.shape[axis]:
-        return Tiled(locally(np.roll, x, steps, axis), x.tiling)
+        return blockwise(np.roll, (x, steps, axis), x.tiling, x.dtype, is_fresh=True)
     edge = -steps % x.shape[axis]
     return np.concatenate([part(x, axis, edge, None), part(x, axis, 0, edge)], axis)
 

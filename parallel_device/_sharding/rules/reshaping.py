@@ -9,7 +9,7 @@ import numpy as np
 from parallel_device._base.arrays import Shape, along, hollow
 from parallel_device._base.boxes import shape_of
 from parallel_device._functions.description import Family, Function
-from parallel_device._sharding.blocks import LARGE_ELEMENTS, each_with_its_own, is_lopsided, locally
+from parallel_device._sharding.blocks import LARGE_ELEMENTS, blockwise, is_lopsided
 from parallel_device._sharding.composing import arrayed
 from parallel_device._sharding.dispatch import composite, rule, unimplemented
 from parallel_device._sharding.tiled import Tiled
@@ -28,7 +28,7 @@ def _transpose(function: Function, a: Tiled, *args: Any, **kwargs: Any) -> Tiled
     # Each axis of the stand-in is as long as its number.
     order = function.call(hollow(range(a.ndim)), *args, **kwargs).shape
     tiling = a.tiling.with_cuts([a.tiling.cuts[axis] for axis in order])
-    return Tiled(locally(np.transpose, a, order), tiling)
+    return blockwise(np.transpose, (a, order), tiling, a.dtype)
 
 
 @rule(np.ndarray.view)
@@ -162,5 +162,5 @@ def _scaled(cut: Cut, factor: int) -> Cut:
 def _with_block_shapes(x: Tiled, tiling: Tiling, fn: Any = np.reshape) -> Tiled:
     shapes = list(map(shape_of, tiling.boxes()))
     if len(set(shapes)) == 1:
-        return Tiled(locally(fn, x, shapes[0]), tiling)
-    return Tiled(each_with_its_own(fn.__name__, fn, x, shapes), tiling)
+        return blockwise(fn, (x, shapes[0]), tiling, x.dtype)
+    return blockwise(fn, (x,), tiling, x.dtype, each=shapes)

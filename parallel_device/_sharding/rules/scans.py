@@ -8,7 +8,7 @@ from parallel_device._base.arrays import Array, along
 from parallel_device._functions.description import Function
 from parallel_device._rank.context import own_position
 from parallel_device._sharding.arguments import stand_in
-from parallel_device._sharding.blocks import locally, on_ranks, with_one_axis
+from parallel_device._sharding.blocks import blockwise, collectively, dtype_from, with_one_axis
 from parallel_device._sharding.dispatch import composite, rule
 from parallel_device._sharding.rules.along_axis import along_axis
 from parallel_device._sharding.rules.reductions import ASSOCIATIVE
@@ -53,11 +53,12 @@ def _ufunc_of(function: Function) -> np.ufunc:
 
 
 def _scanned(function: Function, a: Tiled, axis: int, dtype: Any) -> Tiled:
-    scanned = Tiled(locally(function, a, axis, dtype), a.tiling)
+    kind = dtype_from(function.call, a, axis, dtype)
+    scanned = blockwise(function, (a, axis, dtype), a.tiling, kind, is_fresh=True)
     if not a.tiling.axes[axis]:
         return scanned
     args = scanned, _ufunc_of(function), axis, a.tiling
-    return Tiled(on_ranks(function.name, _carried, *args), a.tiling)
+    return collectively(function.name, _carried, args, a.tiling, kind)
 
 
 def _carried(block: Array, ufunc: np.ufunc, axis: int, tiling: Tiling) -> Any:

@@ -1,5 +1,8 @@
 """`numpy.random`. A seed gives NumPy's own numbers, whether they are drawn on the ranks or not."""
 
+import sys as _sys
+import types as _types
+
 from numpy import random as _numpys
 
 from parallel_device.numpy._modules import mirror as _mirror
@@ -17,3 +20,14 @@ _OWN = {
 }
 _OWN |= dict.fromkeys(["ranf", "sample"], _GLOBAL.random_sample)
 __getattr__ = _mirror(__name__, _OWN)
+
+
+class _Module(_types.ModuleType):
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """SciPy and scikit-learn take `np.random` for a `random_state`, if it is one or is NumPy's."""
+        is_seed = _sys._getframe(1).f_code.co_name == "check_random_state"
+        return _numpys.RandomState if is_seed else _types.ModuleType
+
+
+_sys.modules[__name__].__class__ = _Module

@@ -6,6 +6,7 @@ other, and need NumPy's arrays back.
 
 from __future__ import annotations
 
+import copy
 import functools
 import inspect
 from collections.abc import Callable
@@ -121,7 +122,10 @@ class Generator(np.random.Generator, metaclass=_OrNumpys):
         self._plain = np.random.Generator(bit_generator)
 
     def __reduce__(self) -> Any:
-        return Generator, (self.bit_generator,)
+        return self._plain.__reduce__()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Generator:
+        return Generator(copy.deepcopy(self.bit_generator, memo))
 
 
 class RandomState(np.random.RandomState, metaclass=_OrNumpys):
@@ -140,7 +144,12 @@ class RandomState(np.random.RandomState, metaclass=_OrNumpys):
         super().__init__(self._plain._bit_generator)
 
     def __reduce__(self) -> Any:
-        return RandomState, (self._plain._bit_generator,), self.get_state(legacy=False)
+        return self._plain.__reduce__()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> RandomState:
+        other = RandomState(copy.deepcopy(self._plain._bit_generator, memo))
+        other.set_state(self.get_state(legacy=False))
+        return other
 
 
 class _Global(RandomState):

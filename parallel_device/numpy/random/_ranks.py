@@ -16,12 +16,12 @@ import numpy as np
 
 from parallel_device._base.arrays import Array, DType, Shape
 from parallel_device._base.nests import Sealed
-from parallel_device._fusion.layouts import usual_tiling
-from parallel_device._fusion.recording import check_fits_device
-from parallel_device._fusion.tape import Tape
 from parallel_device._rank.commands import Report
 from parallel_device._rank.context import current
+from parallel_device._sharding.fusion.recording import check_fits_device
+from parallel_device._sharding.fusion.tape import Tape
 from parallel_device._sharding.homes import Home
+from parallel_device._sharding.layouts import usual_tiling
 from parallel_device._sharding.tiled import Tiled
 from parallel_device._sharding.tiling import Cut, Tiling
 from parallel_device.collectives import objects

@@ -5,11 +5,13 @@ import math
 from collections.abc import Sequence
 
 from parallel_device._base.arrays import Shape
-from parallel_device._fusion.window import NEW, Window, span_within
-from parallel_device._sharding.blocks import LARGE_ELEMENTS
 from parallel_device._sharding.tiling import Axes, Cut, Tiling
+from parallel_device._sharding.views import NEW, StridedView, span_within
 
 Mesh = tuple[tuple[str, int], ...]
+
+# A smaller array may lie anywhere, since more steps would cost more than its memory.
+LARGE_ELEMENTS = 2048
 
 
 @functools.lru_cache(maxsize=1024)
@@ -18,32 +20,32 @@ def usual_tiling(mesh: Mesh, shape: Shape) -> Tiling:
     return _with_split(whole, whole.unused)
 
 
-def tiling_like(mesh: Mesh, shape: Shape, sources: Sequence[tuple[Tiling, Window]]) -> Tiling:
+def tiling_like(mesh: Mesh, shape: Shape, sources: Sequence[tuple[Tiling, StridedView]]) -> Tiling:
     """The tiling that leaves the largest split operand where it is, as far as that is fair."""
 
-    def weight(source: tuple[Tiling, Window]) -> tuple[bool, int, int]:
-        tiling, window = source
-        splits = [axis != NEW and bool(tiling.cuts[axis].axes) for axis in window.axes]
-        return bool(tiling.used), math.prod(window.shape), -[*splits, True].index(True)
+    def weight(source: tuple[Tiling, StridedView]) -> tuple[bool, int, int]:
+        tiling, view = source
+        splits = [axis != NEW and bool(tiling.cuts[axis].axes) for axis in view.axes]
+        return bool(tiling.used), math.prod(view.shape), -[*splits, True].index(True)
 
     if not sources:
         return usual_tiling(mesh, shape)
-    tiling, window = max(sources, key=weight)
-    if not tiling.used and window.shape != shape:
+    tiling, view = max(sources, key=weight)
+    if not tiling.used and view.shape != shape:
         return usual_tiling(mesh, shape)
     cuts = []
-    for (axis, step, length), wanted in zip(window.runs, shape, strict=True):
+    for (axis, step, length), wanted in zip(view.runs, shape, strict=True):
         if axis == NEW or length != wanted:
             cuts.append(Cut.whole(wanted))
         else:
-            cut, start = tiling.cuts[axis], window.starts[axis]
+            cut, start = tiling.cuts[axis], view.starts[axis]
             spans = [span_within(start, step, length, bounds) for bounds in cut.bounds()]
             cuts.append(Cut(cut.axes, tuple(last - first for first, last in spans)))
     like = tiling.with_cuts(cuts)
     like = _with_split(like, tuple(name for name in tiling.used if name not in like.used))
     size = math.prod(shape)
     is_unfair = size > LARGE_ELEMENTS and like.largest * like.count(like.used) > 1.5 * size
-    return like.evened() if is_unfair and window != Window.whole(tiling.shape) else like
+    return like.evened() if is_unfair and view != StridedView.whole(tiling.shape) else like
 
 
 def _with_split(tiling: Tiling, names: Axes) -> Tiling:

@@ -13,14 +13,15 @@ import numpy as np
 from parallel_device._base.arrays import Shape, hollow
 from parallel_device._base.boxes import Box
 
-NEW = -1  # In place of an axis of the array: one along which the window repeats an element.
+NEW = -1  # In place of an axis of the array: one along which the view repeats an element.
 _NOT_INTEGERS = bool, np.bool
 _NOT_ARRAYS = slice, type(None), type(...)
+_PLAIN_ITEMS = {int, type(None), type(...)}
 _NOTHING: tuple[int, ...] = ()
 
 
-class Lens(NamedTuple):
-    """Gives the part of a window that one block holds, as a view of that block."""
+class BlockSlice(NamedTuple):
+    """Gives the part of a view that one block holds, as a view of that block."""
 
     cut: tuple[Any, ...]
     order: tuple[int, ...]
@@ -30,7 +31,7 @@ class Lens(NamedTuple):
         return block[self.cut].transpose(self.order).reshape(self.shape)
 
 
-class Window(NamedTuple):
+class StridedView(NamedTuple):
     starts: tuple[int, ...]  # Where in the array its first element is.
     # For each of its own axes: the array's axis that it runs along, how fast, and how far.
     axes: tuple[int, ...]
@@ -40,48 +41,53 @@ class Window(NamedTuple):
 
     @staticmethod
     @functools.lru_cache(maxsize=1024)
-    def whole(shape: Shape) -> Window:
-        return Window((0,) * len(shape), tuple(range(len(shape))), (1,) * len(shape), shape)
+    def whole(shape: Shape) -> StridedView:
+        return StridedView((0,) * len(shape), tuple(range(len(shape))), (1,) * len(shape), shape)
 
     @staticmethod
-    def of(starts: Sequence[int], runs: Sequence[tuple[int, int, int]]) -> Window:
-        """`runs` has the axis, the step and the length of each of the window's axes."""
-        return Window(tuple(starts), *(zip(*runs, strict=True) if runs else ((), (), ())))
+    def of(starts: Sequence[int], runs: Sequence[tuple[int, int, int]]) -> StridedView:
+        """`runs` has the axis, the step and the length of each of the view's axes."""
+        return StridedView(tuple(starts), *(zip(*runs, strict=True) if runs else ((), (), ())))
 
     @property
     def runs(self) -> list[tuple[int, int, int]]:
         return list(zip(self.axes, self.steps, self.shape, strict=True))
 
-    def indexed(self, index: Any) -> Window | None:
+    def indexed(self, index: Any) -> StridedView | None:
         """None if the index is not a basic one."""
+        items, key = index if isinstance(index, tuple) else (index,), []
+        for item in items:  # Slices cannot be hashed before Python 3.12.
+            parts = (item.start, item.stop, item.step) if type(item) is slice else (item,)
+            key.append(parts if _PLAIN_ITEMS.issuperset(map(type, parts)) else None)
         try:
-            return self._indexed(index if isinstance(index, tuple) else (index,))
+            return self._indexed(items) if None in key else _indexed_plainly(self, *key)
         except (IndexError, TypeError, ValueError):
-            items = index if isinstance(index, tuple) else (index,)
             if not all(type(item) in _NOT_ARRAYS or is_integer(item) for item in items):
                 return None
             hollow(self.shape)[index]  # NumPy has the better message.
             raise
 
-    def transposed(self, order: Sequence[int]) -> Window:
+    def transposed(self, order: Sequence[int]) -> StridedView:
         runs = self.runs
-        return Window.of(self.starts, [runs[axis] for axis in order])
+        return StridedView.of(self.starts, [runs[axis] for axis in order])
 
-    def broadcast(self, shape: Shape) -> Window:
+    def broadcast(self, shape: Shape) -> StridedView:
         if shape == self.shape:
             return self
         runs = [(NEW, 1, 1)] * (len(shape) - len(self.shape)) + self.runs
         pairs = zip(runs, shape, strict=True)
-        return Window.of(self.starts, [run if run[2] == n else (NEW, 1, n) for run, n in pairs])
+        return StridedView.of(
+            self.starts, [run if run[2] == n else (NEW, 1, n) for run, n in pairs]
+        )
 
-    def with_ones(self, shape: Shape) -> Window | None:
+    def with_ones(self, shape: Shape) -> StridedView | None:
         """Reshaped, if that only adds and drops axes of length 1."""
         runs = [run for run in self.runs if run[2] != 1]
         if [run[2] for run in runs] != [length for length in shape if length != 1]:
             return None
-        return Window.of(self.starts, [(NEW, 1, 1) if n == 1 else runs.pop(0) for n in shape])
+        return StridedView.of(self.starts, [(NEW, 1, 1) if n == 1 else runs.pop(0) for n in shape])
 
-    def compact(self) -> Window:
+    def compact(self) -> StridedView:
         """With each element only once."""
         if NEW not in self.axes:
             return self
@@ -110,8 +116,8 @@ class Window(NamedTuple):
             box.append(span)
         return tuple(box)
 
-    def lens(self, block: Box, held: Box) -> Lens:
-        """For a compact window."""
+    def block_slice(self, block: Box, held: Box) -> BlockSlice:
+        """For a compact view."""
         starts, axes, steps, _, _ = self
         cut: list[Any] = [starts[axis] - first for axis, (first, _) in enumerate(block)]
         shape = []
@@ -121,9 +127,9 @@ class Window(NamedTuple):
                 origin, step = cut[axis], steps[place]
                 stop = origin + last * step
                 cut[axis] = slice(origin + first * step, stop if stop >= 0 else None, step)
-        return Lens((*cut, ...), _ranking(axes), tuple(shape))
+        return BlockSlice((*cut, ...), _ranking(axes), tuple(shape))
 
-    def _indexed(self, items: tuple[Any, ...]) -> Window | None:
+    def _indexed(self, items: tuple[Any, ...]) -> StridedView | None:
         old_starts, old_axes, old_steps, old_shape, _ = self
         starts, place = list(old_starts), 0
         axes = steps = shape = _NOTHING
@@ -147,7 +153,12 @@ class Window(NamedTuple):
                 starts[axis] += first * old_steps[place]
             place += 1
         rest = axes + old_axes[place:], steps + old_steps[place:], shape + old_shape[place:]
-        return Window(tuple(starts), *rest)
+        return StridedView(tuple(starts), *rest)
+
+
+@functools.lru_cache(maxsize=4096)
+def _indexed_plainly(view: StridedView, *key: tuple[Any, ...]) -> StridedView | None:
+    return view._indexed(tuple(slice(*own) if len(own) > 1 else own[0] for own in key))  # noqa: SLF001
 
 
 def _without_dots(items: tuple[Any, ...], ndim: int) -> tuple[Any, ...]:

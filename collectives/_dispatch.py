@@ -7,7 +7,8 @@ from typing import Any, TypeVar, cast
 
 import numpy as np
 
-from parallel_device._rank.context import StepContext, running
+from parallel_device._base.running import running
+from parallel_device._rank.context import StepContext
 from parallel_device._rank.layout import Group
 from parallel_device._rank.transport import Recipe, Repeat
 

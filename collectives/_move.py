@@ -10,8 +10,9 @@ import numpy as np
 from parallel_device._base.arrays import Array, Shape, cut, even_lengths
 from parallel_device._base.checks import axis_of, integer
 from parallel_device._base.flat import CHUNK_BYTES
+from parallel_device._base.running import running
 from parallel_device._base.text import shorten
-from parallel_device._rank.context import current, running
+from parallel_device._rank.context import current
 from parallel_device._rank.layout import GroupSpec, digest
 from parallel_device._rank.transport import Routes, Seat
 from parallel_device.collectives._dispatch import collective

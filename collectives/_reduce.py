@@ -14,8 +14,9 @@ from parallel_device._base import nests
 from parallel_device._base.arrays import Array, Shape, cut, even_lengths
 from parallel_device._base.checks import axis_of, integer
 from parallel_device._base.flat import CHUNK_BYTES, Flat, flatten
+from parallel_device._base.running import running
 from parallel_device._driver.in_caller import parts_in_caller
-from parallel_device._rank.context import current, running
+from parallel_device._rank.context import current
 from parallel_device._rank.layout import GroupSpec
 from parallel_device._rank.transport import Seat, fold_whole
 from parallel_device.collectives._arithmetic import Reduction, check_op, reduction

@@ -8,7 +8,7 @@ import numpy as np
 
 from parallel_device._base.arrays import Array
 from parallel_device._base.flat import Flat
-from parallel_device._rank.context import running
+from parallel_device._base.running import running
 from parallel_device._rank.layout import GroupSpec
 from parallel_device._rank.transport import Seat
 from parallel_device.collectives._arithmetic import Reduction, check_op, reduction

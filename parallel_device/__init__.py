@@ -1,11 +1,10 @@
 """Run NumPy on many devices, with collectives that never hang."""
 
 import importlib
-import sys
 from typing import TYPE_CHECKING
 
-# pytest imports our plugin, and so this file, for every project in the environment.
-if TYPE_CHECKING or "pytest" not in sys.modules:
+# A program with the changed import needs no device, and pytest imports this file for every project.
+if TYPE_CHECKING:
     from parallel_device._api import *  # noqa: F403
     from parallel_device._api import __all__ as __all__
 else:
@@ -13,6 +12,8 @@ else:
     def __getattr__(name):
         if name in ("collectives", "errors", "numpy", "testing", "variables"):
             return importlib.import_module(f"{__name__}.{name}")
+        if name == "block_until_ready":
+            return importlib.import_module(f"{__name__}.numpy._ready").block_until_ready
         if name == "__all__" or not name.startswith("_"):
             api = importlib.import_module(f"{__name__}._api")
             for key in "__all__", *api.__all__:

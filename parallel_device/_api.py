@@ -15,6 +15,7 @@ from parallel_device._rank.context import check_cancelled, rank, size
 from parallel_device._rank.custom import CustomDevice, LoggingDevice
 from parallel_device._sharding import P, ShardedArray, default_device, shard, shard_map
 from parallel_device._simulator import Machine, Simulator, abstract, charge, fused
+from parallel_device.numpy import _device_side  # noqa: F401  It registers split arrays.
 from parallel_device.numpy._files import store
 from parallel_device.numpy._ready import block_until_ready
 from parallel_device.variables import Variable

@@ -5,20 +5,17 @@ from pathlib import Path
 
 import numpy
 
-import parallel_device.numpy as ours
+import parallel_device.numpy._device_side  # noqa: F401  It fills the registry.
+from parallel_device._functions.registry import Way, ways_of
 from parallel_device._functions.table import describe
-from parallel_device._sharding import dispatch
-from parallel_device.numpy import _calls
 
 NUMPY = "2.4."
 PAGE = Path(__file__).parents[1] / "docs" / "numpy.md"
 TABLE = re.compile(r"(?<=<!-- scripts/list_rules.py writes this table. -->\n)(\|.*\n)*")
 
 
-def gathers(name, fn):
-    function = describe(fn)
-    has_rule = dispatch._rules.find(function) or _calls._handlers.find(function)
-    return not has_rule and name not in ours._OWN
+def gathers(fn):
+    return ways_of(describe(fn)) == [Way.GATHER]
 
 
 def table():
@@ -28,7 +25,7 @@ def table():
         # These are the ones that take arrays.
         kinds = numpy.ufunc, type(numpy.sum)
         functions = {name: fn for name, fn in named.items() if isinstance(fn, kinds)}
-        gathering = [f"`{name}`" for name, fn in functions.items() if gathers(name, fn)]
+        gathering = [f"`{name}`" for name, fn in functions.items() if gathers(fn)]
         count = len(functions) - len(gathering)
         rows.append(f"| `{module.__name__}` | {count} | {', '.join(gathering) or 'None'} |")
     return "".join(f"{row}\n" for row in rows)

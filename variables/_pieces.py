@@ -12,7 +12,8 @@ import xxhash
 from parallel_device._base.arrays import Array, bytes_of, significant_bytes
 from parallel_device._base.boxes import Box, overlap, shape_of, slices_of
 from parallel_device._base.disk import npy_header
-from parallel_device._rank.context import check_cancelled, running
+from parallel_device._base.running import running
+from parallel_device._rank.context import check_cancelled
 from parallel_device.errors import DataLossError
 from parallel_device.variables._dtypes import has_descr
 from parallel_device.variables._location import Location

@@ -13,6 +13,7 @@ import numpy as np
 from parallel_device._base import nests
 from parallel_device._base.arrays import Array, Hosted, as_array, check_dtype, value_of
 from parallel_device._base.checks import fits, shape_pattern
+from parallel_device._base.running import running
 from parallel_device._driver import eager
 from parallel_device._driver.device import ParallelDevice, usable_engine
 from parallel_device._driver.distributed import Distributed, Template, home_of, take_apart
@@ -21,7 +22,7 @@ from parallel_device._driver.registry import built_ins
 from parallel_device._driver.tensor import ParallelTensor
 from parallel_device._functions.operand import Operand
 from parallel_device._rank.commands import Compute, Run
-from parallel_device._rank.context import refuse_inside_step, running
+from parallel_device._rank.context import refuse_inside_step
 from parallel_device._rank.handles import Handle, record_of
 from parallel_device._rank.resource import Resource
 from parallel_device.errors import InvalidArgumentError, ParallelDeviceError

@@ -51,6 +51,12 @@ class Proxy:
         raise NotImplementedError
 
 
+class Split:
+    """The base of the split array, by which code that needs no device can know one."""
+
+    __slots__ = ()
+
+
 class Hosted(np.ndarray[Any, Any]):
     """The base of the changed import's host arrays: NumPy's own, but with a device to go to."""
 

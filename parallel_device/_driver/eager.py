@@ -4,6 +4,7 @@ from typing import Any
 
 from parallel_device._base import nests
 from parallel_device._base.arrays import Simulated, value_of
+from parallel_device._base.running import running
 from parallel_device._driver.distributed import Distributed
 from parallel_device._driver.in_caller import compute_without_step
 from parallel_device._driver.policy import check_placement, chosen, placement_policy
@@ -11,7 +12,6 @@ from parallel_device._driver.results import ANYTHING, PIECES
 from parallel_device._functions.description import Function
 from parallel_device._functions.operand import Operand, apply_to_values, check_pure, leave_to
 from parallel_device._rank.commands import Compute
-from parallel_device._rank.context import running
 from parallel_device._rank.handles import Handle, record_of
 from parallel_device.errors import InvalidArgumentError
 

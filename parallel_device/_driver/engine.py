@@ -14,13 +14,14 @@ from parallel_device._base.background import TICK_SECONDS, Background, Chore, aw
 from parallel_device._base.cancellation import NO_LIMITS, Limits, cancellation_error, checked_limits
 from parallel_device._base.lifetime import close_eventually, this_process
 from parallel_device._base.numpy_settings import numpy_settings
+from parallel_device._base.running import running
 from parallel_device._base.text import name_ranks, user_line
 from parallel_device._driver.arguments import Origin, checked_operands
 from parallel_device._driver.in_caller import may_run_in_caller
 from parallel_device._driver.results import ANYTHING, Expected, ShapePatterns, check_lined_up
 from parallel_device._driver.step import Judge, Step
 from parallel_device._rank.commands import Command, CopyOff, Report, Run, Settings, Stream
-from parallel_device._rank.context import refuse_inside_step, running
+from parallel_device._rank.context import refuse_inside_step
 from parallel_device._rank.handles import Handle, Owner, TensorRecord, record_of
 from parallel_device._rank.layout import Layout
 from parallel_device._rank.news import Trace, unavailable

@@ -4,9 +4,9 @@ from collections.abc import Callable
 from typing import Any
 
 from parallel_device._base import nests
+from parallel_device._base.running import running
 from parallel_device._rank.commands import Command
 from parallel_device._rank.component import Component, map_arguments
-from parallel_device._rank.context import running
 from parallel_device._rank.handles import Handle, record_of
 from parallel_device._rank.holdings import Holdings
 from parallel_device._rank.news import Outputs

@@ -9,13 +9,13 @@ import numpy as np
 
 from parallel_device._base import notebook
 from parallel_device._base.arrays import Array
+from parallel_device._base.running import running
 from parallel_device._base.text import rank_table, shorten
 from parallel_device._driver import eager
 from parallel_device._driver.engine import engine_of
 from parallel_device._driver.in_caller import parts_in_caller
 from parallel_device._functions.operand import Value
 from parallel_device._rank.commands import CopyOff, identity
-from parallel_device._rank.context import running
 from parallel_device._rank.handles import Handle, record_of
 from parallel_device.errors import InvalidArgumentError
 

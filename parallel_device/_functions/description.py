@@ -1,4 +1,4 @@
-"""What the library knows about one NumPy function, and how a layer attaches its rules to it."""
+"""What the library knows about one NumPy function."""
 
 from __future__ import annotations
 
@@ -8,14 +8,12 @@ import functools
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
 from parallel_device._base import nests
 from parallel_device._base.arrays import Proxy
-
-F = TypeVar("F", bound=Callable[..., Any])
 
 
 class Family(enum.Enum):
@@ -58,26 +56,6 @@ class Function:
     @functools.cached_property
     def structure(self) -> nests.Structure | None:
         return None if self.outputs is None else nests.of_count(self.outputs)
-
-
-class Rules:
-    """One layer's ways of handling calls. A function's own rule comes before its family's."""
-
-    def __init__(self) -> None:
-        self._rules: dict[object, Callable[..., Any]] = {}
-
-    def register(self, *families_and_functions: object) -> Callable[[F], F]:
-        def add(rule: F) -> F:
-            self._rules.update(dict.fromkeys(families_and_functions, rule))
-            return rule
-
-        return add
-
-    def of(self, key: object) -> Callable[..., Any]:
-        return self._rules[key]
-
-    def find(self, function: Function) -> Callable[..., Any] | None:
-        return self._rules.get(function.canonical) or self._rules.get(function.family)
 
 
 def makes_view(function: Function, args: Sequence[Any]) -> bool:

@@ -11,11 +11,11 @@ from typing import Any
 
 from parallel_device._base import nests
 from parallel_device._base.checks import integer
+from parallel_device._base.running import running
 from parallel_device._base.text import add_note
 from parallel_device._driver.distributed import Distributed, refuse_distributed
 from parallel_device._driver.engine import engine_of
 from parallel_device._rank.commands import UsersRun
-from parallel_device._rank.context import running
 from parallel_device._rank.handles import Handle
 from parallel_device.errors import InvalidArgumentError, ParallelDeviceError, UnimplementedError
 from parallel_device.variables import Variable

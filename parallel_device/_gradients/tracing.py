@@ -16,6 +16,7 @@ from autograd.core import JVPNode, VJPNode, backward_pass, vspace
 
 from parallel_device._base import nests
 from parallel_device._base.arrays import as_array
+from parallel_device._base.running import running
 from parallel_device._base.traced import tracing
 from parallel_device._driver.distributed import WholeArray
 from parallel_device._driver.policy import placement_policy
@@ -26,7 +27,6 @@ from parallel_device._gradients.whole.calls import call
 from parallel_device._gradients.whole.mapping import shard_map
 from parallel_device._gradients.whole.nodes import ForwardNode, ReverseNode
 from parallel_device._gradients.whole.spaces import fitted, is_ours, laid_out_like, space_of
-from parallel_device._rank.context import running
 from parallel_device.errors import InvalidArgumentError
 
 

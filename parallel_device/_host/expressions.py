@@ -12,6 +12,7 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from parallel_device._base.arrays import Array, DType, Hosted, Shape
+from parallel_device._base.running import running
 from parallel_device._host.memory import Strides, allocate
 from parallel_device._host.relays import Relay
 from parallel_device._kernels.code import (
@@ -30,7 +31,6 @@ from parallel_device._kernels.kernel import FloatErrors, kernel_for
 from parallel_device._kernels.llvm import CHEAP_OPS
 from parallel_device._kernels.running import run_kernel
 from parallel_device._kernels.threads import pool
-from parallel_device._rank.context import running
 
 # On fewer elements, NumPy's own call is over before a pass has paid for its Python.
 LARGE = 64 * 1024

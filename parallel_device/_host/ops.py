@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from parallel_device._base.arrays import Array, DType, Hosted
+from parallel_device._base.running import running
 from parallel_device._host import reductions
 from parallel_device._host.consumers import (
     Permit,
@@ -22,7 +23,6 @@ from parallel_device._host.expressions import LARGE, Expression, computed
 from parallel_device._host.relays import Relay, callers_frame, relay_at
 from parallel_device._kernels.code import cast, is_numpys_elementwise, is_usual, power_shortcut
 from parallel_device._kernels.float_errors import mild_modes
-from parallel_device._rank.context import running
 
 Method = Callable[..., Any]
 
@@ -84,7 +84,7 @@ def of_operator(ufunc: np.ufunc, operands: Sequence[Any], frame: FrameType, out:
         if (shortcut := power_shortcut(dtype, operands[1])) is not None:
             ufunc, operands = shortcut, operands[:1]
     if out is None and ufunc in _IN_TEMPORARIES:
-        # NumPy computes in a temporary operand. That decides the order, and a complex product's bits.
+        # NumPy computes in a temporary operand. That decides the order, and complex bits.
         for pair in [operands, operands[::-1]][: 1 + (ufunc in _COMMUTATIVE)]:
             if _is_reused(*pair):
                 return elementwise(ufunc, pair, frame, like=pair[0])

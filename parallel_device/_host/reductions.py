@@ -13,6 +13,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from parallel_device._base.arrays import Array, Shape, along, even_lengths
+from parallel_device._base.running import running
 from parallel_device._host.expressions import Expression, computed
 from parallel_device._host.relays import Relay
 from parallel_device._kernels.code import is_compilable
@@ -20,7 +21,6 @@ from parallel_device._kernels.float_errors import is_reported, mild_modes
 from parallel_device._kernels.kernel import FloatErrors, words_of
 from parallel_device._kernels.running import run_kernel
 from parallel_device._kernels.threads import Task, in_parallel, pool
-from parallel_device._rank.context import running
 
 # A product is missing, since in another order it could overflow before it meets a zero.
 UFUNCS = frozenset({np.add, np.maximum, np.minimum, np.logical_or, np.logical_and})

@@ -5,11 +5,11 @@ undoing, and an abandoned rank that wakes later writes only to a context that no
 """
 
 import os
-import threading
 from collections.abc import Callable
 from typing import Any, NoReturn, Protocol
 
 from parallel_device._base.arrays import Array
+from parallel_device._base.running import running
 from parallel_device._rank.component import Component
 from parallel_device._rank.holdings import Holdings
 from parallel_device._rank.lanes import Lane
@@ -65,15 +65,8 @@ class StepContext:
         return self.lanes[key]
 
 
-class _Running(threading.local):
-    context: StepContext | None = None
-
-
-running = _Running()
-
-
 def current(caller: str) -> StepContext:
-    context = running.context
+    context: StepContext | None = running.context
     if context is None:
         raise FailedPreconditionError(
             f"{caller} works only inside a step, that is, in a function given to run or execute."

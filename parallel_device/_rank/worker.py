@@ -6,9 +6,10 @@ from collections.abc import Callable
 from typing import Any
 
 from parallel_device._base.numpy_settings import call_with
+from parallel_device._base.running import running
 from parallel_device._rank.commands import Command, Settings
 from parallel_device._rank.component import Component
-from parallel_device._rank.context import StepContext, running
+from parallel_device._rank.context import StepContext
 from parallel_device._rank.examiner import Examiner
 from parallel_device._rank.holdings import Holdings
 from parallel_device._rank.layout import Layout

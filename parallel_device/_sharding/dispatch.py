@@ -1,4 +1,4 @@
-"""Finding the rule for a NumPy call on arrays that are split."""
+"""Applying the rule for a NumPy call on arrays that are split."""
 
 import functools
 import inspect
@@ -7,39 +7,19 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from parallel_device._functions.description import F, Family, Function, Rules
+from parallel_device._functions.description import Family, Function
 from parallel_device._functions.names import by_position, is_ufunc_method
 from parallel_device._functions.operand import Operand
+from parallel_device._functions.registry import entry_of
 from parallel_device.errors import UnimplementedError
 
-_rules = Rules()
 # Their methods take other arguments than their functions, so their rules pass those on to NumPy.
 _AS_GIVEN = Family.ELEMENTWISE, Family.CONVERSION, Family.TRANSPOSE, Family.RESHAPE
-# Takes families and NumPy functions. A rule gets the `Function`, then the arguments as NumPy does.
-rule = _rules.register
-_composites: set[Callable[..., Any]] = set()
-
-
-def composite(*functions: object) -> Callable[[F], F]:
-    """A rule that only calls NumPy on its arrays, so that it serves deferred ones too."""
-
-    def add(handler: F) -> F:
-        _composites.add(handler)
-        return rule(*functions)(handler)
-
-    return add
-
-
-def has_rule(function: Function) -> bool:
-    return _rules.find(function) is not None
-
-
-def is_composite(function: Function) -> bool:
-    return _rules.find(function) in _composites
 
 
 def apply_rule(function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    if (handler := _rules.find(function)) is None:
+    entry = entry_of(function)
+    if (handler := entry.composite or entry.rule) is None:
         unimplemented(function.name)
     if function.family not in _AS_GIVEN and not isinstance(function.call, np.ufunc):
         args, kwargs = by_position(_callable(function), args, kwargs)

@@ -11,6 +11,7 @@ import numpy as np
 from parallel_device._base import nests
 from parallel_device._base.arrays import Array, DType, hollow
 from parallel_device._base.boxes import Box, holders_of, shape_of, slices_of
+from parallel_device._base.running import running
 from parallel_device._base.text import rank_table
 from parallel_device._driver import eager
 from parallel_device._driver.distributed import refuse_distributed
@@ -22,7 +23,7 @@ from parallel_device._functions.operand import Value
 from parallel_device._kernels.code import cast
 from parallel_device._kernels.float_errors import can_defer_errors
 from parallel_device._rank.commands import Compute, CopyOff, Execute, Run
-from parallel_device._rank.context import current, running
+from parallel_device._rank.context import current
 from parallel_device._rank.handles import record_of
 from parallel_device._sharding import moving
 from parallel_device._sharding.dispatch import apply_rule
@@ -46,6 +47,7 @@ class Tiled(Value):
     def __init__(self, tensor: ParallelTensor, tiling: Tiling, tape: Tape | None = None) -> None:
         self._tensor: ParallelTensor | None = tensor
         self._buffer: Buffer | None = None
+        self._may_be_kept = True
         self.tiling, self.tape = tiling, tape
         if (layout := record_of(tensor).owner.layout).alike:
             cuts = [cut for cut in tiling.cuts if set(cut.axes) & set(layout.alike)]

@@ -11,12 +11,12 @@ import numpy as np
 from parallel_device._base import nests
 from parallel_device._base.arrays import Array, Shape, Simulated, check_dtype, hollow, value_of
 from parallel_device._base.checks import integer
+from parallel_device._base.running import running
 from parallel_device._functions.description import Family, Function
 from parallel_device._functions.in_place import InPlace, check_fits
 from parallel_device._functions.names import by_position
 from parallel_device._functions.operand import Operand
 from parallel_device._functions.table import describe
-from parallel_device._rank.context import running
 from parallel_device._simulator import inference
 from parallel_device._simulator.memory import Allocation
 from parallel_device._simulator.meter import VirtualMeter, virtual_meter

@@ -13,12 +13,12 @@ import numpy as np
 
 from parallel_device._base import nests
 from parallel_device._base.arrays import Simulated, value_of
+from parallel_device._base.running import running
 from parallel_device._base.traced import tracing
 from parallel_device._driver.distributed import Distributed
 from parallel_device._driver.engine import engine_of
 from parallel_device._functions.names import own_name
 from parallel_device._rank.commands import UsersRun
-from parallel_device._rank.context import running
 from parallel_device._rank.handles import Handle
 from parallel_device._simulator.kernel import Kernel
 from parallel_device._simulator.meter import VirtualMeter, virtual_meter

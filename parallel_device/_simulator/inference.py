@@ -13,13 +13,12 @@ import numpy as np
 from parallel_device._base import nests
 from parallel_device._base.arrays import Shape, Simulated, hollow
 from parallel_device._base.checks import axes_of
-from parallel_device._functions.description import Family, Function, Rules, makes_view
+from parallel_device._functions.description import Family, Function, makes_view
 from parallel_device._functions.labels import einsum_labels, label_lengths, summed_axes
 from parallel_device._functions.names import named_arguments
+from parallel_device._functions.registry import entry_of, shape_rule
 from parallel_device.errors import FailedPreconditionError, UnimplementedError
 
-# Each takes the `Function`, the positional arguments and the keywords, and gives the shape.
-_shapes = Rules()
 _SEQUENCES = frozenset([list, tuple, range])
 _NO_BYTES = np.dtype([])
 _MOST_KNOWN = 4096
@@ -72,7 +71,7 @@ def _infer(function: Function, args: Any, kwargs: dict[str, Any]) -> tuple[Any, 
         return _on(_hollow_like, function.call, args, kwargs), True
     if function.family in (Family.JOIN, Family.PICK):
         return _rearranged(function, args, kwargs), False
-    shape = (_shapes.find(function) or _unknown)(function, args, kwargs)
+    shape = (entry_of(function).shape or _unknown)(function, args, kwargs)
     kwargs = {key: value for key, value in kwargs.items() if key not in ("shape", "ddof")}
     with np.errstate(all="ignore"):
         sample = _on(_one_element, function.call, args, kwargs)
@@ -88,31 +87,31 @@ def _unknown(function: Function, *_: Any) -> NoReturn:
     )
 
 
-@_shapes.register(Family.ELEMENTWISE, Family.CONVERSION)
+@shape_rule(Family.ELEMENTWISE, Family.CONVERSION)
 def _broadcast(function: Function, args: Any, kwargs: dict[str, Any]) -> Shape:
     if kwargs.get("shape") is not None:
         return hollow(kwargs["shape"]).shape
     return np.broadcast_shapes(*map(_shape_of, (*args, *kwargs.values())))
 
 
-@_shapes.register(np.roll, np.ufunc.accumulate, np.linalg.inv, np.linalg.cholesky, np.triu, np.tril)
+@shape_rule(np.roll, np.ufunc.accumulate, np.linalg.inv, np.linalg.cholesky, np.triu, np.tril)
 def _unchanged(function: Function, args: Any, kwargs: dict[str, Any]) -> Shape:
     shape = _shape_of(args[0])
     return shape * 2 if len(shape) == 1 and function.canonical in (np.triu, np.tril) else shape
 
 
-@_shapes.register(np.fft.fft, np.fft.ifft)
+@shape_rule(np.fft.fft, np.fft.ifft)
 def _transformed(function: Function, args: Any, kwargs: dict[str, Any]) -> Shape:
     return _unknown(function) if len(args) > 1 or "n" in kwargs else _shape_of(args[0])
 
 
-@_shapes.register(Family.SCAN, Family.SORT)
+@shape_rule(Family.SCAN, Family.SORT)
 def _flattened_if_no_axis(function: Function, args: Any, kwargs: dict[str, Any]) -> Shape:
     shape, axis = _shape_of(args[0]), named_arguments(function.canonical, args, kwargs)["axis"]
     return (math.prod(shape),) if axis is None else shape
 
 
-@_shapes.register(Family.REDUCTION)
+@shape_rule(Family.REDUCTION)
 def _reduced(function: Function, args: Any, kwargs: dict[str, Any]) -> Shape:
     if function.canonical is np.ufunc.reduce:
         options = {"axis": args[1] if len(args) > 1 else 0, **kwargs}
@@ -125,7 +124,7 @@ def _reduced(function: Function, args: Any, kwargs: dict[str, Any]) -> Shape:
     return _without(shape, axes)
 
 
-@_shapes.register(Family.PRODUCT)
+@shape_rule(Family.PRODUCT)
 def _product(function: Function, args: Any, kwargs: dict[str, Any]) -> Shape:
     fn, shapes = function.canonical, list(map(_shape_of, args))
     if fn is np.einsum:

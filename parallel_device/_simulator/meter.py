@@ -11,9 +11,9 @@ from typing import Any, Protocol
 import numpy as np
 
 from parallel_device._base.arrays import Array, check_dtype
+from parallel_device._base.running import running
 from parallel_device._functions.description import Function
 from parallel_device._rank.commands import Settings
-from parallel_device._rank.context import running
 from parallel_device._rank.mail import Message
 from parallel_device._rank.meter import Meter, Visit
 from parallel_device._rank.news import Call, Exchange, Trace

@@ -5,7 +5,7 @@ import socket
 import time
 from typing import Any
 
-from parallel_device._rank.context import running
+from parallel_device._base.running import running
 from parallel_device.mpi._constants import SUBVERSION, THREAD_FUNNELED, THREAD_MULTIPLE, VERSION
 from parallel_device.mpi._session import session
 

@@ -10,7 +10,8 @@ from typing import Any, Protocol
 import numpy as np
 
 from parallel_device._base.arrays import Array
-from parallel_device._rank.context import StepContext, running
+from parallel_device._base.running import running
+from parallel_device._rank.context import StepContext
 from parallel_device._rank.layout import Group, digest
 from parallel_device.errors import FailedPreconditionError
 from parallel_device.mpi._errors import find_line

@@ -11,6 +11,7 @@ from typing import Any, cast
 import numpy as np
 
 from parallel_device._base.arrays import Array, read_only
+from parallel_device._base.running import running
 from parallel_device._driver.device import ParallelDevice
 from parallel_device._driver.distributed import refuse_distributed, take_apart
 from parallel_device._driver.tensor import ParallelTensor
@@ -18,7 +19,6 @@ from parallel_device._functions.description import Function
 from parallel_device._functions.operand import Operand
 from parallel_device._functions.table import describe
 from parallel_device._host.flags import Flags
-from parallel_device._rank.context import running
 from parallel_device._rank.handles import record_of
 from parallel_device._sharding.array import ShardedArray, ShardedTemplate, card_of, shard, tiled_of
 from parallel_device._sharding.fusion import access

@@ -12,15 +12,16 @@ import numpy as np
 
 from parallel_device._base import nests
 from parallel_device._base.arrays import Array, Hosted, host_value_of, is_array_like, value_of
+from parallel_device._base.running import running
 from parallel_device._base.traced import tracing
 from parallel_device._driver.device import device_of
 from parallel_device._driver.policy import placement_policy
-from parallel_device._functions.description import Family, Function, Rules
+from parallel_device._functions.description import Family, Function
 from parallel_device._functions.names import signature_of
 from parallel_device._functions.operand import Operand, leave_to
-from parallel_device._rank.context import running
+from parallel_device._functions.registry import entry_of
 from parallel_device._sharding.array import ShardedArray, tiled_of
-from parallel_device._sharding.dispatch import apply_rule, has_rule, is_composite
+from parallel_device._sharding.dispatch import apply_rule
 from parallel_device._sharding.homes import Home, default_home
 from parallel_device._sharding.tiled import Tiled
 from parallel_device.errors import InvalidArgumentError, UnimplementedError
@@ -33,7 +34,7 @@ from parallel_device.numpy._arguments import (
     without_out,
 )
 from parallel_device.numpy._gathering import gathered
-from parallel_device.numpy._growth import SIZES, may_be_large, outgrows, with_seed_split
+from parallel_device.numpy._growth import may_be_large, outgrows, with_seed_split
 from parallel_device.numpy._hosted import call_from_users_line, call_on_host, from_host, needs_host
 from parallel_device.numpy._placed import (
     Bound,
@@ -50,14 +51,9 @@ from parallel_device.numpy._placed import (
     tape_of,
 )
 
-# What a split array does otherwise than by a sharding rule. A handler gets the `Function` and the
-# arguments, and may return NotImplemented.
-_handlers = Rules()
-handler = _handlers.register
-WITH_OUT = object()  # In place of a function: any that is given `out`.
-ON_SELECTIONS = object()  # Likewise, any that is given an `x[mask]` that has yet to be made.
+# These stand for any function that is given `out`, or an `x[mask]` that has yet to be made.
+WITH_OUT, ON_SELECTIONS = object(), object()
 
-_FRESH = {np.matmul, np.dot, np.sort, np.bincount}
 _GIVE_BOOL = np.allclose, np.array_equal, np.array_equiv
 _MAY_BE_VIEWS = np.real_if_close, np.trim_zeros
 _REARRANGING = Family.TRANSPOSE, Family.RESHAPE, Family.VIEW
@@ -82,8 +78,8 @@ def apply(function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
     if kwargs and kwargs.get("overwrite_input"):  # It only permits that, and a peek is read-only.
         kwargs = {**kwargs, "overwrite_input": False}
     home = default_home() if first is None else home_of(first)
-    if (count > 1 and may_be_large(function, plain, home)) or (
-        function.canonical in SIZES and outgrows(function, plain, kwargs, home)
+    if (count > 1 and may_be_large(function, plain, home)) or outgrows(
+        function, plain, kwargs, home
     ):
         return _apply_to_nests(function, args, kwargs)
     result = call_from_users_line(function.call, plain, kwargs)
@@ -99,8 +95,8 @@ def _at_hand(function: Function, args: tuple[Any, ...], x: Any) -> Array | None:
     return small_value(x) if is_readable else None
 
 
-def has_handler(function: Function) -> bool:
-    return _handlers.find(function) is not None
+def _handler_of(key: object) -> Any:
+    return entry_of(Function("", apply, key)).handler
 
 
 def as_ours(leaf: Any) -> Any:
@@ -143,7 +139,7 @@ def _apply_to_nests(function: Function, args: tuple[Any, ...], kwargs: dict[str,
     if tracing.under_way and tracing.tracer.sees(args, kwargs):
         return tracing.tracer.call(function.canonical, args, kwargs, ndarrays=True)
     if any(map(is_selection, args)):
-        result = _handlers.of(ON_SELECTIONS)(function, *args, **kwargs)
+        result = _handler_of(ON_SELECTIONS)(function, *args, **kwargs)
         if result is not NotImplemented:
             return result
     leaves = nests.flatten_arguments(args, kwargs)[0]
@@ -153,7 +149,7 @@ def _apply_to_nests(function: Function, args: tuple[Any, ...], kwargs: dict[str,
         if ours is not pair:
             return _apply_to_nests(function, *ours)
     home = home_among(leaves)
-    grows = function.canonical in SIZES and bool(args) and outgrows(function, args, kwargs, home)
+    grows = bool(args) and outgrows(function, args, kwargs, home)
     grows &= not home.is_closed
     if grows or any(map(is_split, leaves)) or may_be_large(function, args, home):
         result = _on_ranks(function, args, kwargs, leaves, home, grows)
@@ -170,9 +166,10 @@ def _on_ranks(
         args, kwargs = bound.args, bound.kwargs
     args, kwargs, out = without_out(function, args, kwargs)
     if out is not None:
-        return _handlers.of(WITH_OUT)(function, out, *args, **kwargs)
-    own = _handlers.find(function)
-    if (own or has_rule(function)) and (stacked := with_lists_stacked(function, args)):
+        return _handler_of(WITH_OUT)(function, out, *args, **kwargs)
+    entry = entry_of(function)
+    own = entry.handler
+    if (own or entry.composite or entry.rule) and (stacked := with_lists_stacked(function, args)):
         return apply(function, stacked, kwargs)
     if function.family in _REARRANGING and function.outputs == 1 and not is_split(args[0]):
         return NotImplemented  # Only an option, such as the shape, is split.
@@ -187,7 +184,7 @@ def _on_ranks(
         return NotImplemented
     args = args if is_large else with_seed_split(function, args, home)
     with contextlib.suppress(UnimplementedError), placement_policy("silent"):
-        if is_composite(function):
+        if entry.composite:
             return nests.map_leaves(
                 functools.partial(_from_composite, home), apply_rule(function, args, kwargs)
             )
@@ -217,7 +214,7 @@ def _is_fresh(function: Function, args: Any) -> bool:
     if function.canonical is operator.getitem:
         return any(getattr(leaf, "ndim", 0) for leaf in nests.leaves_of(args[1]))
     is_ufunc = isinstance(function.call, np.ufunc)
-    return is_ufunc or function.canonical in _FRESH or function.family is Family.REDUCTION
+    return is_ufunc or entry_of(function).is_fresh or function.family is Family.REDUCTION
 
 
 def _from_rule(function: Function, home: Home, is_fresh: bool, leaf: Any) -> Any:

@@ -8,13 +8,14 @@ import numpy as np
 
 from parallel_device._base import nests
 from parallel_device._functions.description import Function
+from parallel_device._functions.registry import creator, handler
 from parallel_device._functions.table import describe
 from parallel_device._kernels.code import cast
 from parallel_device._kernels.float_errors import can_defer_errors
 from parallel_device._sharding.files.sliced import as_source, is_sliceable
 from parallel_device._sharding.fusion.recording import Order
 from parallel_device._sharding.homes import Home
-from parallel_device.numpy._calls import as_ours, by_rule, handler, home_among
+from parallel_device.numpy._calls import as_ours, by_rule, home_among
 from parallel_device.numpy._elementwise import is_numeric, made
 from parallel_device.numpy._files import from_store
 from parallel_device.numpy._gathering import gathered
@@ -33,6 +34,7 @@ from parallel_device.numpy._placed import (
 from parallel_device.numpy._views import ghost_of
 
 
+@creator(np.array)
 def array(
     object: Any,
     dtype: Any = None,
@@ -72,6 +74,7 @@ def array(
     return from_host(np.array(host, dtype, copy=copy, **options), [x], [host], home)
 
 
+@creator(np.asarray)
 def asarray(
     a: Any, dtype: Any = None, order: Any = None, *, copy: Any = None, like: Any = None
 ) -> Any:
@@ -80,20 +83,24 @@ def asarray(
     return array(a, dtype, copy=copy, order=order)
 
 
+@creator(np.asanyarray)
 def asanyarray(
     a: Any, dtype: Any = None, order: Any = None, *, copy: Any = None, like: Any = None
 ) -> Any:
     return array(a, dtype, copy=copy, order=order, subok=True)
 
 
+@creator(np.ascontiguousarray)
 def ascontiguousarray(a: Any, dtype: Any = None, *, like: Any = None) -> Any:
     return array(a, dtype, copy=None, order="C", ndmin=1)
 
 
+@creator(np.asfortranarray)
 def asfortranarray(a: Any, dtype: Any = None, *, like: Any = None) -> Any:
     return array(a, dtype, copy=None, order="F", ndmin=1)
 
 
+@creator(np.asarray_chkfinite)
 def asarray_chkfinite(a: Any, dtype: Any = None, order: Any = None) -> Any:
     x = asarray(a, dtype, order)
     if x.dtype.kind in "fc" and not np.isfinite(x).all():
@@ -101,6 +108,7 @@ def asarray_chkfinite(a: Any, dtype: Any = None, order: Any = None) -> Any:
     return x
 
 
+@creator(np.require)
 def require(a: Any, dtype: Any = None, requirements: Any = None, *, like: Any = None) -> Any:
     x = asanyarray(a)
     if not is_split(x):
@@ -112,6 +120,7 @@ def require(a: Any, dtype: Any = None, requirements: Any = None, *, like: Any = 
     return x if all(x.flags[letter] for letter in letters & {"O", "W"}) else x.copy("A")
 
 
+@creator(np.from_dlpack)
 def from_dlpack(x: Any, /, *, copy: Any = None) -> Any:
     return asarray(x if isinstance(x, OURS) else np.from_dlpack(x, copy=copy), copy=copy)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import numbers
 import operator
@@ -12,12 +13,13 @@ import numpy as np
 
 from parallel_device._base.arrays import Shape
 from parallel_device._functions.description import Function
+from parallel_device._functions.registry import creator, handler, register
 from parallel_device._kernels.code import cast
 from parallel_device._sharding.composing import miniature
 from parallel_device._sharding.fusion.nodes import Count
 from parallel_device._sharding.fusion.recording import Order
 from parallel_device._sharding.homes import Home, default_home
-from parallel_device.numpy._calls import as_ours, handler, home_among
+from parallel_device.numpy._calls import as_ours, home_among
 from parallel_device.numpy._conversion import asarray, order_for
 from parallel_device.numpy._elementwise import made
 from parallel_device.numpy._gathering import gathered
@@ -37,7 +39,12 @@ def _filled_by(numpys: Any, element: Callable[..., Any]) -> Callable[..., Any]:
 zeros, ones = _filled_by(np.zeros, np.zeros), _filled_by(np.ones, np.ones)
 empty = _filled_by(np.empty, np.zeros)  # Copies on several ranks must be equal.
 
+register(np.zeros, creator=zeros)
+register(np.ones, creator=ones)
+register(np.empty, creator=empty)
 
+
+@creator(np.full)
 def full(
     shape: Any, fill_value: Any, dtype: Any = None, order: Any = "C", *, like: Any = None
 ) -> Any:
@@ -74,11 +81,16 @@ def like(fn: Any, a: Any, *args: Any, shape: Any = None, **kwargs: Any) -> Any:
     return _filled(shape, sample if value is None else value, sample.dtype, home, order)
 
 
+for _fn in np.zeros_like, np.ones_like, np.empty_like, np.full_like:
+    register(_fn, creator=functools.partial(like, _fn))
+
+
 @handler(np.zeros_like, np.ones_like, np.empty_like, np.full_like)
 def _like(function: Function, *args: Any, **kwargs: Any) -> Any:
     return like(function.canonical, *args, **kwargs)
 
 
+@creator(np.arange)
 def arange(*args: Any, like: Any = None, **kwargs: Any) -> Any:
     home = default_home()
     given = (
@@ -100,6 +112,7 @@ def arange(*args: Any, like: Any = None, **kwargs: Any) -> Any:
     return adopted(np.arange(*map(gathered, args), **kwargs), home)
 
 
+@creator(np.linspace)
 def linspace(
     start: Any,
     stop: Any,
@@ -132,6 +145,7 @@ def linspace(
     return (values, step) if retstep else values
 
 
+@creator(np.logspace)
 def logspace(
     start: Any,
     stop: Any,
@@ -148,6 +162,7 @@ def logspace(
     return values if dtype is None else values.astype(dtype)
 
 
+@creator(np.geomspace)
 def geomspace(
     start: Any, stop: Any, num: int = 50, endpoint: bool = True, dtype: Any = None, axis: int = 0
 ) -> Any:
@@ -161,16 +176,19 @@ def geomspace(
     return values if dtype is None else values.astype(dtype)
 
 
+@creator(np.eye)
 def eye(
     N: int, M: Any = None, k: int = 0, dtype: Any = float, order: Any = "C", *, like: Any = None
 ) -> Any:
     return _banded(np.eye, operator.eq, N, M, k, dtype, order=order)
 
 
+@creator(np.identity)
 def identity(n: int, dtype: Any = None, *, like: Any = None) -> Any:
     return eye(n, dtype=dtype)
 
 
+@creator(np.tri)
 def tri(N: int, M: Any = None, k: int = 0, dtype: Any = float, *, like: Any = None) -> Any:
     return _banded(np.tri, operator.ge, N, M, k, dtype)
 

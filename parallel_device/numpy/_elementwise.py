@@ -13,6 +13,7 @@ from numpy.lib.array_utils import normalize_axis_tuple
 from parallel_device._base import nests
 from parallel_device._base.arrays import Shape
 from parallel_device._functions.description import Family, Function
+from parallel_device._functions.registry import handler
 from parallel_device._kernels.code import (
     WEAK_TYPES,
     as_strong,
@@ -30,7 +31,7 @@ from parallel_device._sharding.fusion.tape import Tape
 from parallel_device._sharding.homes import Home
 from parallel_device._sharding.views import StridedView
 from parallel_device.numpy._arguments import SCALARS
-from parallel_device.numpy._calls import handler, home_among
+from parallel_device.numpy._calls import home_among
 from parallel_device.numpy._gathering import gathered
 from parallel_device.numpy._placed import (
     OURS,

@@ -12,6 +12,7 @@ import numpy as np
 
 from parallel_device._base.disk import replace_file
 from parallel_device._functions.description import Function
+from parallel_device._functions.registry import creator, handler
 from parallel_device._sharding.files import npy, reading, sliced, writing
 from parallel_device._sharding.files.store import Store
 from parallel_device._sharding.fusion.recording import check_fits_device
@@ -20,7 +21,7 @@ from parallel_device._sharding.homes import default_home
 from parallel_device._sharding.layouts import usual_tiling
 from parallel_device._sharding.tiled import Tiled
 from parallel_device.errors import InvalidArgumentError
-from parallel_device.numpy._calls import as_ours, handler
+from parallel_device.numpy._calls import as_ours
 from parallel_device.numpy._gathering import gathered
 from parallel_device.numpy._hosted import from_host
 from parallel_device.numpy._placed import (
@@ -36,6 +37,7 @@ from parallel_device.numpy._placed import (
 _MAX_HEADER_SIZE = 10_000  # NumPy's own default.
 
 
+@creator(np.load)
 def load(file: Any, mmap_mode: Any = None, *args: Any, **kwargs: Any) -> Any:
     if mmap_mode is None and _are_plain(args, kwargs):
         result = _load_array(file, kwargs.get("max_header_size", _MAX_HEADER_SIZE))
@@ -44,6 +46,7 @@ def load(file: Any, mmap_mode: Any = None, *args: Any, **kwargs: Any) -> Any:
     return from_host(np.load(file, mmap_mode, *args, **kwargs), [], [], default_home())
 
 
+@creator(np.save)
 def save(file: Any, arr: Any, allow_pickle: bool = True) -> None:
     x = as_ours(arr)
     if hasattr(file, "write"):

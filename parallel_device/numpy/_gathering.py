@@ -5,21 +5,21 @@ import warnings
 from types import FrameType
 from typing import Any
 
-from parallel_device._base.arrays import host_value_of
+from parallel_device._base.arrays import Split, host_value_of
 from parallel_device._base.text import is_installed, show_bytes
 from parallel_device.errors import GatherWarning
-from parallel_device.numpy._placed import Placed
 
 _QUIET_BYTES = 16 * 1024 * 1024
 
 
 def gathered(x: Any, name: str | None = None) -> Any:
     """A plain array for `x`. Without a name, the library call that wants it is found."""
-    if not isinstance(x, Placed):
+    if not isinstance(x, Split):
         return host_value_of(x)
-    if x.nbytes >= _QUIET_BYTES:
-        _warn(x.nbytes, name)
-    return x.numpy()
+    split: Any = x
+    if split.nbytes >= _QUIET_BYTES:
+        _warn(split.nbytes, name)
+    return split.numpy()
 
 
 def _warn(nbytes: int, name: str | None) -> None:

@@ -10,18 +10,17 @@ from typing import Any
 import numpy as np
 
 from parallel_device._functions.description import Function
-from parallel_device._host.ops import ours
-from parallel_device._rank.context import running
+from parallel_device._functions.registry import creator, handler
 from parallel_device._sharding.composing import miniature
 from parallel_device._sharding.homes import default_home, living_in
 from parallel_device._sharding.views import is_integer
-from parallel_device.numpy._calls import handler
 from parallel_device.numpy._conversion import asarray
-from parallel_device.numpy._creation import arange, empty, spread
+from parallel_device.numpy._creation import arange, empty, linspace, spread
 from parallel_device.numpy._gathering import gathered
 from parallel_device.numpy._placed import adopted, is_large
 
 
+@creator(np.meshgrid)
 def meshgrid(*xi: Any, copy: bool = True, sparse: bool = False, indexing: str = "xy") -> Any:
     np.meshgrid(indexing=indexing)  # type: ignore[call-overload]
     axes = list(range(len(xi)))
@@ -36,11 +35,13 @@ def meshgrid(*xi: Any, copy: bool = True, sparse: bool = False, indexing: str = 
     return tuple(lines if sparse else (np.broadcast_to(line, shape) for line in lines))
 
 
+@creator(np.indices)
 def indices(dimensions: Sequence[int], dtype: Any = int, sparse: bool = False) -> Any:
     lines = _crossed([arange(length, dtype=dtype) for length in dimensions])
     return lines if sparse else _stacked(lines, tuple(dimensions), dtype)
 
 
+@creator(np.fromfunction)
 def fromfunction(
     function: Callable[..., Any], shape: Any, *, dtype: Any = float, like: Any = None, **kwargs: Any
 ) -> Any:
@@ -48,27 +49,37 @@ def fromfunction(
     return function(*(spread(line, shape) for line in indices(shape, dtype, sparse=True)), **kwargs)
 
 
-class Grid:
-    """`mgrid` and `ogrid`."""
+def grid(numpys: Any, key: Any) -> Any:
+    """`mgrid[key]` or `ogrid[key]`."""
+    if isinstance(key, slice):
+        start, step, count = _progression(key)
+        if isinstance(key.step, complex | np.complexfloating):
+            return arange(count, dtype=np.result_type(start, key.stop, 1.0)) * step + start
+        return arange(start, key.stop, step)
+    runs = list(map(_progression, key))
+    numbers = [number for start, step, _ in runs for number in (start, step)]
+    dtype = np.result_type(0, *numbers, *(span.stop for span in key))
+    lines = _crossed([arange(n, dtype=dtype) * step + start for start, step, n in runs])
+    return lines if numpys.sparse else _stacked(lines, tuple(n for *_, n in runs), dtype)
 
-    def __init__(self, numpys: Any) -> None:
-        self._numpys = numpys
 
-    def __getitem__(self, key: Any) -> Any:
-        if running.context is not None:
-            return self._numpys[key]
-        if not default_home().is_named:
-            return ours(self._numpys[key])
-        if isinstance(key, slice):
-            start, step, count = _progression(key)
-            if isinstance(key.step, complex | np.complexfloating):
-                return arange(count, dtype=np.result_type(start, key.stop, 1.0)) * step + start
-            return arange(start, key.stop, step)
-        runs = list(map(_progression, key))
-        numbers = [number for start, step, _ in runs for number in (start, step)]
-        dtype = np.result_type(0, *numbers, *(span.stop for span in key))
-        lines = _crossed([arange(n, dtype=dtype) * step + start for start, step, n in runs])
-        return lines if self._numpys.sparse else _stacked(lines, tuple(n for *_, n in runs), dtype)
+def join(items: Sequence[Any], makes_columns: bool) -> Any:
+    """`r_[items]` or `c_[items]`."""
+    parts = list(map(_part, items))
+    dtype = np.result_type(*parts)
+    parts = [asarray([x], dtype) if np.isscalar(x) else x for x in parts]
+    if makes_columns:
+        return np.concatenate([x.reshape(-1, 1) if x.ndim < 2 else x for x in parts], -1)
+    return np.concatenate(list(map(np.atleast_1d, parts)))
+
+
+def _part(item: Any) -> Any:
+    if not isinstance(item, slice):
+        return item if np.isscalar(item) else asarray(item)
+    start, step = item.start or 0, 1 if item.step is None else item.step
+    if isinstance(step, complex | np.complexfloating):
+        return linspace(start, item.stop, int(abs(complex(step))))
+    return arange(start, item.stop, step)
 
 
 def _progression(span: slice) -> tuple[Any, Any, int]:
@@ -106,8 +117,8 @@ def _triangle_indices(numpys: Any, compare: Any) -> Callable[..., Any]:
     return indices
 
 
-tril_indices = _triangle_indices(np.tril_indices, operator.ge)
-triu_indices = _triangle_indices(np.triu_indices, operator.le)
+tril_indices = creator(np.tril_indices)(_triangle_indices(np.tril_indices, operator.ge))
+triu_indices = creator(np.triu_indices)(_triangle_indices(np.triu_indices, operator.le))
 
 
 @handler(np.tril_indices_from, np.triu_indices_from)
@@ -125,12 +136,14 @@ def _ix(function: Function, *args: Any) -> Any:
     return _crossed([np.flatnonzero(x) if x.dtype == bool else x for x in lines])
 
 
+@creator(np.fft.fftfreq)
 def fftfreq(n: int, d: Any = 1.0) -> Any:
     if not _is_long(n):
         return asarray(np.fft.fftfreq(n, gathered(d)))
     return ((arange(n) + n // 2) % n - n // 2) * (1.0 / (n * d))
 
 
+@creator(np.fft.rfftfreq)
 def rfftfreq(n: int, d: Any = 1.0) -> Any:
     if not _is_long(n):
         return asarray(np.fft.rfftfreq(n, gathered(d)))

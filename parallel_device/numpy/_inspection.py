@@ -4,8 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from parallel_device._driver.device import ParallelDevice
-from parallel_device._sharding.homes import default_home
+from parallel_device.numpy._namespace import device_side
 
 
 class Info:
@@ -15,10 +14,10 @@ class Info:
     def capabilities(self) -> Any:
         return self._numpys.capabilities()
 
-    def default_device(self) -> ParallelDevice:
-        return default_home().device
+    def default_device(self) -> Any:
+        return device_side().default_device()
 
-    def devices(self) -> list[ParallelDevice]:
+    def devices(self) -> list[Any]:
         return [self.default_device()]
 
     def default_dtypes(self, *, device: Any = None) -> Any:

@@ -72,7 +72,8 @@ class _Family:
             self.latest = parent
         stale = []
         while form.writes != self.writes and form.parent is not None:
-            stale.append((form, form := form.parent))
+            stale.append((form, form.parent))
+            form = form.parent
         for child, parent in reversed(stale):
             view, forward, _ = child.derivation
             values = forward(lend(tape, BufferView(parent.buffer, view)))

@@ -7,18 +7,13 @@ import functools
 import importlib
 import sys
 import types
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Callable, Mapping
 from importlib.machinery import ModuleSpec
 from typing import Any
 
 import numpy as np
 
-from parallel_device._base import nests
-from parallel_device._functions.table import describe
-from parallel_device.numpy._calls import apply, as_ours, has_handler, home_among
-from parallel_device.numpy._hosted import call_on_host
-from parallel_device.numpy._namespace import Call, wrap
-from parallel_device.numpy._placed import is_split
+from parallel_device.numpy._namespace import Call, device_side, wrap
 
 OURS = "parallel_device.numpy"
 # The functions of these take or give arrays. Other modules, such as `typing`, stay as they are.
@@ -28,15 +23,9 @@ _WITH_RULES = {"", "fft", "linalg", "random", "strings"}
 _OF_TESTING = {"assert_equal", "assert_almost_equal"}
 
 
-def mirror(
-    name: str, on_devices: Mapping[str, Call] | None = None, always_own: Container[str] = ()
-) -> Callable[[str], Any]:
-    """The `__getattr__` of our module of that name.
-
-    `on_devices` has the functions that we write ourselves for named devices. Those that are
-    `always_own` also serve where none is.
-    """
-    numpys, own = _numpys_module(name), on_devices or {}
+def mirror(name: str, own: Mapping[str, Call] | None = None) -> Callable[[str], Any]:
+    """The `__getattr__` of our module of that name. On named devices, `own` functions serve."""
+    numpys, own = _numpys_module(name), own or {}
     family = name.removeprefix(OURS).lstrip(".").partition(".")[0]
 
     def look_up(attribute: str) -> Any:
@@ -52,9 +41,7 @@ def mirror(
             family in _WITH_RULES | _GATHERING or attribute in _OF_TESTING
         ):
             gathering = functools.partial(_gathering, found) if family in _GATHERING else None
-            found = wrap(
-                found, own.get(attribute, gathering), is_always_own=attribute in always_own
-            )
+            found = wrap(found, own.get(attribute, gathering))
             found.path = f"{numpys.__name__}:{attribute}"
         setattr(sys.modules[name], attribute, found)
         return found
@@ -67,13 +54,7 @@ def _is_function(member: object) -> bool:
 
 
 def _gathering(fn: Call, /, *args: Any, **kwargs: Any) -> Any:
-    """NumPy's code gets real arrays. Its results stay in the driver, since they may be views."""
-    args, kwargs = nests.map_leaves(as_ours, (args, kwargs))
-    function, leaves = describe(fn), nests.flatten_arguments(args, kwargs)[0]
-    if has_handler(function) and any(map(is_split, leaves)):
-        return apply(function, args, kwargs)
-    home = home_among(leaves)
-    return call_on_host(function, args, kwargs, leaves, home, may_split=False)
+    return device_side().call_gathering(fn, args, kwargs)
 
 
 def _numpys_module(name: str) -> types.ModuleType:

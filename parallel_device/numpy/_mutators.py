@@ -10,8 +10,9 @@ from numpy.lib.array_utils import normalize_axis_index
 from parallel_device._base import nests
 from parallel_device._functions.description import Family, Function
 from parallel_device._functions.names import place_of_out
+from parallel_device._functions.registry import handler
 from parallel_device._sharding.fusion.ops import Masked
-from parallel_device.numpy._calls import WITH_OUT, apply, handler
+from parallel_device.numpy._calls import WITH_OUT, apply
 from parallel_device.numpy._conversion import asarray
 from parallel_device.numpy._elementwise import numeric, sample_of, shape_of
 from parallel_device.numpy._gathering import gathered

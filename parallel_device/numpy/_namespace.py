@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import importlib
 import operator
 import pkgutil
 import sys
@@ -12,24 +13,14 @@ from typing import Any
 
 import numpy as np
 
-from parallel_device._base import nests
-from parallel_device._base.arrays import Hosted
 from parallel_device._base.lifetime import this_process
+from parallel_device._base.running import running
 from parallel_device._base.traced import tracing
-from parallel_device._driver.device import ParallelDevice
 from parallel_device._functions.description import Function
-from parallel_device._functions.operand import Operand
 from parallel_device._functions.table import describe
 from parallel_device._host.calls import host_call, role_of
 from parallel_device._host.consumers import TrustedFunction
-from parallel_device._host.ops import Pending
 from parallel_device._host.relays import callers_frame
-from parallel_device._rank.context import running
-from parallel_device._sharding.homes import Home, default_home, living_in
-from parallel_device.numpy._calls import apply, in_step
-from parallel_device.numpy._conversion import moved
-from parallel_device.numpy._placed import Bound
-from parallel_device.numpy._scalars import for_caller, standard_packages
 from parallel_device.numpy._standard import EXTENSIONS
 
 Call = Callable[..., Any]
@@ -44,15 +35,11 @@ class Wrapper(TrustedFunction):
     """
 
     def __init__(
-        self,
-        fn: Call,
-        on_devices: Call | None = None,
-        function: Function | None = None,
-        is_always_own: bool = False,
+        self, fn: Call, on_devices: Call | None = None, function: Function | None = None
     ) -> None:
         functools.update_wrapper(self, fn, updated=())
         self._fn, self._on_devices, self._function = fn, on_devices, function or describe(fn)
-        self._on_host, self._is_always_own = host_call(self._function), is_always_own
+        self._on_host, self._is_always_ours = host_call(self._function), fn in (np.load, np.save)
         self._extension = EXTENSIONS.get(self._function.canonical)
         self.role, self.most_operands = role_of(self._function)
 
@@ -61,27 +48,12 @@ class Wrapper(TrustedFunction):
             return result
         if running.context is not None:
             if not (tracing.under_way and tracing.tracer.sees(args, kwargs)):
-                return in_step(self._fn, args, kwargs)
-        elif not self._is_always_own and not (
+                return device_side().in_step(self._fn, args, kwargs)
+        elif not self._is_always_ours and not (
             (this_process.has_had_devices or tracing.under_way) and involves_device(args, kwargs)
         ):
             return self._on_host(args, kwargs, callers_frame())
-        result = self._call_on_devices(args, kwargs)
-        return for_caller(result, *args) if standard_packages else result
-
-    def _call_on_devices(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if tracing.under_way and tracing.tracer.sees(args, kwargs):
-            return tracing.tracer.call(self._fn, args, kwargs, ndarrays=True)
-        args = tuple([x.array() if type(x) is Pending else x for x in args])
-        if kwargs and "device" in kwargs and not _is_cpu(device := kwargs.pop("device")):
-            if (home := Home.for_argument(device)).is_named:
-                home.engine  # noqa: B018  It must be a usable device.
-            with living_in(home):
-                return nests.map_leaves(lambda x: moved(x, home), self(*args, **kwargs))
-        if self._on_devices is not None:
-            return self._on_devices(*args, **kwargs)
-        is_where = self._fn is np.where
-        return apply(describe(np.where, len(args)) if is_where else self._function, args, kwargs)
+        return device_side().call(self, self._function, self._on_devices, args, kwargs)
 
     @property
     def _numba_type_(self) -> Any:
@@ -143,15 +115,11 @@ def wrap(fn: Call, *options: Any, **named: Any) -> Any:
 
 def involves_device(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     """Whether a call's result belongs on a named device, or one of its arguments is there."""
-    has_host = False
-    for leaf in nests.flatten_arguments(args, kwargs)[0]:
-        if isinstance(leaf, (Operand, Bound, ParallelDevice)):
-            return True
-        has_host |= isinstance(leaf, (Hosted, Pending))
-    if tracing.under_way and tracing.tracer.sees(args, kwargs):
-        return True
-    return not has_host and default_home().is_named
+    may_have = this_process.has_had_devices or tracing.under_way
+    return bool(may_have and device_side().involves_device(args, kwargs))
 
 
-def _is_cpu(device: Any) -> bool:
-    return device is None or (isinstance(device, str) and device == "cpu")
+@functools.cache
+def device_side() -> Any:
+    """The code for named devices. It is most of the library, so it is imported on first use."""
+    return importlib.import_module("parallel_device.numpy._device_side")

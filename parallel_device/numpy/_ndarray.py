@@ -1,4 +1,4 @@
-"""`ndarray`: the public class of host arrays, and their ties to a device."""
+"""`ndarray`: the public class of host arrays."""
 
 from __future__ import annotations
 
@@ -12,27 +12,13 @@ from typing import Any
 import numpy as np
 
 from parallel_device._base import nests
-from parallel_device._base.arrays import Array, Hosted, host_value_of
-from parallel_device._driver.device import ParallelDevice
-from parallel_device._driver.tensor import ParallelTensor
-from parallel_device._functions.description import Function
-from parallel_device._functions.operand import Operand
+from parallel_device._base.arrays import Array, Hosted, Split, host_value_of
 from parallel_device._host.array import HostArray
 from parallel_device._host.consumers import trust_arrays_of
 from parallel_device._host.ops import ours
 from parallel_device._host.relays import callers_frame
-from parallel_device._sharding.array import ShardedArray, ShardedTemplate, shard, tiled_of
-from parallel_device._sharding.homes import NO_DEVICE, Home
-from parallel_device._sharding.tiling import Spec, Tiling
-from parallel_device.numpy import _indexing
-from parallel_device.numpy._arguments import SCALARS
-from parallel_device.numpy._calls import apply
-from parallel_device.numpy._conversion import moved
 from parallel_device.numpy._gathering import is_library
-from parallel_device.numpy._operators import operators
-from parallel_device.numpy._placed import Bound, Placed, from_tiled, home_of, on_host, open_home
-
-_BASIC_ITEMS = {*SCALARS, slice, str, type(None), type(...)}
+from parallel_device.numpy._namespace import device_side
 
 
 class _UfuncBase(np.ndarray[Any, Any]):
@@ -64,7 +50,7 @@ class _NumpysClass(abc.ABCMeta):
 
     def __subclasscheck__(cls, subclass: type) -> bool:
         if cls is ndarray:
-            return issubclass(subclass, (np.ndarray, Placed))
+            return issubclass(subclass, (np.ndarray, Split))
         return type.__subclasscheck__(cls, subclass)
 
     # So that `type(x) == np.ndarray`, and a library's table of types, hold for either class.
@@ -84,17 +70,17 @@ class ndarray(HostArray, metaclass=_NumpysClass):
     __module__ = __package__
 
     @property
-    def device(self) -> ParallelDevice:  # type: ignore[override]
+    def device(self) -> Any:
         """With none named, threads. An installed package is told "cpu", as NumPy would tell it."""
-        return "cpu" if is_library(callers_frame()) else home_of(self).device  # type: ignore[return-value]
+        return "cpu" if is_library(callers_frame()) else device_side().device_of(self)
 
     @property
-    def spec(self) -> Spec:
+    def spec(self) -> None:
         """As a `ShardedArray`'s. It is None for a host array."""
         return None
 
     @property
-    def local(self) -> ParallelTensor:
+    def local(self) -> Any:
         """Each rank's block, as it is now."""
         return self._sharded().local
 
@@ -102,60 +88,29 @@ class ndarray(HostArray, metaclass=_NumpysClass):
         """A copy of the whole array, as NumPy's own."""
         return np.array(self)
 
-    def reshard(self, spec: Spec) -> Any:
+    def reshard(self, spec: Any) -> Any:
         """A split copy, divided evenly as `spec` says, however small it is."""
-        home = open_home(home_of(self))
-        home = home if home.is_named else Home.on(home.device)
-        return from_tiled(tiled_of(shard(self, home.device, spec)), home)
+        return device_side().resharded(self, spec)
 
     def to_device(self, device: Any, /, *, stream: Any = None) -> Any:
         """The array on that device. It is split there if it is large enough."""
-        if isinstance(device, ParallelDevice):
-            return moved(self, Home.for_argument(device))
-        return np.ndarray.to_device(self, device, stream=stream)
+        return device_side().to_device(self, device, stream)
 
     def __array_namespace__(self, /, *, api_version: Any = None) -> Any:
         numpys = super().__array_namespace__(api_version=api_version)
         return numpys if is_library(callers_frame()) else sys.modules[__package__]
 
     def _home_engine(self) -> Any:
-        return open_home(home_of(self)).engine
+        return device_side().open_home_of(self).engine
 
-    def _sharded(self) -> ShardedArray:
-        return shard(self, open_home(home_of(self)).device, None)
+    def _sharded(self) -> Any:
+        return device_side().replicated(self)
 
-    def _room(self, engine: Any) -> ShardedTemplate | None:
-        tiling = Tiling.of(engine.layout, self.shape, None)
-        return ShardedTemplate(tiling) if self.flags.writeable else None
-
-
-class BoundArray(ndarray, Bound):
-    """A host array on a named device, where large results of it are split."""
-
-    __slots__ = ("_home",)
-    __module__ = __package__
-
-    locals().update(operators())
-    dot, take, repeat = Operand.dot, Operand.take, Operand.repeat
-    __array_ufunc__ = Operand.__array_ufunc__
-
-    def __array_finalize__(self, source: Any, /) -> None:
-        self._home = source._home if type(source) is BoundArray else NO_DEVICE
-
-    def __getitem__(self, index: Any) -> Any:
-        if _BASIC_ITEMS.issuperset(map(type, index if type(index) is tuple else (index,))):
-            return np.ndarray.__getitem__(self, index)
-        return apply(_indexing.GETITEM, (self, index), {})
-
-    def __array_wrap__(self, array: Any, context: Any = None, return_scalar: Any = None, /) -> Any:
-        result = super().__array_wrap__(host_value_of(array), context, return_scalar)
-        return on_host(host_value_of(result), self._home) if isinstance(result, Hosted) else result
-
-    def _apply(self, function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        return apply(function, args, kwargs)
+    def _room(self, engine: Any) -> Any:
+        return device_side().replicated_template(self, engine) if self.flags.writeable else None
 
 
-Hosted._public, Bound._own_class = ndarray, BoundArray
+Hosted._public = ndarray
 trust_arrays_of(ndarray)
 # Some libraries store an array's class beside its data, which must still need only NumPy to load.
 copyreg.pickle(_NumpysClass, lambda cls: (pkgutil.resolve_name, ("numpy:ndarray",)))

@@ -7,9 +7,9 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from parallel_device._base.arrays import Array, Hosted, Shape
+from parallel_device._base.arrays import Array, Hosted, Shape, Split
+from parallel_device._base.running import running
 from parallel_device._driver.distributed import Distributed
-from parallel_device._rank.context import running
 from parallel_device._sharding.fusion import access, recording
 from parallel_device._sharding.fusion.buffers import BufferView
 from parallel_device._sharding.fusion.tape import Tape
@@ -23,7 +23,7 @@ _WIDE = np.dtype(float)
 _new = object.__new__
 
 
-class Placed(Distributed):
+class Placed(Distributed, Split):
     """The fields of `SplitArray`. The files here work on these, and that class on those files."""
 
     __slots__ = (

@@ -10,8 +10,8 @@ from parallel_device._base import nests
 from parallel_device._base.arrays import hollow
 from parallel_device._base.edges import printable
 from parallel_device._functions.description import Family, Function
+from parallel_device._functions.registry import handler
 from parallel_device._sharding.views import NEW
-from parallel_device.numpy._calls import handler
 from parallel_device.numpy._placed import is_split
 from parallel_device.numpy._views import ghost_of
 
@@ -39,7 +39,7 @@ def _text(function: Function, x: Any, *args: Any, **kwargs: Any) -> Any:
 
 @handler(np.shares_memory, np.may_share_memory)
 def _share_memory(function: Function, a: Any, b: Any, /, *args: Any, **kwargs: Any) -> bool:
-    """Of views that are not strided views of one buffer, it knows only that they come from one array."""
+    """Of views in different forms, it knows only that they come from one array."""
     if not (
         is_split(a) and is_split(b) and a._memory.is_shared_with(b._memory) and a.size * b.size
     ):

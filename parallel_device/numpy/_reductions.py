@@ -9,12 +9,13 @@ import numpy as np
 
 from parallel_device._base.checks import axes_of
 from parallel_device._functions.description import Function
+from parallel_device._functions.registry import handler
 from parallel_device._kernels.code import cast
 from parallel_device._kernels.float_errors import can_defer_errors
 from parallel_device._sharding.fusion import access, recording
 from parallel_device._sharding.fusion.nodes import Reduction
 from parallel_device._sharding.fusion.ops import dot
-from parallel_device.numpy._calls import handler, home_among
+from parallel_device.numpy._calls import home_among
 from parallel_device.numpy._elementwise import as_input, is_numeric, numeric
 from parallel_device.numpy._gathering import gathered
 from parallel_device.numpy._placed import (

@@ -8,10 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from parallel_device._functions.table import describe
-from parallel_device.numpy._calls import apply
-from parallel_device.numpy._conversion import asarray
-
 Call = Callable[..., Any]
 
 
@@ -25,7 +21,7 @@ def _sort(sort: Call, /, *args: Any, **kwargs: Any) -> Any:
 
 def _descending(sort: Call, /, a: Any, axis: Any = -1, *args: Any, **kwargs: Any) -> Any:
     # Reversed twice, equal elements keep their order.
-    result = np.flip(sort(np.flip(asarray(a), axis), axis, *args, **kwargs), axis)
+    result = np.flip(sort(np.flip(a, axis), axis, *args, **kwargs), axis)
     return result if sort == np.sort else result.shape[axis or 0] - 1 - result
 
 
@@ -38,7 +34,7 @@ def _clip(clip: Call, /, *args: Any, **kwargs: Any) -> Any:
 
 def _unique_values(unique_values: Call, x: Any, /) -> Any:
     """Sorted, as a split array's are. scikit-learn gives wrong answers with any other order."""
-    return apply(describe(np.unique), (x,), {"equal_nan": False})
+    return type(unique_values)(np.unique)(x, equal_nan=False)
 
 
 EXTENSIONS: dict[Any, Call] = {np.sort: _sort, np.argsort: _sort, np.clip: _clip}

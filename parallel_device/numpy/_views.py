@@ -13,12 +13,13 @@ from numpy.lib.stride_tricks import as_strided, sliding_window_view
 from parallel_device._base.arrays import Array, Hosted, Shape, has_gaps, hollow
 from parallel_device._base.checks import axes_of
 from parallel_device._functions.description import Family, Function
+from parallel_device._functions.registry import handler
 from parallel_device._sharding.blocks import locally
 from parallel_device._sharding.rules.writing import plan_write
 from parallel_device._sharding.tiled import Tiled
 from parallel_device._sharding.tiling import Cut
 from parallel_device._sharding.views import StridedView, undoing
-from parallel_device.numpy._calls import apply, handler
+from parallel_device.numpy._calls import apply
 from parallel_device.numpy._memory import Derivation
 from parallel_device.numpy._placed import Placed, is_split, viewing
 

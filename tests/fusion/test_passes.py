@@ -58,8 +58,10 @@ def test_a_periodic_stencil_is_one_pass_for_which_only_edges_move(splitting, ste
 
 
 def test_many_rolls_do_not_cut_one_pass_into_crumbs(pair, monkeypatch):
-    counts, sweep = [], execution._Rank._sweep
-    monkeypatch.setattr(execution._Rank, "_sweep", lambda *a: counts.append(len(a[2])) or sweep(*a))
+    counts, sweep = [], execution._Runner._store
+    monkeypatch.setattr(
+        execution._Runner, "_store", lambda *a: counts.append(len(a[2])) or sweep(*a)
+    )
     x = np.ones((20, 20, 20))
     assert sum(np.roll(x, (n, n, n), (0, 1, 2)) for n in range(1, 20)).max() == 19
     assert max(counts) < 200
@@ -194,7 +196,7 @@ def test_a_compiled_loop_in_place_warns_as_numpy_does(pair, compiled):
 
 
 def test_a_signal_handler_cannot_run_a_batch_twice(pair, monkeypatch):
-    x, plan, refusals = pdev.block_until_ready(np.zeros(4)), tape.Plan, []
+    x, plan, refusals = pdev.block_until_ready(np.zeros(4)), tape.Schedule, []
 
     def interrupted(*args):
         with pytest.raises(errors.FailedPreconditionError) as refusal:
@@ -203,5 +205,5 @@ def test_a_signal_handler_cannot_run_a_batch_twice(pair, monkeypatch):
         return plan(*args)
 
     x[1:] += 1
-    monkeypatch.setattr(tape, "Plan", interrupted)
+    monkeypatch.setattr(tape, "Schedule", interrupted)
     assert x.tolist() == [0, 1, 1, 1] and len(refusals) == 1

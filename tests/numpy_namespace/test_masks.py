@@ -112,7 +112,7 @@ def test_it_is_lost_with_its_source_which_can_still_be_refilled(splitting):
     x = np.arange(6.0) + 1
     with pytest.raises(RuntimeError, match="boom"), pytest.MonkeyPatch.context() as patch:
         chosen = x[x > 2]
-        patch.setattr("parallel_device._sharding.fusion.tape.run_batch", fail)
+        patch.setattr("parallel_device._sharding.fusion.tape.run_programs", fail)
         pdev.block_until_ready(x)
     x[...] = 1
     splitting.async_wait()

@@ -124,17 +124,17 @@ def test_nothing_is_deferred_while_warnings_are_errors(splitting):
 
 
 def test_a_first_ctrl_c_lets_the_batch_finish(devices, monkeypatch):
-    run = execution._Rank.run
+    run = execution._run_task
 
-    def interrupting(rank, *args):
-        if not rank.context.rank:
+    def interrupting(context, *args):
+        if not context.rank:
             signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
-        run(rank, *args)
+        run(context, *args)
 
     with pdev.default_device(devices("threads", 2), min_shard_bytes=0):
         x = pdev.block_until_ready(np.zeros(4))
         x[1:] += 1
         with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-            patch.setattr(execution._Rank, "run", interrupting)
+            patch.setattr(execution, "_run_task", interrupting)
             x.tolist()
     assert x.tolist() == [0, 1, 1, 1]

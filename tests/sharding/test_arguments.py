@@ -16,8 +16,7 @@ from expressions import MESH, random_spec
 import parallel_device as pdev
 import parallel_device.numpy as pnp
 from parallel_device import errors
-from parallel_device._functions import table
-from parallel_device._sharding import dispatch
+from parallel_device._functions import registry, table
 
 UFUNCS = [np.add, np.multiply, np.maximum, np.fmin, np.subtract, np.logical_and, np.bitwise_or]
 UFUNCS += [np.negative, np.divmod, np.less, np.modf, np.power, np.logical_or, np.minimum]
@@ -83,9 +82,10 @@ STARRED = {
 
 def functions():
     def has_rule(fn):
-        return dispatch._rules.find(table.describe(fn)) is not None
+        entry = registry.entry_of(table.describe(fn))
+        return entry.rule or entry.composite
 
-    named = {f for f in [*table._table, *dispatch._rules._rules] if callable(f)}
+    named = {f for f in [*table._table, *registry.registered()] if callable(f)}
     plain = [f for f in named if not isinstance(f, np.ufunc) and not inspect.ismethoddescriptor(f)]
     methods = [getattr(u, m) for u in UFUNCS[:7] for m in ("reduce", "accumulate", "outer")]
     found = [

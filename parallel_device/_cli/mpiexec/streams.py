@@ -17,8 +17,8 @@ from typing import Any, NamedTuple
 from parallel_device._backends.ray.open_files import OpenFile
 from parallel_device._base.background import TICK_SECONDS
 from parallel_device._base.lines import shared_streams, show_unfinished, whole_lines
+from parallel_device._base.running import running
 from parallel_device._driver.device import ParallelDevice
-from parallel_device._rank.context import running
 
 _CHUNK_BYTES = 64 * 1024
 

@@ -12,13 +12,13 @@ from typing import Any
 from parallel_device._base import nests
 from parallel_device._base.background import TICK_SECONDS, Bell
 from parallel_device._base.cancellation import NO_LIMITS, Limits, cancellation_error
+from parallel_device._base.running import running
 from parallel_device._base.text import add_note, name_ranks
 from parallel_device._driver.engine import Engine
 from parallel_device._driver.queue.batch import combine
 from parallel_device._driver.queue.queued import Promise, Queued
 from parallel_device._driver.results import ANYTHING, Expected
 from parallel_device._rank.commands import Command, Run
-from parallel_device._rank.context import running
 from parallel_device._rank.handles import TensorRecord
 from parallel_device._rank.layout import Layout
 from parallel_device.errors import DeadlineExceededError, FailedPreconditionError, UnavailableError

@@ -15,8 +15,8 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 import parallel_device.numpy as pnp
 from parallel_device._base import nests
+from parallel_device._base.running import running
 from parallel_device._gradients.whole.spaces import converted, is_ours
-from parallel_device._rank.context import running
 from parallel_device._sharding.array import ShardedArray, shard
 from parallel_device.errors import UnimplementedError
 

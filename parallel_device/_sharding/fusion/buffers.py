@@ -45,7 +45,7 @@ class State(enum.Enum):
 
 
 class Batch:
-    """The nodes that run as one step. Once it is closed, those of its buffers without blocks are lost."""
+    """The nodes that run as one step. Once it is closed, its buffers without blocks are lost."""
 
     def __init__(self) -> None:
         self.is_open, self.failure = True, "an interruption"

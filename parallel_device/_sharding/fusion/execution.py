@@ -19,8 +19,9 @@ from parallel_device._kernels.kernel import kernel_for, words_of
 from parallel_device._rank.context import StepContext, current
 from parallel_device._rank.custom_component import CustomComponent
 from parallel_device._sharding.fusion import sweep
-from parallel_device._sharding.fusion.nodes import BlockCall, Count, Placeholder
+from parallel_device._sharding.fusion.nodes import BlockCall, Count, Placeholder, Reduction
 from parallel_device._sharding.fusion.routes import PieceIndex, RankWork
+from parallel_device._sharding.fusion.sweep import Cell, Errors
 from parallel_device._sharding.fusion.tasks import (
     Binding,
     Call,
@@ -47,7 +48,7 @@ _MOST_SPARES = 4
 def run_programs(
     programs: Sequence[RankProgram], bindings: Sequence[Binding], shown: int | None, *blocks: Any
 ) -> tuple[Any, ...]:
-    """The step's outputs. The first binding is the step's own, and `shown` also goes to the driver."""
+    """The outputs, of which `shown` also goes to the driver. The first binding is the step's."""
     context, errors, (whole, *bindings) = current("A fused pass"), _ErrorLog(), bindings[:]
     runner, held = _runner_for(context, blocks), dict(zip(whole.inputs, blocks, strict=True))
     with np.errstate(all="log", under="ignore", call=errors):
@@ -84,7 +85,7 @@ def _run_task(
         context.meter.turn_to(task.name, [*task.lines][-1])
     errors.is_reducing = type(task) is Pass and type(task.outcome) is Reduce
     try:
-        found = runner.call(task) if type(task) is Call else runner.sweep(task, work)  # type: ignore[arg-type]
+        found = runner.call(task) if type(task) is Call else runner.run_pass(task, work)  # type: ignore[arg-type]
     except Exception as error:
         add_note(error, f"It comes from the op issued at {', '.join(task.lines)}.")
         raise
@@ -125,7 +126,7 @@ class _Runner:
         self._context, self._component, self._rank = context, context.component, context.rank
         self._empty = context.component.xp.empty
 
-    def call(self, task: Call) -> sweep.Errors:
+    def call(self, task: Call) -> Errors:
         call: BlockCall = self.parameters[task.parameter]
 
         def argument(leaf: Any) -> Any:
@@ -140,7 +141,7 @@ class _Runner:
         self.slots[task.slot] = np.asarray(result) if isinstance(result, np.generic) else result
         return ()
 
-    def sweep(self, task: Pass, work: RankWork) -> sweep.Errors:
+    def run_pass(self, task: Pass, work: RankWork) -> Errors:
         cells, outcome = self._cells(task, work), task.outcome
         if type(outcome) is Reduce:
             return self._reduce(task, outcome, cells)
@@ -161,9 +162,9 @@ class _Runner:
     def values_of(self, block: Any) -> Array | None:
         return np.array(self._component.to_host(block))
 
-    def _cells(self, task: Pass, work: RankWork) -> list[sweep.Cell]:
+    def _cells(self, task: Pass, work: RankWork) -> list[Cell]:
         """The kernel's inputs, in parts of this rank's box within which each is one array."""
-        pieces = []
+        pieces: list[list[Any]] = []
         for read, block_slice, halos in zip(task.reads, work.slices, work.halos, strict=True):
             block, own = self.slots[read.slot], None
             block = block if self._context.meter is None else self._readable(block)
@@ -192,16 +193,16 @@ class _Runner:
         return cells
 
     def _store(
-        self, task: Pass, cells: list[sweep.Cell], targets: list[Block], lag: int | None
-    ) -> sweep.Errors:
+        self, task: Pass, cells: list[Cell], targets: list[Block], lag: int | None
+    ) -> Errors:
         kernel = kernel_for(task.code, task.results)
         elements = _LARGE_BLOCK if lag is None else self._cached_elements(task.code)
         return sweep.store(self._context, kernel, cells, targets, task.in_place, lag, elements)
 
-    def _reduce(self, task: Pass, outcome: Reduce, cells: list[sweep.Cell]) -> sweep.Errors:
+    def _reduce(self, task: Pass, outcome: Reduce, cells: list[Cell]) -> Errors:
         output, reduction, group = outcome
         block = self._new(output._replace(dtype=accumulator_for(output.dtype)))
-        errors = self._accumulate(task, cells, self._writable(block))
+        errors = self._accumulate(task, reduction, cells, self._writable(block))
         if group != ():
             self._copy(
                 all_reduce(block, sweep.ACROSS_RANKS[reduction.ufunc], group=group),
@@ -212,12 +213,12 @@ class _Runner:
         )
         return errors
 
-    def _accumulate(self, task: Pass, cells: list[sweep.Cell], total: Block) -> sweep.Errors:
+    def _accumulate(
+        self, task: Pass, reduction: Reduction, cells: list[Cell], total: Block
+    ) -> Errors:
         is_direct = not any(task.code[place].fn for place in task.code[-1].operands)
         elements = _LARGE_BLOCK if is_direct else self._cached_elements(task.code)
-        return sweep.accumulate(
-            self._context, task.code, cells, total, task.outcome.reduction, elements
-        )
+        return sweep.accumulate(self._context, task.code, cells, total, reduction, elements)
 
     def _cached_elements(self, code: Code) -> int:
         """How many fit the cache, for work whose values go through memory."""
@@ -259,18 +260,20 @@ class _MeteredRunner(_Runner):
     _is_abstract = False
 
     def _store(
-        self, task: Pass, cells: list[sweep.Cell], targets: list[Block], lag: int | None
-    ) -> sweep.Errors:
+        self, task: Pass, cells: list[Cell], targets: list[Block], lag: int | None
+    ) -> Errors:
         errors = () if self._is_abstract else super()._store(task, cells, targets, lag)
         self._charge(task, cells, sum(target.nbytes for target in targets))
         return errors
 
-    def _accumulate(self, task: Pass, cells: list[sweep.Cell], total: Block) -> sweep.Errors:
-        errors = () if self._is_abstract else super()._accumulate(task, cells, total)
+    def _accumulate(
+        self, task: Pass, reduction: Reduction, cells: list[Cell], total: Block
+    ) -> Errors:
+        errors = () if self._is_abstract else super()._accumulate(task, reduction, cells, total)
         self._charge(task, cells, total.nbytes)
         return errors
 
-    def _charge(self, task: Pass, cells: list[sweep.Cell], written: int) -> None:
+    def _charge(self, task: Pass, cells: list[Cell], written: int) -> None:
         """It reads each array once, however many views it has of it."""
         if cells and (meter := self._context.meter) is not None:
             count = sum(math.prod(shape_of(box)) for box, _ in cells)
@@ -307,7 +310,11 @@ class _AbstractRunner(_MeteredRunner):
     def _readable(self, block: Any) -> Block:
         return hollow(block.shape, block.dtype)
 
-    _writable = _copied = _readable
+    def _writable(self, block: Any) -> Block:
+        return self._readable(block)
+
+    def _copied(self, piece: Block) -> Block:
+        return piece
 
     def _copy(self, source: Any, target: Block) -> None:
         pass

@@ -36,7 +36,7 @@ class Outline(NamedTuple):
         """Its buffers. Those that it does not read element by element have no view."""
         for slot, about in zip(self.operands, self.op.operands, strict=True):
             if slot >= 0:
-                yield slot, *about
+                yield slot, about[0], about[1]
 
 
 class Group(NamedTuple):

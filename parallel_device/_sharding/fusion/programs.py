@@ -67,7 +67,9 @@ class Program:
                 dying[number].append(slot)
         tasks = [self._task(group, dying[number]) for number, group in enumerate(groups)]
         count = math.prod(size for _, size in self._nodes[0].op.result.tiling.mesh)
-        own_tasks = ([(task, work and work[rank]) for task, work in tasks] for rank in range(count))
+        own_tasks = (
+            [(task, work[rank] if work else None) for task, work in tasks] for rank in range(count)
+        )
         self.ranks = [RankProgram(own, self.inputs, self.outputs, kept) for own in own_tasks]
 
     def _task(self, group: Group, dying: list[int]) -> tuple[Pass | Call, list[RankWork] | None]:

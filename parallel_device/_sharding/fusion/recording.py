@@ -161,7 +161,7 @@ def _prepare(
     tape: Tape, operands: Sequence[Any], shape: Shape, order: Order
 ) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
     """The operands' values, and what an op says of each. Host arrays are taken as they are now."""
-    values, about = [], []
+    values, about = list[Any](), list[Any]()
     for x in operands:
         if type(x) is np.ndarray:
             if not is_sendable(tape, x := without_repeats(x)):

@@ -26,6 +26,7 @@ Errors = Iterable[tuple[int, str]]
 
 ACROSS_RANKS: dict[np.ufunc, str] = {np.add: "sum", np.multiply: "prod", np.maximum: "max"}
 ACROSS_RANKS |= {np.minimum: "min", np.logical_or: "max", np.logical_and: "min"}
+_METHODS = ACROSS_RANKS | {np.logical_or: "any", np.logical_and: "all"}
 _LONGEST_COUNT = 256 * 1024
 # `matmul` keeps the GIL unless its result has more elements than this.
 _MATMUL_HOLDS_GIL = 500
@@ -68,7 +69,7 @@ def accumulate(
     reduction: Reduction,
     elements: int,
 ) -> Errors:
-    """The last instruction has the values to reduce, and perhaps a vector to multiply by or a mask."""
+    """The last instruction has the values to reduce, and perhaps a vector or a mask for them."""
     component, errors, (ufunc, axes, keepdims) = context.component, FloatErrors(), reduction
     total[...] = identity_of(ufunc, total.dtype)
     total = total if keepdims else np.expand_dims(total, axes)
@@ -97,7 +98,7 @@ def accumulate(
 
 def reduce_block(x: Block, ufunc: np.ufunc, axes: tuple[int, ...], dtype: DType) -> Any:
     """By the methods that every array library has, which keep the axes."""
-    name = {np.logical_or: "any", np.logical_and: "all"}.get(ufunc) or ACROSS_RANKS[ufunc]
+    name = _METHODS[ufunc]
     options = {"dtype": dtype} if name in ("sum", "prod") else {}
     return getattr(x, name)(axis=axes, keepdims=True, **options)
 
@@ -152,7 +153,7 @@ def _blocks_of(context: StepContext, cell: Cell, elements: int) -> Iterator[Cell
     ]
     for spans in blocks_of(shape, elements):
         context.waits.check_cancelled()
-        own = [x[*spans, ...] if type(x) is Count or getattr(x, "ndim", 0) else x for x in inputs]
+        own = [x[*spans, ...] if type(x) is Count or np.ndim(x) else x for x in inputs]
         own = [xp.arange(x.numbers.start, x.numbers.stop) if type(x) is Count else x for x in own]
         shifts = zip(spans, box, strict=True)
         yield tuple((span.start + by, span.stop + by) for span, (by, _) in shifts), own

@@ -14,12 +14,12 @@ import numpy as np
 from parallel_device._base.boxes import slices_of
 from parallel_device._base.lifetime import lock_across_forks
 from parallel_device._base.nests import Sealed
+from parallel_device._base.running import running
 from parallel_device._base.signals import HeldSignals
 from parallel_device._base.text import shorten
 from parallel_device._driver.distributed import refuse_distributed
 from parallel_device._driver.engine import Engine
 from parallel_device._rank.commands import RunProgram, Stream
-from parallel_device._rank.context import running
 from parallel_device._rank.handles import record_of
 from parallel_device._sharding.fusion.buffers import Batch, Buffer, BufferView, State
 from parallel_device._sharding.fusion.execution import reserve, run_programs
@@ -56,6 +56,7 @@ class Tape:
         self.small: weakref.WeakSet[Any] = weakref.WeakSet()
         self.ends_in_write = False
         self.batch = Batch()
+        self._elements = self._host_bytes = self._small_in_a_row = 0
         self._flusher = 0  # The thread that is running the nodes.
         self._begin_batch()
 

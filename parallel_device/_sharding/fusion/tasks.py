@@ -1,4 +1,4 @@
-"""What the ranks are sent: each one's flat list of tasks. A program keeps buffers in numbered slots."""
+"""What the ranks are sent: flat lists of tasks, which keep their blocks in numbered slots."""
 
 from __future__ import annotations
 
@@ -75,7 +75,7 @@ class Call(NamedTuple):
 
 
 class RankProgram:
-    """One rank's tasks. It is pickled once, and a worker that has seen it does not load it again."""
+    """One rank's tasks. It is pickled once, and a worker loads it only once."""
 
     def __init__(
         self,

@@ -33,8 +33,8 @@ class UnfusedRunner:
         self.parameters: Sequence[Any] = ()
         self.spares = collections.deque[Any](maxlen=0)
         self._rank = context.rank
-        self._component: Any = context.component
-        self._op: Callable[..., Stored] = functools.partial(self._component.apply, context.holdings)
+        component: Any = context.component
+        self._op: Callable[..., Stored] = functools.partial(component.apply, context.holdings)
 
     def call(self, task: Call) -> sweep.Errors:
         call: BlockCall = self.parameters[task.parameter]
@@ -47,7 +47,7 @@ class UnfusedRunner:
         self.slots[task.slot] = self._op(task.name, call.fn, *args, **kwargs)
         return ()
 
-    def sweep(self, task: Pass, work: RankWork) -> sweep.Errors:
+    def run_pass(self, task: Pass, work: RankWork) -> sweep.Errors:
         pieces, outcome = self._pieces(task, work), task.outcome
         cells = [(cell[1], self._compute(task, pieces, *cell)) for cell in work.cells]
         if isinstance(outcome, Make):
@@ -68,7 +68,7 @@ class UnfusedRunner:
 
     def _pieces(self, task: Pass, work: RankWork) -> list[list[Any]]:
         """For each source: this rank's part of it, and then its halos, which alone are copied."""
-        pieces = []
+        pieces: list[list[Any]] = []
         for read, own, halos in zip(task.reads, work.slices, work.halos, strict=True):
             block = self.slots[read.slot]
             pieces.append(
@@ -168,7 +168,7 @@ class UnfusedRunner:
         return x if is_all else self._op("getitem", operator.getitem, x, index)
 
 
-def _written(part_of: Callable[[Array], Array], block: Array, values: Array) -> Array:
+def _written(part_of: Callable[..., Array], block: Array, values: Array) -> Array:
     block = block.copy()
     part_of(block)[...] = values
     return block

@@ -18,9 +18,10 @@ from parallel_device._base.checks import axes_of
 from parallel_device._functions.description import Family, Function
 from parallel_device._functions.names import is_ufunc_method, named_arguments
 from parallel_device._functions.operand import refuse_mutation
+from parallel_device._functions.registry import rule
 from parallel_device._rank.context import current
 from parallel_device._sharding.blocks import on_ranks
-from parallel_device._sharding.dispatch import rule, unimplemented
+from parallel_device._sharding.dispatch import unimplemented
 from parallel_device._sharding.tiled import Tiled, conform
 from parallel_device._sharding.tiling import Axes, Tiling
 from parallel_device.collectives._entry import share_quietly

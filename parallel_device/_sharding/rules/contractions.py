@@ -13,6 +13,7 @@ import numpy as np
 from parallel_device._base.arrays import Array, even_lengths
 from parallel_device._functions.description import Function
 from parallel_device._functions.labels import Labels, einsum_labels, summed_axes
+from parallel_device._functions.registry import register, rule
 from parallel_device._rank.layout import GroupSpec
 from parallel_device._sharding.aligning import Alignment, Plan
 from parallel_device._sharding.blocks import (
@@ -23,7 +24,7 @@ from parallel_device._sharding.blocks import (
     collectively,
     dtype_from,
 )
-from parallel_device._sharding.dispatch import rule, unimplemented
+from parallel_device._sharding.dispatch import unimplemented
 from parallel_device._sharding.tiled import Tiled
 from parallel_device._sharding.tiling import Cut
 from parallel_device.collectives import all_reduce
@@ -31,6 +32,13 @@ from parallel_device.errors import InvalidArgumentError
 
 # An operand that every rank needs whole comes in at most this many parts, one after another.
 _MOST_TURNS = 16
+
+
+def _size_of_product(a: Any, b: Any) -> int:
+    return 0 if b.ndim < 2 or a.ndim < 2 else int(math.prod(a.shape[:-1]) * b.shape[-1])
+
+
+register(np.matmul, np.dot, size=_size_of_product, is_fresh=True)
 
 
 @rule(np.matmul)

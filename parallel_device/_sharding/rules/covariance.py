@@ -7,8 +7,8 @@ import numpy as np
 
 from parallel_device._base.text import user_frame
 from parallel_device._functions.description import Function
+from parallel_device._functions.registry import composite
 from parallel_device._sharding.arguments import any_array
-from parallel_device._sharding.dispatch import composite
 from parallel_device.errors import InvalidArgumentError
 
 

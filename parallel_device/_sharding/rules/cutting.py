@@ -9,9 +9,10 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from parallel_device._base.arrays import along, cut, hollow
 from parallel_device._functions.description import Function
+from parallel_device._functions.registry import composite
 from parallel_device._sharding.blocks import with_one_axis
 from parallel_device._sharding.composing import arrayed, on_host, part, stretched, with_ndim
-from parallel_device._sharding.dispatch import composite, unimplemented
+from parallel_device._sharding.dispatch import unimplemented
 from parallel_device.errors import InvalidArgumentError
 
 _MOST_INSERTIONS = 256  # Each takes a few steps.

@@ -9,8 +9,8 @@ from numpy.lib.array_utils import normalize_axis_tuple
 
 from parallel_device._base.arrays import Array, hollow
 from parallel_device._functions.description import Function
+from parallel_device._functions.registry import composite, rule
 from parallel_device._sharding.blocks import each_with_its_own
-from parallel_device._sharding.dispatch import composite, rule
 from parallel_device._sharding.tiled import Tiled
 from parallel_device._sharding.tiling import Cut
 from parallel_device.errors import InvalidArgumentError
@@ -60,14 +60,14 @@ def _last_trace(function: Function, x: Any, /, *, offset: Any = 0, dtype: Any = 
     return np.trace(x, offset, -2, -1, dtype)
 
 
-@composite(np.diag)
+@composite(np.diag, size=lambda v, k=0: v.ndim == 1 and v.size**2)
 def _diag(function: Function, v: Any, k: Any = 0) -> Any:
     if v.ndim not in (1, 2):
         raise InvalidArgumentError(f"diag needs a vector or a matrix, but got shape {v.shape}.")
     return np.diagonal(v, k) if v.ndim == 2 else np.diagflat(v, k)
 
 
-@rule(np.diagflat)
+@rule(np.diagflat, size=lambda v, k=0: v.ndim and v.size**2)
 def _diagflat(function: Function, v: Any, k: Any = 0) -> Tiled:
     k = operator.index(k)
     by_row: Any = np.pad(np.ravel(v), (max(-k, 0), max(k, 0))) if k else np.ravel(v)

@@ -7,8 +7,8 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from parallel_device._base.checks import axes_of
 from parallel_device._functions.description import Function
+from parallel_device._functions.registry import composite
 from parallel_device._sharding.composing import arrayed, miniature, part, stretched
-from parallel_device._sharding.dispatch import composite
 from parallel_device.errors import InvalidArgumentError
 
 

@@ -6,6 +6,7 @@ import numpy as np
 
 from parallel_device._base import nests
 from parallel_device._functions.description import Family, Function
+from parallel_device._functions.registry import rule
 from parallel_device._sharding.aligning import align
 from parallel_device._sharding.blocks import (
     as_operand,
@@ -14,7 +15,7 @@ from parallel_device._sharding.blocks import (
     dtype_from,
     locally,
 )
-from parallel_device._sharding.dispatch import rule, unimplemented
+from parallel_device._sharding.dispatch import unimplemented
 from parallel_device._sharding.tiled import Tiled
 
 

@@ -7,8 +7,9 @@ import numpy as np
 
 from parallel_device._base.checks import axes_of
 from parallel_device._functions.description import Function
+from parallel_device._functions.registry import composite
 from parallel_device._sharding.composing import arrayed, conjugated, miniature
-from parallel_device._sharding.dispatch import composite, unimplemented
+from parallel_device._sharding.dispatch import unimplemented
 from parallel_device.errors import InvalidArgumentError
 
 
@@ -21,13 +22,13 @@ def _polyval(function: Function, p: Any, x: Any) -> Any:
     return y
 
 
-@composite(np.vander)
+@composite(np.vander, size=lambda x, N=None, increasing=0: x.ndim and x.size * (N or x.size))
 def _vander(function: Function, x: Any, N: Any = None, increasing: Any = False) -> Any:
     dtype = np.vander(miniature(x), N).dtype
     if dtype.kind not in "ifc":
         unimplemented(f"vander of {dtype}")
     is_first = np.arange(len(x) if N is None else N) == 0
-    powers = np.cumprod(np.where(is_first, 1, x.astype(dtype)[:, None]), 1, dtype)
+    powers = np.cumprod(np.where(is_first, 1, x[:, None]), 1, dtype)
     return powers if increasing else np.copy(powers[:, ::-1])
 
 

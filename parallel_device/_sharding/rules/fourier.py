@@ -7,8 +7,8 @@ from numpy import fft
 from parallel_device._base.checks import axes_of
 from parallel_device._functions.description import Function
 from parallel_device._functions.names import named_arguments
+from parallel_device._functions.registry import rule
 from parallel_device._sharding.composing import miniature
-from parallel_device._sharding.dispatch import rule
 
 # The transform of the last axis, and that of the others.
 _PASSES: dict[Any, tuple[Any, Any]] = {

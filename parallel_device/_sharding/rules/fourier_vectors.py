@@ -9,10 +9,10 @@ from numpy import fft
 
 from parallel_device._base.arrays import Array
 from parallel_device._functions.description import Function
+from parallel_device._functions.registry import rule
 from parallel_device._rank.context import own_position
 from parallel_device._sharding.blocks import on_ranks
 from parallel_device._sharding.composing import miniature
-from parallel_device._sharding.dispatch import rule
 from parallel_device._sharding.rules.along_axis import along_axis
 from parallel_device._sharding.tiled import Tiled
 from parallel_device._sharding.tiling import Tiling

@@ -6,17 +6,18 @@ import numpy as np
 
 from parallel_device._base.arrays import Array
 from parallel_device._functions.description import Function
+from parallel_device._functions.registry import composite, rule
 from parallel_device._rank.layout import GroupSpec
 from parallel_device._sharding.aligning import align
 from parallel_device._sharding.arguments import on_host
 from parallel_device._sharding.blocks import as_strong_operand, on_ranks
-from parallel_device._sharding.dispatch import composite, rule, unimplemented
+from parallel_device._sharding.dispatch import unimplemented
 from parallel_device._sharding.tiled import Tiled, conform
 from parallel_device.collectives import all_gather, all_reduce
 from parallel_device.errors import InvalidArgumentError
 
 
-@rule(np.bincount)
+@rule(np.bincount, is_fresh=True)
 def _bincount(function: Function, x: Any, /, weights: Any = None, minlength: int = 0) -> Any:
     if np.ndim(x) != 1:
         raise InvalidArgumentError(f"bincount needs a 1-D array, but got shape {np.shape(x)}.")

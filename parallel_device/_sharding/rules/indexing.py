@@ -1,5 +1,6 @@
 """Indexing. The integers, slices and None are applied first, and then the arrays."""
 
+import math
 import operator
 from typing import Any
 
@@ -9,9 +10,9 @@ from parallel_device._base import nests
 from parallel_device._base.arrays import as_array, hollow
 from parallel_device._base.boxes import shape_of
 from parallel_device._functions.description import Function
+from parallel_device._functions.registry import rule
 from parallel_device._sharding.arguments import placed
 from parallel_device._sharding.blocks import LARGE_ELEMENTS, blockwise, locally
-from parallel_device._sharding.dispatch import rule
 from parallel_device._sharding.rules.picking import masked, picked
 from parallel_device._sharding.rules.selections import (
     Basic,
@@ -26,7 +27,12 @@ from parallel_device._sharding.tiled import Tiled
 from parallel_device._sharding.tiling import Cut, Tiling
 
 
-@rule(operator.getitem)
+def _size_of_rows(table: Any, index: Any) -> int:
+    is_lookup = getattr(index, "ndim", 0) and table.ndim > 1 and index.dtype.kind in "iu"
+    return int(is_lookup and index.size * math.prod(table.shape[1:]))
+
+
+@rule(operator.getitem, size=_size_of_rows)
 def _getitem(function: Function, x: Any, index: Any) -> Any:
     return indexed(x, index)
 

@@ -12,9 +12,9 @@ from parallel_device._base.arrays import hollow
 from parallel_device._base.boxes import Box, with_span
 from parallel_device._base.checks import axes_of, can_concatenate
 from parallel_device._functions.description import Function
+from parallel_device._functions.registry import composite, rule
 from parallel_device._sharding.blocks import as_operand, blockwise, dtype_from
 from parallel_device._sharding.composing import arrayed, miniature, part, with_ndim
-from parallel_device._sharding.dispatch import composite, rule
 from parallel_device._sharding.tiled import Tiled
 from parallel_device._sharding.tiling import Cut, Tiling
 from parallel_device.errors import InvalidArgumentError

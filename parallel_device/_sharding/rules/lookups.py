@@ -7,10 +7,11 @@ import numpy as np
 
 from parallel_device._base.arrays import Array
 from parallel_device._functions.description import Function
+from parallel_device._functions.registry import rule
 from parallel_device._rank.layout import GroupSpec
 from parallel_device._sharding.arguments import on_host, placed, stand_in
 from parallel_device._sharding.blocks import LARGE_ELEMENTS, as_strong_operand, locally, on_ranks
-from parallel_device._sharding.dispatch import rule, unimplemented
+from parallel_device._sharding.dispatch import unimplemented
 from parallel_device._sharding.tiled import Tiled
 from parallel_device.collectives import all_reduce
 from parallel_device.errors import InvalidArgumentError

@@ -10,10 +10,11 @@ from numpy import linalg
 from parallel_device._base import nests
 from parallel_device._base.arrays import Array
 from parallel_device._functions.description import Function
+from parallel_device._functions.registry import rule
 from parallel_device._sharding.aligning import align
 from parallel_device._sharding.blocks import locally
 from parallel_device._sharding.composing import arrayed, miniature
-from parallel_device._sharding.dispatch import rule, unimplemented
+from parallel_device._sharding.dispatch import unimplemented
 from parallel_device._sharding.rules.along_axis import made_whole
 from parallel_device._sharding.tiled import Tiled
 

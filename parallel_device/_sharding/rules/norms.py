@@ -6,8 +6,8 @@ import numpy as np
 
 from parallel_device._base.checks import axes_of
 from parallel_device._functions.description import Function
+from parallel_device._functions.registry import composite
 from parallel_device._sharding.arguments import stand_in
-from parallel_device._sharding.dispatch import composite
 from parallel_device._sharding.rules.statistics import squared
 from parallel_device.collectives._arithmetic import accumulator_for
 

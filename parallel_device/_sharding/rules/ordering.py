@@ -8,11 +8,12 @@ import numpy as np
 
 from parallel_device._base.arrays import Array, along
 from parallel_device._functions.description import Function
+from parallel_device._functions.registry import rule
 from parallel_device._rank.context import current, own_position, size
 from parallel_device._rank.layout import GroupSpec
 from parallel_device._sharding.arguments import any_array, on_host, placed, stand_in
 from parallel_device._sharding.blocks import is_lopsided, locally, on_ranks, with_one_axis
-from parallel_device._sharding.dispatch import rule, unimplemented
+from parallel_device._sharding.dispatch import unimplemented
 from parallel_device._sharding.rules.along_axis import made_whole
 from parallel_device._sharding.tiled import Tiled
 from parallel_device._sharding.tiling import Tiling
@@ -23,7 +24,7 @@ from parallel_device.errors import InvalidArgumentError
 _SAMPLES_PER_RANK = 64
 
 
-@rule(np.sort, np.argsort)
+@rule(np.sort, np.argsort, is_fresh=True)
 def _sort(
     function: Function, a: Any, axis: Any = -1, kind: Any = None, order: Any = None, **options: Any
 ) -> Any:

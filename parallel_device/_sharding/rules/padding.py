@@ -6,8 +6,9 @@ import numpy as np
 
 from parallel_device._base.arrays import Array
 from parallel_device._functions.description import Function
+from parallel_device._functions.registry import composite
 from parallel_device._sharding.composing import miniature, part, stretched
-from parallel_device._sharding.dispatch import composite, unimplemented
+from parallel_device._sharding.dispatch import unimplemented
 
 _STATISTICS: dict[str, Any] = {"maximum": np.max, "minimum": np.min}
 _STATISTICS |= {"mean": np.mean, "median": np.median}

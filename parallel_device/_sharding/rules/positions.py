@@ -6,9 +6,9 @@ import numpy as np
 
 from parallel_device._base.arrays import Array
 from parallel_device._functions.description import Function
+from parallel_device._functions.registry import composite, rule
 from parallel_device._sharding.aligning import align
 from parallel_device._sharding.blocks import as_strong_operand, each_with_its_own, locally
-from parallel_device._sharding.dispatch import composite, rule
 from parallel_device._sharding.tiled import Tiled
 
 

@@ -9,9 +9,9 @@ import numpy as np
 from parallel_device._base.arrays import Array
 from parallel_device._base.checks import axes_of
 from parallel_device._functions.description import Function
+from parallel_device._functions.registry import rule
 from parallel_device._sharding.arguments import on_host, placed, stand_in
 from parallel_device._sharding.blocks import as_strong_operand
-from parallel_device._sharding.dispatch import rule
 from parallel_device._sharding.rules.along_axis import along_axis
 from parallel_device._sharding.rules.ordering import has_enough_rows, sorted_unevenly
 from parallel_device._sharding.tiled import Tiled

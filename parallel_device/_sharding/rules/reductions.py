@@ -13,11 +13,11 @@ import numpy as np
 from parallel_device._base.arrays import Array, Shape
 from parallel_device._base.checks import axes_of
 from parallel_device._functions.description import Function
+from parallel_device._functions.registry import rule
 from parallel_device._functions.table import describe
 from parallel_device._rank.context import own_position
 from parallel_device._sharding.arguments import as_mask, on_host, stand_in
 from parallel_device._sharding.blocks import as_strong_operand, on_ranks
-from parallel_device._sharding.dispatch import rule
 from parallel_device._sharding.rules.along_axis import along_axis
 from parallel_device._sharding.tiled import Tiled
 from parallel_device._sharding.tiling import Tiling

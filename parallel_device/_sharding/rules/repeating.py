@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+import operator
 from typing import Any, cast
 
 import numpy as np
@@ -9,6 +11,7 @@ import numpy as np
 from parallel_device._base.arrays import Array, along
 from parallel_device._base.boxes import with_span
 from parallel_device._functions.description import Function
+from parallel_device._functions.registry import composite, rule
 from parallel_device._rank.commands import Compute
 from parallel_device._sharding.aligning import align
 from parallel_device._sharding.blocks import (
@@ -18,13 +21,12 @@ from parallel_device._sharding.blocks import (
     with_one_axis,
 )
 from parallel_device._sharding.composing import arrayed, on_host, with_ndim
-from parallel_device._sharding.dispatch import composite, rule
 from parallel_device._sharding.tiled import Tiled
 from parallel_device._sharding.tiling import Cut
 from parallel_device.errors import InvalidArgumentError
 
 
-@composite(np.tile)
+@composite(np.tile, size=lambda A, reps: A.ndim and A.size * math.prod(np.asarray(reps).flat))
 def _tile(function: Function, a: Any, reps: Any) -> Any:
     a, reps = arrayed(a), np.atleast_1d(on_host(reps, "tile with counts")).tolist()
     a = with_ndim(a, len(reps))
@@ -35,7 +37,7 @@ def _tile(function: Function, a: Any, reps: Any) -> Any:
     return np.reshape(np.copy(copies, "C"), [count * length for count, length in pairs])
 
 
-@composite(np.kron)
+@composite(np.kron, size=lambda a, b: a.ndim and a.size * b.size)
 def _kron(function: Function, a: Any, b: Any) -> Any:
     a, b = arrayed(a), arrayed(b)
     a, b = with_ndim(a, b.ndim), with_ndim(b, a.ndim)
@@ -43,7 +45,7 @@ def _kron(function: Function, a: Any, b: Any) -> Any:
     return np.reshape(products, [m * n for m, n in zip(a.shape, b.shape, strict=True)])
 
 
-@rule(np.repeat)
+@rule(np.repeat, size=lambda a, repeats, axis=None: a.ndim and a.size * operator.index(repeats))
 def _repeat(function: Function, a: Any, repeats: Any, axis: Any = None) -> Any:
     a = arrayed(a)  # To flatten a vector of one element would lose its split.
     a, axis = with_one_axis(a, 0 if axis is None and a.ndim == 1 else axis)

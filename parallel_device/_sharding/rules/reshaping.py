@@ -9,9 +9,10 @@ import numpy as np
 from parallel_device._base.arrays import Shape, along, hollow
 from parallel_device._base.boxes import shape_of
 from parallel_device._functions.description import Family, Function
+from parallel_device._functions.registry import composite, rule
 from parallel_device._sharding.blocks import LARGE_ELEMENTS, blockwise, is_lopsided
 from parallel_device._sharding.composing import arrayed
-from parallel_device._sharding.dispatch import composite, rule, unimplemented
+from parallel_device._sharding.dispatch import unimplemented
 from parallel_device._sharding.tiled import Tiled
 from parallel_device._sharding.tiling import Axes, Cut, Tiling
 

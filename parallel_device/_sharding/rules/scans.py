@@ -6,10 +6,10 @@ import numpy as np
 
 from parallel_device._base.arrays import Array, along
 from parallel_device._functions.description import Function
+from parallel_device._functions.registry import composite, rule
 from parallel_device._rank.context import own_position
 from parallel_device._sharding.arguments import stand_in
 from parallel_device._sharding.blocks import blockwise, collectively, dtype_from, with_one_axis
-from parallel_device._sharding.dispatch import composite, rule
 from parallel_device._sharding.rules.along_axis import along_axis
 from parallel_device._sharding.rules.reductions import ASSOCIATIVE
 from parallel_device._sharding.tiled import Tiled

@@ -7,10 +7,11 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from parallel_device._base.arrays import Array
 from parallel_device._functions.description import Function
+from parallel_device._functions.registry import composite, rule
 from parallel_device._rank.context import own_position
 from parallel_device._sharding.arguments import any_array, placed
 from parallel_device._sharding.blocks import locally, on_ranks
-from parallel_device._sharding.dispatch import composite, rule, unimplemented
+from parallel_device._sharding.dispatch import unimplemented
 from parallel_device._sharding.rules.ordering import counts_between, splitters
 from parallel_device._sharding.tiling import Tiling
 from parallel_device.collectives import all_gather, all_reduce, all_to_all

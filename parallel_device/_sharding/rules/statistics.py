@@ -9,8 +9,9 @@ from numpy.lib.array_utils import normalize_axis_index
 from parallel_device._base.arrays import along
 from parallel_device._base.checks import axes_of
 from parallel_device._functions.description import Function
+from parallel_device._functions.registry import composite
 from parallel_device._sharding.arguments import any_array, as_mask
-from parallel_device._sharding.dispatch import composite, unimplemented
+from parallel_device._sharding.dispatch import unimplemented
 from parallel_device.collectives._arithmetic import accumulator_for
 from parallel_device.errors import InvalidArgumentError
 

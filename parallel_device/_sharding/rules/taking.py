@@ -7,9 +7,10 @@ import numpy as np
 
 from parallel_device._base.arrays import along
 from parallel_device._functions.description import Function
+from parallel_device._functions.registry import composite, rule
 from parallel_device._sharding.aligning import align
 from parallel_device._sharding.blocks import as_operand, as_strong_operand, locally, with_one_axis
-from parallel_device._sharding.dispatch import composite, rule, unimplemented
+from parallel_device._sharding.dispatch import unimplemented
 from parallel_device._sharding.rules.indexing import indexed
 from parallel_device._sharding.rules.selections import has_sharded, is_array
 from parallel_device._sharding.tiled import Tiled

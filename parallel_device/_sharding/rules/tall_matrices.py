@@ -14,11 +14,12 @@ from numpy import linalg
 
 from parallel_device._base.arrays import Array
 from parallel_device._functions.description import Function
+from parallel_device._functions.registry import composite, rule
 from parallel_device._rank.context import own_position, size
 from parallel_device._rank.layout import GroupSpec
 from parallel_device._sharding.blocks import locally, on_ranks
 from parallel_device._sharding.composing import arrayed, conjugated, miniature
-from parallel_device._sharding.dispatch import composite, rule, unimplemented
+from parallel_device._sharding.dispatch import unimplemented
 from parallel_device._sharding.rules.matrix_stacks import of_one_matrix
 from parallel_device._sharding.tiled import Tiled
 from parallel_device._sharding.tiling import Tiling

@@ -13,10 +13,11 @@ from parallel_device._base.arrays import Array, Shape, hollow
 from parallel_device._base.boxes import shape_of
 from parallel_device._base.checks import axes_of
 from parallel_device._functions.description import Function
+from parallel_device._functions.registry import rule
 from parallel_device._rank.commands import Compute
 from parallel_device._sharding.blocks import LARGE_ELEMENTS
 from parallel_device._sharding.composing import arrayed, conjugated, miniature
-from parallel_device._sharding.dispatch import rule, unimplemented
+from parallel_device._sharding.dispatch import unimplemented
 from parallel_device._sharding.tiled import Tiled, conform
 from parallel_device._sharding.tiling import Tiling
 

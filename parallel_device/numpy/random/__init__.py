@@ -25,7 +25,7 @@ __getattr__ = _mirror(__name__, _OWN)
 class _Module(_types.ModuleType):
     @property  # type: ignore[misc]
     def __class__(self) -> type:
-        """SciPy and scikit-learn take `np.random` for a `random_state`, if it is one or is NumPy's."""
+        """SciPy and scikit-learn take `np.random` for a seed only if it is NumPy's, or this."""
         is_seed = _sys._getframe(1).f_code.co_name == "check_random_state"
         return _numpys.RandomState if is_seed else _types.ModuleType
 

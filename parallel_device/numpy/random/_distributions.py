@@ -21,7 +21,7 @@ _OPTIONS = {"dtype", "endpoint", "method"}  # Any other parameter takes arrays.
 # Where one sample is a vector: the parameter that is as long.
 _VECTORS = {"dirichlet": "alpha", "multinomial": "pvals"}
 
-are_simple = {*SCALARS, type, str, type(None)}.issuperset  # It takes the arguments' types.
+_are_simple = {*SCALARS, type, str, type(None)}.issuperset  # It takes the arguments' types.
 
 
 def sample(parent: Any, name: str, /, size: Any = None, out: Any = None, **given: Any) -> Any:
@@ -30,7 +30,7 @@ def sample(parent: Any, name: str, /, size: Any = None, out: Any = None, **given
         return _into(out, parent, name, size, given)
     if not _can_be_cut(name, given):
         return by_numpy(parent, name, size=size, **given)
-    if are_simple(map(type, given.values())) and _is_little(size, home := default_home()):
+    if _are_simple(map(type, given.values())) and _is_little(size, home := default_home()):
         result = getattr(parent, name)(**given, size=size)
         return on_host(result, home) if type(result) is np.ndarray else result
     given = {key: x if key in _OPTIONS else as_array(x) for key, x in given.items()}

@@ -9,31 +9,22 @@ from __future__ import annotations
 import copy
 import functools
 import inspect
-from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
 import numpy as np
 
 from parallel_device._base import nests
-from parallel_device._base.lifetime import this_process
+from parallel_device._base.arrays import Split
+from parallel_device._base.running import running
 from parallel_device._functions.table import describe
 from parallel_device._host.calls import host_call
 from parallel_device._host.relays import callers_frame
-from parallel_device._rank.context import running
 from parallel_device.numpy._gathering import gathered, is_library
-from parallel_device.numpy._namespace import involves_device
-from parallel_device.numpy._placed import Placed
-from parallel_device.numpy.random import _orderings
-from parallel_device.numpy.random._distributions import are_simple, sample
+from parallel_device.numpy._namespace import device_side, involves_device
 
-# These take the plain generator and the arguments by name. Other methods with a size are sampled.
-_COMPOSED: dict[str, Callable[..., Any]] = {
-    "choice": _orderings.choice,
-    "permutation": _orderings.permutation,
-    "permuted": _orderings.permuted,
-    "shuffle": _orderings.shuffle,
-}
+_ORDERINGS = {"choice", "permutation", "permuted", "shuffle"}
+_SIMPLE = {bool, int, float, complex, *np.sctypeDict.values(), type, str, type(None)}
 _PUBLIC = "parallel_device.numpy.random"
 _WITH_LENGTHS = {"rand": "random_sample", "randn": "standard_normal"}
 
@@ -49,22 +40,24 @@ def _drawing(numpys: Any) -> Any:
     @functools.wraps(numpys)
     def method(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         parent = self._plain
-        if not kwargs and (not args or (len(args) <= place and are_simple(map(type, args)))):
+        if not kwargs and (
+            not args or (len(args) <= place and _SIMPLE.issuperset(map(type, args)))
+        ):
             return numpys(parent, *args)
         if running.context is not None:
             return _on_host(numpys, parent, args, kwargs)
-        if not (this_process.has_had_devices and involves_device(args, kwargs)):
+        if not involves_device(args, kwargs):
             return on_host((parent, *args), kwargs, callers_frame())
         if _wants_numpys(callers_frame(), args, kwargs):
             return numpys(parent, *args, **kwargs)
         if name in _WITH_LENGTHS and not kwargs:
-            return sample(parent, _WITH_LENGTHS[name], args)
+            return device_side().sample(parent, _WITH_LENGTHS[name], args)
         given = dict(zip(names, args, strict=False), **kwargs)
         if len(given) < len(args) + len(kwargs) or not needed <= given.keys() <= known:
             signature.bind(parent, *args, **kwargs)  # It raises, but is too slow for every call.
-        if name in _COMPOSED:
-            return _COMPOSED[name](parent, **given)
-        return sample(parent, name, **given)
+        if name in _ORDERINGS:
+            return device_side().ORDERINGS[name](parent, **given)
+        return device_side().sample(parent, name, **given)
 
     method.__module__ = _PUBLIC  # So that it pickles.
     return method
@@ -85,7 +78,7 @@ def _methods_for(numpys: type) -> dict[str, Any]:
     return {
         name: _drawing(method)
         for name, method in public.items()
-        if name in _COMPOSED | _WITH_LENGTHS or "size" in inspect.signature(method).parameters
+        if name in {*_ORDERINGS, *_WITH_LENGTHS} or "size" in inspect.signature(method).parameters
     }
 
 
@@ -96,7 +89,7 @@ def _on_host(numpys: Any, parent: Any, args: Any, kwargs: dict[str, Any]) -> Any
 def _wants_numpys(caller: FrameType, args: Any, kwargs: dict[str, Any]) -> bool:
     """An installed library that is written for NumPy may hand what it draws to compiled code."""
     is_foreign = caller.f_globals.get("np") is np and is_library(caller)
-    return is_foreign and not any(isinstance(x, Placed) for x in (*args, *kwargs.values()))
+    return is_foreign and not any(isinstance(x, Split) for x in (*args, *kwargs.values()))
 
 
 class _OrNumpys(type):

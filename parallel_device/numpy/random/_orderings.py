@@ -49,3 +49,7 @@ def choice(parent: Any, a: Any, size: Any = None, *args: Any, **options: Any) ->
     with living_in(a._home):
         chosen = np.take(a, by_numpy(parent, "choice", a.shape[axis], size, *args, **options), axis)
         return chosen if size is None else asarray(chosen)
+
+
+# These take the plain generator and the arguments by name.
+ORDERINGS: dict[str, Any] = {fn.__name__: fn for fn in (choice, permutation, permuted, shuffle)}

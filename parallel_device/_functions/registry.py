@@ -1,0 +1,95 @@
+"""The one registry of what the layers can do with each NumPy function, on a device.
+
+Code is registered where it is written, by a decorator that names functions or whole families. A
+function's own entry comes before its family's. `ways_of` says which way a call will take.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from parallel_device._functions.description import Function
+
+Code = Callable[..., Any]
+F = TypeVar("F", bound=Code)
+
+
+class Way(enum.Enum):
+    """In the order in which they are taken. A call goes on only if a way lacks its options."""
+
+    CREATOR = "makes a new array, on the default device"
+    HANDLER = "records nodes, or makes a view, for split arrays"
+    COMPOSITE = "calls other NumPy functions on the arrays as they are"
+    RULE = "works on the blocks"
+    GATHER = "lets NumPy work on a copy in the driver"
+
+
+@dataclasses.dataclass(frozen=True)
+class Entry:
+    creator: Code | None = None  # It takes the function's own arguments.
+    # These three take the `Function` first. A handler may return NotImplemented.
+    handler: Code | None = None
+    composite: Code | None = None
+    rule: Code | None = None
+    # About how many elements the result has, if small arguments can give a large one. Else 0.
+    size: Code | None = None
+    is_fresh: bool = False  # Whether the rule's result is sure not to show an operand's memory.
+    shape: Code | None = None  # The result's, for a simulator's arrays that have no values.
+
+
+_fields: dict[object, dict[str, Any]] = {}
+
+
+def register(*functions: object, **fields: Any) -> None:
+    for function in functions:
+        _fields.setdefault(function, {}).update(fields)
+    _entry.cache_clear()
+
+
+def _decorator_for(field: str) -> Callable[..., Callable[[F], F]]:
+    def for_functions(*functions: object, **others: Any) -> Callable[[F], F]:
+        def add(code: F) -> F:
+            register(*functions, **{field: code}, **others)
+            return code
+
+        return add
+
+    return for_functions
+
+
+creator = _decorator_for("creator")
+handler = _decorator_for("handler")
+composite = _decorator_for("composite")
+rule = _decorator_for("rule")
+shape_rule = _decorator_for("shape")
+
+
+def entry_of(function: Function) -> Entry:
+    return _entry(function.canonical, function.family)
+
+
+def ways_of(function: Function) -> list[Way]:
+    """For a call on a named device whose arrays, or whose result, are large."""
+    entry = entry_of(function)
+    if entry.creator is not None:
+        return [Way.CREATOR]
+    return [way for way in Way if way is Way.GATHER or getattr(entry, way.name.lower())]
+
+
+def registered() -> list[object]:
+    """The functions and families that have an entry of their own."""
+    return list(_fields)
+
+
+@functools.lru_cache(maxsize=2048)
+def _entry(canonical: object, family: object) -> Entry:
+    own, shared = _fields.get(canonical, {}), _fields.get(family, {})
+    if "composite" in own:
+        shared = shared | {"rule": None}
+    elif "rule" in own:
+        shared = shared | {"composite": None}
+    return Entry(**shared | own)

@@ -1,0 +1,124 @@
+"""Where a call of one of our functions arrives if it involves a named device."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from parallel_device._base import nests
+from parallel_device._base.arrays import Hosted
+from parallel_device._base.traced import tracing
+from parallel_device._driver.device import ParallelDevice
+from parallel_device._functions.description import Function
+from parallel_device._functions.operand import Operand
+from parallel_device._functions.registry import entry_of
+from parallel_device._functions.table import describe
+from parallel_device._host.ops import Pending
+from parallel_device._rank.handles import records_in
+from parallel_device._sharding.array import ShardedArray, ShardedTemplate, shard, tiled_of
+from parallel_device._sharding.homes import Home, default_home, living_in
+from parallel_device._sharding.tiling import Spec, Tiling
+from parallel_device.numpy import _array, _bound, _files  # noqa: F401  They register themselves.
+from parallel_device.numpy._calls import apply, as_ours, home_among
+from parallel_device.numpy._calls import in_step as in_step
+from parallel_device.numpy._conversion import moved
+from parallel_device.numpy._grids import grid as grid
+from parallel_device.numpy._grids import join as join
+from parallel_device.numpy._hosted import call_on_host
+from parallel_device.numpy._placed import Bound, from_tiled, home_of, is_split, open_home, tape_of
+from parallel_device.numpy._scalars import for_caller, standard_packages
+from parallel_device.numpy.random._distributions import sample as sample
+from parallel_device.numpy.random._orderings import ORDERINGS as ORDERINGS
+
+Call = Callable[..., Any]
+
+
+def involves_device(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    has_host = False
+    for leaf in nests.flatten_arguments(args, kwargs)[0]:
+        if isinstance(leaf, (Operand, Bound, ParallelDevice)):
+            return True
+        has_host |= isinstance(leaf, (Hosted, Pending))
+    if tracing.under_way and tracing.tracer.sees(args, kwargs):
+        return True
+    return not has_host and default_home().is_named
+
+
+def call(
+    wrapper: Call,
+    function: Function,
+    own: Call | None,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+) -> Any:
+    """The `wrapper` was called, which stands for the `function`, and may have its `own` code."""
+    if tracing.under_way and tracing.tracer.sees(args, kwargs):
+        return tracing.tracer.call(function.call, args, kwargs, ndarrays=True)
+    args = tuple([x.array() if type(x) is Pending else x for x in args])
+    if kwargs and "device" in kwargs and not _is_cpu(device := kwargs.pop("device")):
+        if (home := Home.for_argument(device)).is_named:
+            home.engine  # noqa: B018  It must be a usable device.
+        with living_in(home):
+            result = nests.map_leaves(lambda x: moved(x, home), wrapper(*args, **kwargs))
+    elif (own := own or entry_of(function).creator) is not None:
+        result = own(*args, **kwargs)
+    else:
+        is_where = function.call is np.where
+        result = apply(describe(np.where, len(args)) if is_where else function, args, kwargs)
+    return for_caller(result, *args, depth=2) if standard_packages else result
+
+
+def call_gathering(fn: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """NumPy's code gets real arrays. Its results stay in the driver, since they may be views."""
+    args, kwargs = nests.map_leaves(as_ours, (args, kwargs))
+    function, leaves = describe(fn), nests.flatten_arguments(args, kwargs)[0]
+    if entry_of(function).handler and any(map(is_split, leaves)):
+        return apply(function, args, kwargs)
+    return call_on_host(function, args, kwargs, leaves, home_among(leaves), may_split=False)
+
+
+def finish(nest: Any) -> None:
+    leaves: list[Any] = nests.leaves_of(nest)
+    for x in filter(is_split, leaves):
+        tape_of(x).finish(x._memory.buffer())
+    tensors = [tiled_of(x).tensor if isinstance(x, ShardedArray) else x for x in leaves]
+    for record in records_in(tensors):
+        record.wait()
+
+
+def default_device() -> ParallelDevice:
+    return default_home().device
+
+
+def device_of(x: Hosted) -> ParallelDevice:
+    return home_of(x).device
+
+
+def open_home_of(x: Hosted) -> Home:
+    return open_home(home_of(x))
+
+
+def replicated(x: Hosted) -> ShardedArray:
+    return shard(x, open_home_of(x).device, None)
+
+
+def resharded(x: Hosted, spec: Spec) -> Any:
+    home = open_home_of(x)
+    home = home if home.is_named else Home.on(home.device)
+    return from_tiled(tiled_of(shard(x, home.device, spec)), home)
+
+
+def to_device(x: Any, device: Any, stream: Any) -> Any:
+    if isinstance(device, ParallelDevice):
+        return moved(x, Home.for_argument(device))
+    return np.ndarray.to_device(x, device, stream=stream)
+
+
+def replicated_template(x: Any, engine: Any) -> ShardedTemplate:
+    return ShardedTemplate(Tiling.of(engine.layout, x.shape, None))
+
+
+def _is_cpu(device: Any) -> bool:
+    return device is None or (isinstance(device, str) and device == "cpu")

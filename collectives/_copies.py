@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from parallel_device._base.arrays import Array, Shape, content_hash
+from parallel_device._base.arrays import Array, Shape, content_hash, has_data
 from parallel_device._rank.context import current
 from parallel_device._rank.layout import GroupSpec
 from parallel_device.collectives._entry import share_quietly
@@ -13,7 +13,7 @@ from parallel_device.errors import InvalidArgumentError
 
 
 def fingerprint(block: Any) -> tuple[Shape, str | None]:
-    return block.shape, content_hash(np.asarray(block)) if isinstance(block, np.ndarray) else None
+    return block.shape, content_hash(np.asarray(block)) if has_data(block) else None
 
 
 def check_copies(block: Array, group: GroupSpec, what: str) -> None:

@@ -21,7 +21,7 @@ from parallel_device._rank.news import Call
 from parallel_device._rank.transport import Combine, Plan, Recipe, Routes, Seat
 from parallel_device._rank.waits import Waiter
 from parallel_device.collectives._requests import Request
-from parallel_device.collectives._values import member, nest_of, plain_arrays
+from parallel_device.collectives._values import member, nest_of, plain_arrays, route_through_host
 from parallel_device.errors import CollectiveMismatchError, InvalidArgumentError
 
 Exchange = Callable[[Seat], Any]
@@ -61,7 +61,9 @@ class Entry:
         self.size = len(self.group.ranks)
         self.meter = context.meter if counted else None
         # With abstract arrays, the ranks only agree on shapes, and no data moves.
-        self.arrays, self.structure, self.is_abstract = plain_arrays(x, self.meter)
+        self.arrays, self.structure, self.is_abstract = plain_arrays(
+            x, context.component, self.meter
+        )
         if not wait and not self.is_abstract:
             self.arrays = [array.copy() for array in self.arrays]
         self._traffic: Traffic = None
@@ -135,7 +137,11 @@ class Entry:
             return
         if self.call.has_text:
             outgoing = {to: list(map(_cast, sent, self.dtypes)) for to, sent in outgoing.items()}
-        self.transport.route(seat, outgoing, plan, note, combine)
+        if self.context.component.is_host:
+            self.transport.route(seat, outgoing, plan, note, combine)
+        else:
+            route = functools.partial(self.transport.route, seat, note=note, combine=combine)
+            route_through_host(self.context.component, route, outgoing, plan)
 
     def _begin_visit(self) -> Visit:
         visit = Visit(self.call, self.context.waits.count_entry(self.call))
@@ -172,7 +178,7 @@ class Entry:
     def _result(self, arrays: list[Array] | None) -> Any:
         if arrays is None:
             return None
-        return nest_of(arrays, self.structure, self.is_abstract, self.meter)
+        return nest_of(arrays, self.structure, self.is_abstract, self.context.component, self.meter)
 
     def _match_up(self, seat: Seat) -> None:
         """Settle what a digest cannot: how long strings are, and whether keys are really equal."""

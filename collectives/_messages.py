@@ -45,7 +45,7 @@ def send(
     if context.on_point:
         context.on_point()
     channel = channel_to(context, to, tag, group)
-    arrays, structure, is_abstract = plain_arrays(x, context.meter)
+    arrays, structure, is_abstract = plain_arrays(x, context.component, context.meter)
     nbytes = arrays[0].nbytes if len(arrays) == 1 else sum(array.nbytes for array in arrays)
     message = Message(channel, structure, arrays, nbytes)
     message.is_abstract = is_abstract
@@ -166,7 +166,7 @@ def _opened(context: StepContext, receive: Receive, members: Group | None) -> An
     else:
         if isinstance(structure, bytes):
             structure = context.transport.loads(np.frombuffer(structure, np.uint8))
-        value = nest_of(message.arrays, structure, message.is_abstract, meter)
+        value = nest_of(message.arrays, structure, message.is_abstract, context.component, meter)
     return value if members is None else (value, _status(message, members))
 
 

@@ -89,7 +89,8 @@ def all_to_all(
     except InvalidArgumentError as error:
         options = f"split_axis={split_axis}, concat_axis={concat_axis}"
         entry.agree_on("all_to_all", options).refuse(error)
-    counts = None if counts is None else _check_counts(counts, entry.size, arrays, splits)
+    if counts is not None:
+        counts = _check_counts(context.component.adapt(counts), entry.size, arrays, splits)
     options = f"split_axis={common_axis(splits, split_axis)}"
     options += f", concat_axis={common_axis(concats, concat_axis)}"
     # Pieces that are joined along another axis must be equally long, wherever they come from.

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from parallel_device._base.arrays import Array
+from parallel_device._base.arrays import Adapted, Array
 from parallel_device._base.text import user_frame
 from parallel_device.errors import InvalidArgumentError
 
@@ -16,6 +16,8 @@ def cast_exactly(array: Array, dtype: np.dtype[Any], label: str) -> Array:
     result = array.astype(dtype)
     if isinstance(array, np.ndarray):  # An abstract array has no values to lose.
         _check_kept(np.asarray(array), np.asarray(result), label)
+    elif isinstance(array, Adapted):
+        _check_kept(array, result, label)
     return result
 
 
@@ -37,7 +39,7 @@ def _check_kept(before: Array, after: Array, label: str) -> None:
         changed |= (after < 0) != (before < 0)
     if not changed.any():
         return
-    value = before[changed][0]
+    value = np.asarray(before[changed][:1])[0]
     if after.dtype.kind in "fc":
         warn_of_rounding(value, after.dtype, label)
     else:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from parallel_device._base.arrays import Array, adopt, as_array, check_dtype
+from parallel_device._base.arrays import Array, adopt, as_array, check_dtype, has_data
 from parallel_device._base.checks import fits, shape_pattern
 from parallel_device._driver.registry import built_in
 from parallel_device._rank.context import StepContext, current
@@ -62,9 +62,9 @@ def value_or_state(handle: Resource) -> Any:
 def read_copies(handle: Resource, group: GroupSpec) -> Array:
     """Read a block of which each rank in `group` has a copy. Steps may have changed them apart."""
     value, part = read_variable(handle), current("read").holdings.read(handle)
-    if isinstance(value, np.ndarray) and (not handle.hashed or handle.hashed[0]() is not part):
+    if has_data(value) and (not handle.hashed or handle.hashed[0]() is not part):
         handle.hashed = weakref.ref(part), fingerprint(value)
-    if ranks := ranks_that_differ(isinstance(value, np.ndarray) and handle.hashed[1], group):
+    if ranks := ranks_that_differ(has_data(value) and handle.hashed[1], group):
         raise InvalidArgumentError(
             f"Cannot read {handle.label} as one array: {ranks} should hold the same block, but "
             f"they differ. Assign it a whole value, and in steps give those ranks the same "
@@ -82,7 +82,7 @@ def take_over(handle: Resource, holder: list[Any]) -> None:
     """Assign the value in `holder`, without a copy if nothing else refers to it."""
     context = _open(handle, "assign to")
     shape, dtype = _declared(context, handle)
-    holder.append(_cast(handle, holder.pop(), dtype))
+    holder.append(_cast(handle, context.component.adapt(holder.pop()), dtype))
     if shape is not None and not fits(holder[0].shape, shape):
         raise _wrong_shape(handle, holder[0], shape)
     context.assign(handle, adopt(holder, context.holdings.device_memory))
@@ -115,15 +115,18 @@ def _declared(
 
 
 def _update(handle: Resource, ufunc: np.ufunc, delta: Any) -> None:
-    old = read_variable(handle)
+    old, context = read_variable(handle), current("assign")
+    if not context.component.is_host:
+        old, delta = context.component.adapt(old), context.component.adapt(delta)
     change = _checked(handle, delta, old.dtype)
     if change.ndim and change.shape != old.shape:
         raise _wrong_shape(handle, change, old.shape)
     if old.dtype.kind in "iu" and np.result_type(old.dtype, change.dtype).kind == "f":
         change = cast_exactly(change, old.dtype, handle.label)  # NumPy would go through float64.
     new = cast_exactly(as_array(ufunc(old, change)), old.dtype, handle.label)
-    new.setflags(write=False)
-    current("assign").assign(handle, new)
+    if isinstance(new, np.ndarray):
+        new.setflags(write=False)
+    context.assign(handle, new)
 
 
 def _open(handle: Resource, verb: str) -> StepContext:

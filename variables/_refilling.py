@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from parallel_device._base import nests
-from parallel_device._base.arrays import Shape, hollow
+from parallel_device._base.arrays import Shape, has_data, hollow
 from parallel_device._base.boxes import Box, Boxes, shape_of, slices_of
 from parallel_device._rank.context import StepContext, current
 from parallel_device._rank.resource import Resource
@@ -85,7 +85,7 @@ def _describe(handle: Resource, has_rivals: bool) -> _Copy:
     value = _ops.value_or_state(handle)
     if not hasattr(value, "dtype"):
         return _Copy("state", value)
-    kind = "array" if isinstance(value, np.ndarray) else "abstract"
+    kind = "array" if has_data(value) else "abstract"
     strides = value.strides if kind == "array" else (0,) * value.ndim
     order = sorted(range(value.ndim), key=lambda axis: -abs(strides[axis]))
     return _Copy(kind, has_rivals and fingerprint(value), value.shape, value.dtype, order)
@@ -118,7 +118,8 @@ def _transfer(
         return None if want is None else context.holdings.read(handle)
     memory.setflags(write=False)
     new.setflags(write=False)
-    return context.component.store(nest_of([new], nests.LEAF, is_abstract, context.meter))
+    component = context.component
+    return component.store(nest_of([new], nests.LEAF, is_abstract, component, context.meter))
 
 
 def _find_holders(moves: Sequence[Move], notes: Sequence[list[bool]]) -> list[_Holders]:

@@ -92,7 +92,7 @@ def _read_own_files(
         context.holdings.release_inputs()  # If it was cast, what was read is of no more use.
         blocks.append(None if handle is target else _ops.read_variable(handle))
     if not context.rank:
-        context.note = {index: np.asarray(blocks[index]) for index in on_host}
+        context.note = {i: np.asarray(context.component.adapt(blocks[i])) for i in on_host}
     return blocks
 
 

@@ -131,7 +131,8 @@ class Variable(Operand):
 
     def numpy(self) -> Array:
         """A copy of the one value that all ranks hold. Raises if they differ."""
-        return np.array(self.read())
+        value, context = self.read(), running.context
+        return np.array(value if context is None else context.component.adapt(value))
 
     def assign(self, value: Any) -> None:
         """Replace the value. Inside a step, this lasts only if the step succeeds."""

@@ -37,6 +37,28 @@ class Simulated:
         raise NotImplementedError
 
 
+class Adapted:
+    """The base of the adapter through which another library's arrays pass for NumPy's here."""
+
+    __slots__ = ()
+
+    def _adopted(self) -> Any:
+        """This array as a device may keep it."""
+        raise NotImplementedError
+
+    def _writable(self) -> Any:
+        """The same memory, to write to."""
+        raise NotImplementedError
+
+
+_STAND_INS = Simulated, Adapted
+
+
+def has_data(value: Any) -> bool:
+    """Whether it is an array whose values `np.asarray` can give, unlike an abstract one."""
+    return isinstance(value, (np.ndarray, Adapted))
+
+
 class Proxy:
     """The base of tensors, variables and the like, which stand for an array."""
 
@@ -80,7 +102,7 @@ def value_of(leaf: Any) -> Any:
 
 def as_array(value: Any) -> Array:
     """`value` as a plain array, without a copy where possible."""
-    if type(value) is np.ndarray or isinstance(value := value_of(value), Simulated):
+    if type(value) is np.ndarray or isinstance(value := value_of(value), _STAND_INS):
         array = cast(Array, value)
     elif isinstance(value, np.ndarray) and isinstance(value, np.ma.MaskedArray):
         raise InvalidArgumentError(
@@ -132,6 +154,8 @@ def reduce_as_writable(value: Any) -> Any:
 
 def writable(block: Array, in_place: bool) -> Array:
     """A copy of a step's input or, if the driver knows that nobody else shows it, its memory."""
+    if isinstance(block, Adapted):
+        return cast(Block, block._writable()) if in_place else block.copy()  # noqa: SLF001
     root = block
     while isinstance(root.base, np.ndarray):
         root = root.base
@@ -156,7 +180,7 @@ def adopt(holder: list[Any], device_memory: Container[int]) -> Array:
     else refers to needs no copy. Nor does a view of an owner whose id is in `device_memory`.
     """
     array = as_array(holder.pop())
-    if isinstance(array, Simulated):
+    if isinstance(array, _STAND_INS):
         return cast(Array, array._adopted())  # noqa: SLF001
     base = array.base
     unshared = object()

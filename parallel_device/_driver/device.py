@@ -409,6 +409,8 @@ def _open_backend(backend: object, layout: Layout, given: Mapping[int, object]) 
         # One device may serve several ranks, and is still closed only once.
         components = {id(item): _component(item) for item in [None, *given.values()]}
         return ThreadBackend(layout, [components[id(given.get(r))] for r in range(layout.size)])
+    if any(isinstance(item, Component) for item in given.values()):
+        raise UnimplementedError("An instance of Component can serve a rank only on threads.")
     options = Ray() if isinstance(backend, str) and backend == "ray" else backend
     if isinstance(options, BackendOptions):
         return open_backend(options, layout, given)
@@ -422,6 +424,8 @@ def is_closed(dev: ParallelDevice) -> bool:
 
 
 def _component(item: object) -> Component:
+    if isinstance(item, Component):
+        return item
     if isinstance(item, ParallelDevice):
         return NestedComponent(item.replicate)
     return CustomComponent(item) if isinstance(item, CustomDevice) else Component()

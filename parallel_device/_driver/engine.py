@@ -96,7 +96,7 @@ class Engine(Owner):
         self._started: dict[threading.Thread, _Started] = {}
         self.testers: list[tuple[Planner, Judge]] = []
         self._observers: list[Observer] = []
-        self._is_plain = backend.is_local and not layout.has_custom
+        self._is_plain = backend.is_local and not (layout.has_custom or layout.has_accelerator)
         self._pid = os.getpid()
         self._close_backend = close_eventually(self, backend.close)
         self._update_stepless()

@@ -45,8 +45,10 @@ def kept(engine: Engine, nest: Any, argument: str) -> Kept:
 def resize(
     old: Engine, count: Any, keep: Any, mesh: Mapping[str, int] | None
 ) -> tuple[Engine, Any]:
-    if old.layout.has_custom:
-        raise UnimplementedError("A device with custom or nested components cannot be resized.")
+    if old.layout.has_custom or old.layout.has_accelerator:
+        raise UnimplementedError(
+            "A device with custom or nested components cannot be resized, nor one on accelerators."
+        )
     old.layout.refuse_if_alike("resize")
     count = integer(count, "count", at_least=1)
     if mesh is None and len(old.layout.mesh) == 1:

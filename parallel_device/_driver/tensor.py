@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from parallel_device._base import notebook
-from parallel_device._base.arrays import Array
+from parallel_device._base.arrays import Array, has_data
 from parallel_device._base.text import rank_table, shorten
 from parallel_device._driver import eager
 from parallel_device._driver.engine import engine_of
@@ -67,7 +67,7 @@ class ParallelTensor(Handle, Value):
     def numpy(self) -> Array:
         """A copy of the one value that all components hold. Raises if they differ."""
         if running.context is not None:
-            return np.array(self._value())
+            return np.array(running.context.component.adapt(self._value()))
         if self._record.is_piece and len(self._record.parts) > 1:
             raise InvalidArgumentError(
                 f"This tensor comes from split, so each component is only a piece, and none "
@@ -136,7 +136,7 @@ def check_holds_arrays(tensor: ParallelTensor) -> None:
 
 
 def _format(array: Array | ParallelTensor) -> str:
-    if not isinstance(array, np.ndarray):  # A nested device's tensor, or an abstract array.
+    if not has_data(array):  # A nested device's tensor, or an abstract array.
         return repr(array)
     return np.array2string(np.asarray(array), separator=", ")
 

@@ -10,6 +10,7 @@ from parallel_device._base import nests
 from parallel_device._base.arrays import (
     Array,
     Block,
+    DType,
     Shape,
     Simulated,
     adopt,
@@ -23,6 +24,7 @@ from parallel_device._kernels.running import run_kernel
 from parallel_device._rank.commands import Command, Settings
 from parallel_device._rank.custom import CustomDevice
 from parallel_device._rank.holdings import Holdings
+from parallel_device._rank.layout import Placeable
 from parallel_device._rank.meter import Meter
 from parallel_device._rank.news import Outputs
 from parallel_device._rank.resource import Resource
@@ -30,10 +32,14 @@ from parallel_device._rank.waits import Waits
 from parallel_device.errors import InvalidArgumentError
 
 
-class Component:
+class Component(Placeable):
     """Says what a rank's blocks are, and how to compute on them. Here they are NumPy's arrays."""
 
     xp: Any = np  # The module that makes blocks, and whose functions take them.
+
+    def supports(self, dtype: DType) -> bool:
+        """Whether `xp` has this dtype. Blocks of any other are NumPy's arrays."""
+        return True
 
     def from_host(self, array: Array) -> Block:
         """A block with these values. It may show the same memory."""
@@ -60,6 +66,17 @@ class Component:
 
     def synchronize(self) -> None:
         """Return once the work that has been started on blocks is done."""
+
+    def adapt(self, value: Any) -> Any:
+        """A block as something on which NumPy's calls have NumPy's meaning. Other values pass."""
+        return value
+
+    def for_step(self, array: Array) -> Any:
+        """A new host array as a block, in the form in which the running step's code takes those."""
+        return array
+
+    def note_fallback(self, name: str) -> None:
+        """Hear that `xp` could not make this call, which is about to run on the host."""
 
     def call(self, holdings: Holdings, command: Command, own: tuple[Any, ...]) -> Any:
         """The command's `Outputs` or, if it fetches, its result."""

@@ -32,6 +32,12 @@ class Place(NamedTuple):
     is_custom: bool = False
 
 
+class Placeable:
+    """The base of `Component`, of which an instance may take a rank's place in the list."""
+
+    is_host = True  # Whether its blocks are NumPy's arrays.
+
+
 class Nestable:
     """The base of `ParallelDevice`, which may itself be a component."""
 
@@ -56,6 +62,10 @@ class Layout:
     def __init__(self, components: Any, mesh: Mapping[str, int] | None) -> None:
         self.components = _parse_components(components)
         self.has_custom = any(component.is_custom for component in self.components)
+        # If so, only a step may touch the blocks, and only through their component.
+        self.has_accelerator = isinstance(components, Collection) and any(
+            isinstance(item, Placeable) and not item.is_host for item in components
+        )
         self.names = tuple(component.name for component in self.components)
         self.size = len(self.names)
         self.mesh = _parse_mesh(mesh, self.size)
@@ -179,16 +189,16 @@ def _parse_components(components: Any) -> list[Place]:
             f"but got {components!r}."
         )
     _check_count(len(components))
-    return [
-        Place(f"{type(item).__name__}:{rank}", None, True)
-        if _is_device(item)
-        else _parse_name(item)
-        for rank, item in enumerate(components)
-    ]
+    return [_parse_item(item, rank) for rank, item in enumerate(components)]
 
 
-def _is_device(item: object) -> bool:
-    return isinstance(item, CustomDevice | Nestable)
+def _parse_item(item: object, rank: int) -> Place:
+    name = f"{type(item).__name__}:{rank}"
+    if isinstance(item, Placeable):
+        return Place(name, None)
+    if isinstance(item, CustomDevice | Nestable):
+        return Place(name, None, is_custom=True)
+    return _parse_name(item)
 
 
 def _check_count(count: int) -> None:

@@ -68,7 +68,7 @@ class _Checked:
 
 
 def _check_output(value: Any, spec: Any) -> Any:
-    block = as_array(value)
+    block = as_array(current("shard_map").component.adapt(value))
     tiling = Tiling.of(current("shard_map").layout, block.shape, spec)
     if tiling.unused:
         check_copies(block, tiling.group(tiling.unused), "An output of shard_map")

@@ -9,7 +9,7 @@ from numpy import fft
 
 from parallel_device._base.arrays import Array
 from parallel_device._functions.description import Function
-from parallel_device._rank.context import own_position
+from parallel_device._rank.context import current, own_position
 from parallel_device._sharding.blocks import on_ranks
 from parallel_device._sharding.composing import miniature
 from parallel_device._sharding.dispatch import rule
@@ -73,6 +73,7 @@ def _turned(x: Any, steps: Callable[..., Any], per_turn: int) -> Any:
 
 
 def _turn(block: Array, tiling: Tiling, steps: Callable[..., Any], per_turn: int) -> Any:
-    index = np.ix_(*(np.arange(*span) for span in tiling.box(own_position())))
+    for_step = current("fft").component.for_step
+    index = np.ix_(*(for_step(np.arange(*span)) for span in tiling.box(own_position())))
     angle = 8 * np.arctan(block.real.dtype.type(1)) / per_turn  # A long double needs a longer π.
     return block * np.exp(1j * angle * (steps(*index) % abs(per_turn)))

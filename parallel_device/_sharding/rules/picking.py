@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from parallel_device._base import masks
-from parallel_device._base.arrays import Array, along
+from parallel_device._base.arrays import Array, along, has_data
 from parallel_device._functions.table import describe
 from parallel_device._sharding.aligning import align
 from parallel_device._sharding.blocks import LARGE_ELEMENTS, is_lopsided, locally
@@ -87,7 +87,7 @@ def _shares(tiling: Tiling, points: Points, split: list[Tiled]) -> Tiling:
 def _fetch(
     how: Any, tiling: Tiling, axes: tuple[int, ...], place: int, block: Array, *indices: Array
 ) -> Any:
-    if not isinstance(block, np.ndarray):
+    if not has_data(block):
         indices = tuple(map(_with_values, indices, (tiling.shape[axis] for axis in axes)))
     route = Route(tiling, axes, indices)
     result = how(route, np.moveaxis(block, axes, range(len(axes))))
@@ -96,7 +96,7 @@ def _fetch(
 
 def _with_values(index: Any, length: int) -> Any:
     """A simulator's abstract index, into an abstract array, is taken to be spread evenly."""
-    if isinstance(index, np.ndarray):
+    if has_data(index):
         return index
     return np.linspace(0, length, index.size, False, dtype=np.intp).reshape(index.shape)
 

@@ -1,14 +1,16 @@
 """The base of components whose blocks are another library's arrays, in memory of their own."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from parallel_device._base import nests
-from parallel_device._base.arrays import Array, Block, DType, value_of
+from parallel_device._base.arrays import Array, Block, DType, Shape, value_of
+from parallel_device._kernels.kernel import FloatErrors, Kernel
 from parallel_device._rank.adapter import Adapter
-from parallel_device._rank.commands import Command, Report
+from parallel_device._rank.commands import Command
 from parallel_device._rank.component import Component, keep, map_arguments
 from parallel_device._rank.context import current
 from parallel_device._rank.holdings import Holdings
@@ -16,11 +18,11 @@ from parallel_device._rank.news import Outputs
 
 
 class Accelerator(Component, ABC):
-    """A subclass gives `xp`, `run_kernel`, `synchronize`, and the two copies.
+    """A subclass gives `xp`, `launch`, `synchronize`, and the two copies.
 
     What a step gets for a block depends on its command. The user's code gets a copy, since blocks
-    have no read-only flag and a failed step must change nothing. A `Report` gets the block itself.
-    Any other gets an `Adapter`. An array of a dtype that is not supported stays NumPy's for all.
+    have no read-only flag and a failed step must change nothing. Our own code gets an `Adapter`.
+    An array of a dtype that is not supported stays NumPy's for all.
     """
 
     is_host = False
@@ -33,6 +35,12 @@ class Accelerator(Component, ABC):
     def download(self, block: Block) -> Array:
         """A new NumPy array with the block's values."""
 
+    @abstractmethod
+    def launch(
+        self, kernel: Kernel, inputs: Sequence[Any], outs: Sequence[Block], in_place: bool
+    ) -> FloatErrors:
+        """`run_kernel`, for the library's own arrays, scalars, and only dtypes that it supports."""
+
     def supports(self, dtype: DType) -> bool:
         return dtype.char in "?bBhHiIlLqQefdFD" and dtype.isnative
 
@@ -42,11 +50,29 @@ class Accelerator(Component, ABC):
     def to_host(self, block: Block) -> Array:
         return self.download(block) if self._is_block(block) else np.asarray(block)
 
+    def empty(self, shape: Shape, dtype: DType) -> Any:
+        return self.adapt((self.xp if self.supports(dtype) else np).empty(shape, dtype))
+
+    def run_kernel(
+        self, kernel: Kernel, inputs: Sequence[Any], outs: Sequence[Block], in_place: bool
+    ) -> FloatErrors:
+        dtypes = (own.dtype for own in kernel.code if isinstance(own.dtype, np.dtype))
+        if all(map(self.supports, dtypes)):
+            return self.launch(
+                kernel, list(map(self._bare, inputs)), list(map(self._bare, outs)), in_place
+            )
+        self.note_fallback("kernel")
+        results = [np.empty(out.shape, out.dtype) for out in outs]
+        errors = super().run_kernel(kernel, list(map(self._fetch, inputs)), results, False)
+        for out, result in zip(outs, results, strict=True):
+            out[...] = result
+        return errors
+
     def protect(self, block: Block) -> Block:
-        return block if self._is_block(block) else super().protect(block)
+        return super().protect(block) if isinstance(block, np.ndarray) else block
 
     def writable(self, block: Block) -> Block:
-        return block if self._is_block(block) else super().writable(block)
+        return super().writable(block) if isinstance(block, np.ndarray) else block
 
     def adapt(self, value: Any) -> Any:
         value = value_of(value)
@@ -56,12 +82,11 @@ class Accelerator(Component, ABC):
 
     def for_step(self, array: Array) -> Any:
         block = self.from_host(array)
-        return block if current("for_step").holdings.takes_blocks else self.adapt(block)
+        return block if current("for_step").holdings.runs_users_code else self.adapt(block)
 
     def call(self, holdings: Holdings, command: Command, own: tuple[Any, ...]) -> Any:
         # `execute` marks NumPy's functions and ours as the user's too, but knows their structure.
         holdings.runs_users_code = command.runs_users_code and command.structure is None
-        holdings.takes_blocks = holdings.runs_users_code or isinstance(command, Report)
         args, kwargs = map_arguments(lambda leaf: self.as_input(holdings, leaf), command, own)
         if command.fetches:
             result = nests.map_leaves(self._fetch, command.fn(*args, **kwargs))
@@ -78,7 +103,7 @@ class Accelerator(Component, ABC):
             return leaf
         if holdings.runs_users_code:
             return leaf.copy(order="K")
-        return leaf if holdings.takes_blocks else Adapter(self, leaf)
+        return Adapter(self, leaf)
 
     def store(self, array: Any) -> Any:
         if isinstance(array, np.ndarray):
@@ -87,6 +112,11 @@ class Accelerator(Component, ABC):
 
     def _is_block(self, value: Any) -> bool:
         return isinstance(value, self.xp.ndarray)
+
+    def _bare(self, value: Any) -> Any:
+        if isinstance(value, np.ndarray):
+            return self.upload(value)
+        return value.block if isinstance(value, Adapter) else value
 
     def _fetch(self, leaf: Any) -> Any:
         return self.to_host(leaf) if isinstance(leaf, Adapter) or self._is_block(leaf) else leaf

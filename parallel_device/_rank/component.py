@@ -49,6 +49,10 @@ class Component(Placeable):
         """A NumPy array with the block's values. It may show the same memory."""
         return np.asarray(block)
 
+    def empty(self, shape: Shape, dtype: DType) -> Block:
+        """A new block, in the form in which our own code takes those."""
+        return np.empty(shape, dtype)
+
     def protect(self, block: Block) -> Block:
         """Make a new block read-only, as far as its kind allows."""
         block.setflags(write=False)
@@ -61,7 +65,7 @@ class Component(Placeable):
     def run_kernel(
         self, kernel: Kernel, inputs: Sequence[Any], outs: Sequence[Block], in_place: bool
     ) -> FloatErrors:
-        """Compute `outs` from blocks that broadcast to them, and scalars."""
+        """Compute `outs` from scalars, and blocks and host arrays that broadcast to them."""
         return run_kernel(kernel, inputs, outs, in_place=in_place)
 
     def synchronize(self) -> None:

@@ -14,8 +14,7 @@ from parallel_device.errors import DataLossError
 
 class Holdings:
     on_borrow: Callable[[Any], None] | None = None  # Under test.
-    # On an accelerator: whether the step's code is the user's, and whether it takes bare blocks.
-    runs_users_code = takes_blocks = False
+    runs_users_code = False  # Only an accelerator keeps track of that.
 
     def __init__(self, rank: int, layout: Layout, generation: int) -> None:
         self.rank, self.layout, self.generation = rank, layout, generation

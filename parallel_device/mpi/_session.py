@@ -78,4 +78,4 @@ def session() -> Session:
             "MPI works only in the main thread of a rank: run the script with "
             "`parallel-device mpiexec -n N`, or call this inside a step."
         )
-    return context.guest or Session(context)  # type: ignore[return-value]
+    return context.guest or Session(context)

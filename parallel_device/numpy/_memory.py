@@ -173,10 +173,10 @@ def lend(tape: Tape, x: BufferView, may_be_kept: bool = True) -> Tiled:
         *(tuple((0, n) for n in own) for own in (kind.shape, compact.shape))
     )
     is_all = whole.size == math.prod(shape) and len(order) == whole.ndim
-    part = whole if is_all and min(compact.steps, default=1) > 0 else whole[cut]
+    part: Any = whole if is_all and min(compact.steps, default=1) > 0 else whole[cut]
     part = part if order == tuple(range(part.ndim)) else part.transpose(order)
     part = part if part.shape == shape else part.reshape(shape)
-    return part if shape == view.shape else np.broadcast_to(part, view.shape)
+    return part if shape == view.shape else np.broadcast_to(part, view.shape)  # type: ignore[return-value]
 
 
 def _is_reshape(derivation: Derivation) -> bool:

@@ -32,7 +32,7 @@ def _clip(clip: Call, /, *args: Any, **kwargs: Any) -> Any:
     return clip(*args, kwargs.pop("max", None), **kwargs)
 
 
-def _unique_values(unique_values: Call, x: Any, /) -> Any:
+def _unique_values(unique_values: Any, x: Any, /) -> Any:
     """Sorted, as a split array's are. scikit-learn gives wrong answers with any other order."""
     return type(unique_values)(np.unique)(x, equal_nan=False)
 

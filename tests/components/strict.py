@@ -12,6 +12,7 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 
 import parallel_device as pdev
 from parallel_device._base import nests
+from parallel_device._kernels.running import run_kernel
 from parallel_device._rank.accelerator import Accelerator
 
 DTYPES = "?bBhHiIlLqQefdFD"
@@ -196,9 +197,9 @@ class StrictComponent(Accelerator):
         self.downloaded_bytes += block.nbytes
         return block._data.copy(order="K")
 
-    def run_kernel(self, kernel, inputs, outs, in_place):
-        inputs = [x if isinstance(x, np.ndarray) and not x.ndim else _unwrap(x) for x in inputs]
-        return super().run_kernel(kernel, inputs, list(map(_unwrap, outs)), in_place)
+    def launch(self, kernel, inputs, outs, in_place):
+        inputs, outs = list(map(_unwrap, inputs)), list(map(_unwrap, outs))
+        return run_kernel(kernel, inputs, outs, in_place=in_place)
 
     def note_fallback(self, name):
         self.fallbacks[name] += 1

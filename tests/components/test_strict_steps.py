@@ -209,11 +209,11 @@ def test_a_collective_from_the_driver_is_profiled(strict):
     assert "all_reduce" in str(report)
 
 
-def test_a_report_gets_the_blocks_themselves_and_exchanges_pieces(strict):
+def test_our_own_steps_get_the_blocks_uncopied_and_exchange_pieces(strict):
     def shift(block):
         context, me = current("shift"), pdev.rank()
-        assert block is record_of(x).parts[me]
-        out = context.component.xp.zeros((2, 4))
+        assert block.block is record_of(x).parts[me]
+        out = context.component.for_step(np.zeros((2, 4)))
         exchange_pieces({(me + 1) % 3: [block[2]]}, {(me - 1) % 3: [out[1]]}, False)
         return out
 

@@ -3,6 +3,7 @@
 import pytest
 from expressions import MESH
 from programs import Program
+from strict import strict_device
 
 import parallel_device as pdev
 from parallel_device._sharding.fusion import execution
@@ -36,3 +37,11 @@ def test_on_an_asynchronous_device_and_on_custom_devices(monkeypatch):
         run(dev, None, range(300, 303), monkeypatch)
     with pdev.ParallelDevice([pdev.LoggingDevice(), pdev.LoggingDevice()]) as dev:
         run(dev, None, range(303, 306), monkeypatch)
+
+
+@pytest.mark.parametrize(
+    "seeds", [range(400, 406), pytest.param(range(406, 430), marks=pytest.mark.slow)]
+)
+def test_on_an_accelerator(seeds, monkeypatch):
+    with strict_device(3) as dev:
+        run(dev, None, seeds, monkeypatch)

@@ -99,7 +99,7 @@ def _run_task(
 
 def reserve(nbytes: int) -> None:
     """Raise unless this rank could have that much memory."""
-    current("reserve").component.xp.empty(nbytes, np.uint8)
+    current("reserve").component.empty((nbytes,), np.dtype(np.uint8))
 
 
 class _ErrorLog:
@@ -124,15 +124,13 @@ class _Runner:
         # Blocks of no further use. Filling one again is cheaper than new pages.
         self.spares = collections.deque[Any](maxlen=_MOST_SPARES)
         self._context, self._component, self._rank = context, context.component, context.rank
-        self._empty = context.component.xp.empty
+        self._empty = context.component.empty
 
     def call(self, task: Call) -> Errors:
         call: BlockCall = self.parameters[task.parameter]
 
         def argument(leaf: Any) -> Any:
-            if type(leaf) is Placeholder:
-                return self.slots[task.sources[leaf.number]]
-            return self._component.from_host(leaf) if type(leaf) is np.ndarray else leaf
+            return self.slots[task.sources[leaf.number]] if type(leaf) is Placeholder else leaf
 
         own = () if call.per_rank is None else (call.per_rank[self._rank],)
         args, kwargs = nests.map_leaves(argument, ((*own, *call.args), call.kwargs))
@@ -160,7 +158,7 @@ class _Runner:
         return self._store(task, cells, targets, lag)
 
     def values_of(self, block: Any) -> Array | None:
-        return np.array(self._component.to_host(block))
+        return np.array(block)
 
     def _cells(self, task: Pass, work: RankWork) -> list[Cell]:
         """The kernel's inputs, in parts of this rank's box within which each is one array."""
@@ -187,7 +185,7 @@ class _Runner:
                         slice(*span) if n > 1 else slice(None)
                         for span, n in zip(box, x.shape, strict=False)
                     )
-                    x = self._component.from_host(x[*spans, ...])
+                    x = x[*spans, ...]
                 inputs[position] = x[slices_of(box)] if type(x) is Count else x
             cells.append((inner, inputs))
         return cells

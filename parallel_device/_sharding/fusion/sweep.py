@@ -54,7 +54,7 @@ def store(
         while waiting and waiting[0][0][0][1] + lag <= box[0][0]:
             done, values = waiting.popleft()
             target[slices_of(done)] = values
-        waiting.append((box, values := component.xp.empty(shape_of(box), target.dtype)))
+        waiting.append((box, values := component.empty(shape_of(box), target.dtype)))
         errors |= component.run_kernel(kernel, inputs, [values], False)
     for done, values in waiting:
         target[slices_of(done)] = values
@@ -79,7 +79,7 @@ def accumulate(
     for box, inputs in _blocks(context, cells, elements, math.inf):
         if computed:
             if not outs or outs[0].shape != shape_of(box):
-                outs = [component.xp.empty(shape_of(box), code[place].dtype) for place in computed]
+                outs = [component.empty(shape_of(box), code[place].dtype) for place in computed]
             errors |= component.run_kernel(kernel_for(code, computed), inputs, outs, False)
         values = dict(zip([*leaves, *computed], [*inputs, *outs], strict=True))
         x, *second = (values[place] for place in code[-1].operands)
@@ -146,14 +146,14 @@ def _blocks(
 
 def _blocks_of(context: StepContext, cell: Cell, elements: int) -> Iterator[Cell]:
     box, inputs = cell
-    shape, xp = shape_of(box), context.component.xp
+    shape = shape_of(box)
     inputs = [
-        xp.broadcast_to(x, shape) if getattr(x, "ndim", 0) and x.shape != shape else x
+        np.broadcast_to(x, shape) if getattr(x, "ndim", 0) and x.shape != shape else x
         for x in inputs
     ]
     for spans in blocks_of(shape, elements):
         context.waits.check_cancelled()
         own = [x[*spans, ...] if type(x) is Count or np.ndim(x) else x for x in inputs]
-        own = [xp.arange(x.numbers.start, x.numbers.stop) if type(x) is Count else x for x in own]
+        own = [np.arange(x.numbers.start, x.numbers.stop) if type(x) is Count else x for x in own]
         shifts = zip(spans, box, strict=True)
         yield tuple((span.start + by, span.stop + by) for span, (by, _) in shifts), own

@@ -168,7 +168,7 @@ class UnfusedRunner:
         return x if is_all else self._op("getitem", operator.getitem, x, index)
 
 
-def _written(part_of: Callable[..., Array], block: Array, values: Array) -> Array:
+def _written(part_of: Any, block: Array, values: Array) -> Array:
     block = block.copy()
     part_of(block)[...] = values
     return block

@@ -11,7 +11,7 @@ from typing import Any, Literal, NoReturn
 import numpy as np
 
 from parallel_device._base import nests
-from parallel_device._base.arrays import Array, Shape, hollow
+from parallel_device._base.arrays import Array, Shape, meta_array
 from parallel_device._base.text import shorten
 from parallel_device._rank.commands import identity
 from parallel_device._rank.context import StepContext
@@ -127,7 +127,7 @@ class Entry:
         self.transport.conclude(seat, None)
 
     def empty(self, shape: Shape, dtype: Any) -> Array:
-        return hollow(shape, dtype) if self.is_abstract else np.empty(shape, dtype)
+        return meta_array(shape, dtype) if self.is_abstract else np.empty(shape, dtype)
 
     def route(
         self, seat: Seat, outgoing: Routes, plan: Plan, note: Any, combine: Combine = identity

@@ -216,3 +216,8 @@ def once_blocked(once_reports_show):
 def fault_found(once_reports_show):
     """A signal that is set when the driver has found a mismatch or a deadlock."""
     return once_reports_show(lambda graph, fault: fault is not None)
+
+
+def pytest_collection_finish():
+    """A demo sets this as it is imported, and it makes a named device split every array."""
+    os.environ.pop("SCIPY_ARRAY_API", None)

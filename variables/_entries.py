@@ -10,7 +10,7 @@ import optree
 from parallel_device._base import nests
 from parallel_device._base.arrays import host_value_of
 from parallel_device._base.text import shorten
-from parallel_device._driver.distributed import WholeArray, home_of
+from parallel_device._driver.distributed import WholeArray, placement_of
 from parallel_device.errors import InvalidArgumentError, ParallelDeviceError
 from parallel_device.variables._manifest import Key, show
 from parallel_device.variables._variable import Variable, variable_record
@@ -36,7 +36,7 @@ def by_key(nest: Any, caller: str) -> dict[Key, Any]:
 def engine_for(entries: dict[Key, Any]) -> Any:
     """An array that is small enough to stay in the driver can go with any device."""
     leaf = min(entries.values(), key=lambda leaf: host_value_of(leaf) is not leaf)
-    engine = variable_record(leaf).engine if isinstance(leaf, Variable) else home_of(leaf)
+    engine = variable_record(leaf).engine if isinstance(leaf, Variable) else placement_of(leaf)
     engine.check_usable()
     engine.layout.refuse_if_alike("A checkpoint")
     return engine

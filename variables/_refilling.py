@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from parallel_device._base import nests
-from parallel_device._base.arrays import Shape, has_data, hollow
+from parallel_device._base.arrays import Shape, has_data, meta_array
 from parallel_device._base.boxes import Box, Boxes, shape_of, slices_of
 from parallel_device._rank.context import StepContext, current
 from parallel_device._rank.resource import Resource
@@ -100,11 +100,13 @@ def _transfer(
     have, want = None if context.holdings.is_lost(handle) else move.held[me], move.wanted[me]
     old: Any = None if have is None else _ops.read_variable(handle)
     if have is not None:
-        old = hollow(old.shape, old.dtype) if is_abstract else np.asarray(old)
+        old = meta_array(old.shape, old.dtype) if is_abstract else np.asarray(old)
     new: Any = None
     if want not in (None, have):
         shape = shape_of(want) if want else like.shape
-        memory = (hollow if is_abstract else np.empty)([shape[a] for a in like.order], like.dtype)
+        memory = (meta_array if is_abstract else np.empty)(
+            [shape[a] for a in like.order], like.dtype
+        )
         new = memory.transpose(np.argsort(like.order))
     outgoing, incoming = collections.defaultdict(list), collections.defaultdict(list)
     for source, target, part in transfers.get(me, ()):

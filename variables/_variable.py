@@ -16,7 +16,7 @@ from parallel_device._base.checks import fits, shape_pattern
 from parallel_device._base.running import running
 from parallel_device._driver import eager
 from parallel_device._driver.device import ParallelDevice, usable_engine
-from parallel_device._driver.distributed import Distributed, Template, home_of, take_apart
+from parallel_device._driver.distributed import Distributed, Template, placement_of, take_apart
 from parallel_device._driver.engine import Engine, engine_of
 from parallel_device._driver.registry import built_ins
 from parallel_device._driver.tensor import ParallelTensor
@@ -65,7 +65,7 @@ class Variable(Operand):
     ) -> None:
         engine = None if device is None else usable_engine(device, "Variable")
         initial, template = value_of(initial), None
-        is_at_home = isinstance(initial, Hosted) and engine in (None, home_of(initial))
+        is_at_home = isinstance(initial, Hosted) and engine in (None, placement_of(initial))
         if is_at_home or isinstance(initial, Distributed):
             initial, template = take_apart(initial)
             if shape is not None and not fits(template.shape, shape_pattern(shape, "shape")):

@@ -86,7 +86,7 @@ class Hosted(np.ndarray[Any, Any]):
 
     _public: ClassVar[type[Hosted]]  # The class of those that belong to no named device.
 
-    def _home_engine(self) -> Any:
+    def _placement_engine(self) -> Any:
         raise NotImplementedError
 
     def _room(self, engine: Any) -> Any:
@@ -136,7 +136,7 @@ def as_array(value: Any) -> Array:
     return array
 
 
-def hollow(shape: Any, dtype: Any = np.int8) -> Array:
+def meta_array(shape: Any, dtype: Any = np.int8) -> Array:
     """An array that takes no memory, on which NumPy can check arguments and work out shapes."""
     return _hollow(tuple(shape) if hasattr(shape, "__len__") else (shape,), dtype)
 

@@ -17,7 +17,7 @@ from parallel_device._cli.imports import change_numpy_imports
 from parallel_device._cli.options import make_parser
 from parallel_device._cli.scripts import run_script
 from parallel_device._kernels.threads import pool
-from parallel_device._sharding.homes import set_process_default
+from parallel_device._sharding.placement import set_process_default
 from parallel_device._simulator.machine import to_toml
 
 

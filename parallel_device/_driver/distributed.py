@@ -37,7 +37,7 @@ class Distributed(Operand):
     def _blocks(self) -> tuple[Handle, Template]:
         raise NotImplementedError
 
-    def _home_engine(self) -> Any:
+    def _placement_engine(self) -> Any:
         return record_of(self._blocks()[0]).owner
 
     def _room(self, engine: Any) -> Template | None:
@@ -53,9 +53,9 @@ def take_apart(array: WholeArray) -> tuple[Handle, Template]:
     return cast(Distributed, array)._blocks()  # noqa: SLF001
 
 
-def home_of(array: WholeArray) -> Any:
+def placement_of(array: WholeArray) -> Any:
     """Its engine, even if its values are lost."""
-    return array._home_engine()  # noqa: SLF001
+    return array._placement_engine()  # noqa: SLF001
 
 
 def room_in(array: WholeArray, engine: Any) -> Template | None:

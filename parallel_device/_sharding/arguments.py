@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from parallel_device._base import nests
-from parallel_device._base.arrays import Array, hollow
+from parallel_device._base.arrays import Array, meta_array
 from parallel_device._sharding.tiled import Tiled, conform
 from parallel_device._sharding.tiling import Tiling
 
@@ -22,7 +22,7 @@ def any_array(value: Any) -> Any:
 def as_mask(where: Any, x: Any) -> Any:
     """The `where=` of a reduction over `x`. NumPy casts a list to bool, but not an array."""
     mask = any_array(where)
-    np.broadcast_to(hollow(mask.shape), x.shape)
+    np.broadcast_to(meta_array(mask.shape), x.shape)
     if hasattr(where, "dtype") and mask.ndim and mask.dtype != bool:
         raise TypeError(f"where= needs booleans, but got {mask.dtype}.")
     return mask.astype(bool, copy=False)

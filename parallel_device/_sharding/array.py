@@ -30,7 +30,7 @@ from parallel_device._rank.layout import Layout
 from parallel_device._sharding.dispatch import unimplemented
 from parallel_device._sharding.files.reading import read
 from parallel_device._sharding.files.sliced import as_source, is_sliceable
-from parallel_device._sharding.homes import default_home
+from parallel_device._sharding.placement import default_placement
 from parallel_device._sharding.tiled import Tiled, assemble, conform
 from parallel_device._sharding.tiling import Spec, Tiling
 from parallel_device.collectives._copies import check_copies
@@ -239,7 +239,7 @@ def shard(array: Any, dev: ParallelDevice, spec: Spec = 0) -> ShardedArray:
 
 def _unpickled(array: Array, spec: Spec) -> ShardedArray:
     """It goes to the default device, whose mesh may lack the axes that it was split over."""
-    dev = default_home().device
+    dev = default_placement().device
     with contextlib.suppress(InvalidArgumentError):
         return shard(array, dev, spec)
     return shard(array, dev)

@@ -22,7 +22,7 @@ def arrayed(value: Any) -> Any:
     return np.asarray(value)
 
 
-def on_host(value: Any, what: str) -> Array:
+def small_argument(value: Any, what: str) -> Array:
     """A small argument, such as a few positions, on which a result's shape depends."""
     if isinstance(value, Operand) and np.size(value) > LARGE_ELEMENTS:
         unimplemented(f"{what} in a large array")

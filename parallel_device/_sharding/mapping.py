@@ -9,7 +9,7 @@ import numpy as np
 from parallel_device._base import nests
 from parallel_device._base.arrays import Simulated, as_array, host_value_of
 from parallel_device._base.traced import tracing
-from parallel_device._driver.distributed import Distributed, WholeArray, home_of
+from parallel_device._driver.distributed import Distributed, WholeArray, placement_of
 from parallel_device._driver.engine import Engine, engine_of
 from parallel_device._driver.tensor import ParallelTensor
 from parallel_device._functions.operand import Operand
@@ -46,7 +46,7 @@ def shard_map(fn: Callable[..., Any], in_specs: Any, out_specs: Any) -> Callable
         if not arrays:
             raise InvalidArgumentError("shard_map needs a ShardedArray among the arguments.")
         first = next((x for x in arrays if host_value_of(x) is x), arrays[0])
-        engine = engine_of(first.handle) if isinstance(first, Variable) else home_of(first)
+        engine = engine_of(first.handle) if isinstance(first, Variable) else placement_of(first)
         blocks = _map_with_specs(functools.partial(_as_block, engine), args, specs, "in_specs")
         command = UsersRun(
             getattr(fn, "__name__", "shard_map"), _Checked(fn, out_specs), blocks, kwargs

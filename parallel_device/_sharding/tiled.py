@@ -9,7 +9,7 @@ from typing import Any, Self
 import numpy as np
 
 from parallel_device._base import nests
-from parallel_device._base.arrays import Array, DType, hollow
+from parallel_device._base.arrays import Array, DType, meta_array
 from parallel_device._base.boxes import Box, holders_of, shape_of, slices_of
 from parallel_device._base.running import running
 from parallel_device._base.text import rank_table
@@ -30,7 +30,7 @@ from parallel_device._sharding.dispatch import apply_rule
 from parallel_device._sharding.fusion import recording
 from parallel_device._sharding.fusion.buffers import Buffer, buffer_type, ready_buffer
 from parallel_device._sharding.fusion.nodes import BlockCall
-from parallel_device._sharding.fusion.tape import Tape
+from parallel_device._sharding.fusion.tape import NodeTape
 from parallel_device._sharding.tiling import Axes, Spec, Tiling
 from parallel_device.errors import InvalidArgumentError
 
@@ -44,7 +44,9 @@ class Tiled(Value):
 
     __slots__ = ("_buffer", "_claim", "_may_be_kept", "_tensor", "tape", "tiling")
 
-    def __init__(self, tensor: ParallelTensor, tiling: Tiling, tape: Tape | None = None) -> None:
+    def __init__(
+        self, tensor: ParallelTensor, tiling: Tiling, tape: NodeTape | None = None
+    ) -> None:
         self._tensor: ParallelTensor | None = tensor
         self._buffer: Buffer | None = None
         self._may_be_kept = True
@@ -56,7 +58,7 @@ class Tiled(Value):
                 layout.refuse_if_alike("This split array")
 
     @staticmethod
-    def over(tape: Tape, buffer: Buffer, may_be_kept: bool = True) -> Tiled:
+    def over(tape: NodeTape, buffer: Buffer, may_be_kept: bool = True) -> Tiled:
         """The buffer's values. Unless its tensor `may_be_kept`, nothing may go on showing that."""
         x = object.__new__(Tiled)
         x._tensor, x._buffer, x._claim, x._may_be_kept = None, buffer, buffer.claim(), may_be_kept
@@ -159,7 +161,7 @@ class Tiled(Value):
         self._value()
         check_placement(function, args, kwargs)
         if function.canonical is np.size:
-            return np.size(hollow(self.shape), *args[1:], **kwargs)
+            return np.size(meta_array(self.shape), *args[1:], **kwargs)
         leaves = nests.flatten_arguments(args, kwargs)[0]
         if any(isinstance(leaf, Tiled) and leaf.tiling.used for leaf in leaves):
             return apply_rule(function, args, {k: v for k, v in kwargs.items() if k != "out"})

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from parallel_device._base.arrays import Shape, hollow
+from parallel_device._base.arrays import Shape, meta_array
 from parallel_device._base.boxes import Box
 
 NEW = -1  # In place of an axis of the array: one along which the view repeats an element.
@@ -64,7 +64,7 @@ class StridedView(NamedTuple):
         except (IndexError, TypeError, ValueError):
             if not all(type(item) in _NOT_ARRAYS or is_integer(item) for item in items):
                 return None
-            hollow(self.shape)[index]  # NumPy has the better message.
+            meta_array(self.shape)[index]  # NumPy has the better message.
             raise
 
     def transposed(self, order: Sequence[int]) -> StridedView:

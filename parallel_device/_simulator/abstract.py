@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from parallel_device._base import nests
-from parallel_device._base.arrays import Array, Shape, Simulated, check_dtype, hollow, value_of
+from parallel_device._base.arrays import Array, Shape, Simulated, check_dtype, meta_array, value_of
 from parallel_device._base.checks import integer
 from parallel_device._base.running import running
 from parallel_device._functions.description import Family, Function
@@ -47,7 +47,7 @@ class Abstract(Operand, InPlace, Simulated):
     def __setitem__(self, index: Any, value: Any) -> None:
         is_mask = isinstance(index, Abstract) and index.dtype == bool
         target = self if is_mask else self[index]
-        np.broadcast_to(hollow(np.shape(value)), target.shape)
+        np.broadcast_to(meta_array(np.shape(value)), target.shape)
         if meter := virtual_meter():
             meter.copied("setitem", target)
 
@@ -64,7 +64,7 @@ class Abstract(Operand, InPlace, Simulated):
         return self._apply(describe(ufunc), (self, other), {"out": self})
 
     def _hollow(self) -> Array:
-        return hollow(self.shape, self.dtype)
+        return meta_array(self.shape, self.dtype)
 
     def _apply(self, function: Function, args: Any, kwargs: dict[str, Any]) -> Any:
         out = kwargs.pop("out", None)

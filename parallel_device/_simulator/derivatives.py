@@ -10,7 +10,7 @@ from autograd.numpy.numpy_boxes import ArrayBox
 from autograd.numpy.numpy_vspaces import ArrayVSpace
 from autograd.tracer import getval
 
-from parallel_device._base.arrays import Shape, hollow
+from parallel_device._base.arrays import Shape, meta_array
 from parallel_device._functions.description import Family
 from parallel_device._functions.table import describe
 from parallel_device._simulator.abstract import Abstract, allocated
@@ -51,7 +51,9 @@ def _spare_abstract_arrays(name: str) -> None:
             arrays = [Abstract(x.shape, x.dtype) for x in arrays]
         result = Abstract(ans.shape, ans.dtype)
         shapes = [(np.shape(values[number]), np.result_type(values[number])) for number in argnums]
-        outlines = [x if isinstance(x, str) else hollow(getattr(x, "shape", ())) for x in values]
+        outlines = [
+            x if isinstance(x, str) else meta_array(getattr(x, "shape", ())) for x in values
+        ]
 
         def gradient(shape: Shape, dtype: Any) -> Abstract:
             if meter := virtual_meter():  # Each gradient is as much work as the forward op.

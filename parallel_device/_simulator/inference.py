@@ -11,7 +11,7 @@ from typing import Any, NoReturn, cast
 import numpy as np
 
 from parallel_device._base import nests
-from parallel_device._base.arrays import Shape, Simulated, hollow
+from parallel_device._base.arrays import Shape, Simulated, meta_array
 from parallel_device._base.checks import axes_of
 from parallel_device._functions.description import Family, Function, makes_view
 from parallel_device._functions.labels import einsum_labels, label_lengths, summed_axes
@@ -62,11 +62,11 @@ def _key(value: Any) -> Any:
 def _infer(function: Function, args: Any, kwargs: dict[str, Any]) -> tuple[Any, bool]:
     fn, first = function.canonical, cast(Any, args[0] if args else None)
     if fn in (np.ravel, np.ndarray.flatten):
-        return hollow((first.size,), first.dtype), fn is np.ravel
+        return meta_array((first.size,), first.dtype), fn is np.ravel
     if fn is np.ufunc.at:
         return None, True
     if fn is np.ndarray.view and args[1:] == (np.ndarray,):
-        return hollow(first.shape, first.dtype), True
+        return meta_array(first.shape, first.dtype), True
     if makes_view(function, args) or fn is np.size:
         return _on(_hollow_like, function.call, args, kwargs), True
     if function.family in (Family.JOIN, Family.PICK):
@@ -76,8 +76,8 @@ def _infer(function: Function, args: Any, kwargs: dict[str, Any]) -> tuple[Any, 
     with np.errstate(all="ignore"):
         sample = _on(_one_element, function.call, args, kwargs)
     if fn is np.astype and kwargs.get("copy") is False and sample.dtype == first.dtype:
-        return hollow(shape, first.dtype), True
-    return nests.map_leaves(lambda one: hollow(shape, np.result_type(one)), sample), False
+        return meta_array(shape, first.dtype), True
+    return nests.map_leaves(lambda one: meta_array(shape, np.result_type(one)), sample), False
 
 
 def _unknown(function: Function, *_: Any) -> NoReturn:
@@ -90,7 +90,7 @@ def _unknown(function: Function, *_: Any) -> NoReturn:
 @shape_rule(Family.ELEMENTWISE, Family.CONVERSION)
 def _broadcast(function: Function, args: Any, kwargs: dict[str, Any]) -> Shape:
     if kwargs.get("shape") is not None:
-        return hollow(kwargs["shape"]).shape
+        return meta_array(kwargs["shape"]).shape
     return np.broadcast_shapes(*map(_shape_of, (*args, *kwargs.values())))
 
 
@@ -165,7 +165,7 @@ def _rearranged(function: Function, args: Any, kwargs: dict[str, Any]) -> Any:
     weightless = nests.map_leaves(lambda x: np.empty(x.shape, _NO_BYTES), data)
     options = {key: value for key, value in kwargs.items() if key != "dtype"}
     fn = _QUICKER.get(function.canonical, function.call)
-    return hollow(_on(_hollow_like, fn, (weightless, *args[1:]), options).shape, dtype)
+    return meta_array(_on(_hollow_like, fn, (weightless, *args[1:]), options).shape, dtype)
 
 
 def _along_empty(fn: Any, data: Any, axis: int | None, **options: Any) -> Any:
@@ -173,7 +173,7 @@ def _along_empty(fn: Any, data: Any, axis: int | None, **options: Any) -> Any:
     if axis is None:
         data, axis = nests.map_leaves(np.ravel, data), 0
     empty = nests.map_leaves(lambda x: np.empty((0, *x.shape), _NO_BYTES), data)
-    return hollow(fn(empty, axis=axis + (axis >= 0), **options).shape[1:])
+    return meta_array(fn(empty, axis=axis + (axis >= 0), **options).shape[1:])
 
 
 _QUICKER: dict[object, Callable[..., Any]] = {

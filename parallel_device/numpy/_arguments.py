@@ -11,7 +11,7 @@ from parallel_device._base import nests
 from parallel_device._functions.description import Family, Function
 from parallel_device._functions.names import is_ufunc_method, place_of_out
 from parallel_device._sharding.composing import arrayed
-from parallel_device.numpy._placed import is_split
+from parallel_device.numpy._placing import is_split
 
 SCALARS = {bool, int, float, complex, *np.sctypeDict.values()}
 ATOMS = {

@@ -22,7 +22,7 @@ from parallel_device._host.flags import Flags
 from parallel_device._rank.handles import record_of
 from parallel_device._sharding.array import ShardedArray, ShardedTemplate, card_of, shard, tiled_of
 from parallel_device._sharding.fusion import access
-from parallel_device._sharding.homes import Home, living_in
+from parallel_device._sharding.placement import Placement, using_placement
 from parallel_device._sharding.tiling import Spec, Tiling
 from parallel_device.errors import ParallelDeviceError
 from parallel_device.numpy import _creation, _indexing, _reductions  # noqa: F401  It has handlers.
@@ -31,7 +31,14 @@ from parallel_device.numpy._conversion import array, moved
 from parallel_device.numpy._flat import Flat
 from parallel_device.numpy._gathering import gathered
 from parallel_device.numpy._operators import operators
-from parallel_device.numpy._placed import Placed, deferring, from_tiled, snapshot, split, view_of
+from parallel_device.numpy._placing import (
+    SplitBase,
+    deferring,
+    from_tiled,
+    snapshot,
+    split,
+    view_of,
+)
 from parallel_device.numpy._queries import edges_of
 from parallel_device.numpy._scalars import (
     for_caller,
@@ -39,10 +46,10 @@ from parallel_device.numpy._scalars import (
     note_asker,
     standard_packages,
 )
-from parallel_device.numpy._views import ghost_of
+from parallel_device.numpy._views import abstract_like
 
 
-class SplitArray(Placed):
+class SplitArray(SplitBase):
     """It can be viewed and written to as NumPy's array can, but has no memory in the driver."""
 
     __slots__ = ()
@@ -54,7 +61,7 @@ class SplitArray(Placed):
 
     @property
     def device(self) -> ParallelDevice:
-        return self._home.device
+        return self._placement.device
 
     @property
     def spec(self) -> Spec:
@@ -68,10 +75,10 @@ class SplitArray(Placed):
 
     def reshard(self, spec: Spec) -> Any:
         """A copy, divided evenly as `spec` says, however small it is."""
-        return from_tiled(tiled_of(shard(self, self.device, spec)), self._home)
+        return from_tiled(tiled_of(shard(self, self.device, spec)), self._placement)
 
     def to_device(self, device: Any, /, *, stream: Any = None) -> Any:
-        return self if device == "cpu" else moved(self, Home.for_argument(device))
+        return self if device == "cpu" else moved(self, Placement.for_argument(device))
 
     # Indexing
 
@@ -114,7 +121,7 @@ class SplitArray(Placed):
 
     @property
     def flags(self) -> Any:
-        flags = ghost_of(self, self._is_writeable).flags
+        flags = abstract_like(self, self._is_writeable).flags
         return Flags(self, flags)
 
     @property
@@ -137,10 +144,12 @@ class SplitArray(Placed):
         np.empty(0, self.dtype).imag = 0
         self.imag[...] = value
 
-    shape: Any = cast(property, Placed.shape).setter(_set_shape)
-    dtype: Any = cast(property, Placed.dtype).setter(lambda self, to: self._become(self.view(to)))
-    real: Any = Placed.real.setter(_set_real)
-    imag: Any = Placed.imag.setter(_set_imag)
+    shape: Any = cast(property, SplitBase.shape).setter(_set_shape)
+    dtype: Any = cast(property, SplitBase.dtype).setter(
+        lambda self, to: self._become(self.view(to))
+    )
+    real: Any = SplitBase.real.setter(_set_real)
+    imag: Any = SplitBase.imag.setter(_set_imag)
 
     def setflags(self, write: Any = None, align: Any = None, uic: Any = None) -> None:
         if write and not self._is_writeable and not self._may_become_writeable():
@@ -182,7 +191,7 @@ class SplitArray(Placed):
         if not self.flags.forc:
             raise ValueError("resize only works on single-segment arrays")
         order = "F" if self.flags.fnc else "C"
-        with living_in(self._home):
+        with using_placement(self._placement):
             resized = _creation.zeros(shape[0] if len(shape) == 1 else shape, self.dtype, order)
         count = min(resized.size, self.size)
         resized.ravel(order)[:count] = self.ravel(order)[:count]
@@ -311,18 +320,18 @@ class SplitArray(Placed):
         return refuse_distributed() if values is None else read_only(values)
 
     def _is_small(self) -> bool:
-        return bool(self.nbytes < self._home.small_bytes)
+        return bool(self.nbytes < self._placement.small_bytes)
 
     def _blocks(self) -> Any:
         return take_apart(self._sharded())
 
-    def _home_engine(self) -> Any:
+    def _placement_engine(self) -> Any:
         return self._memory.family.tape.engine
 
     def _room(self, engine: Any) -> Any:
         if not self.flags.writeable:
             return None
-        if self._home_engine() is not engine:
+        if self._placement_engine() is not engine:
             record_of(self.local).check_on(engine.layout)
         tiling = self._memory.tiling_of(self._view)
         return ShardedTemplate(
@@ -345,12 +354,12 @@ class SplitArray(Placed):
             return f"array(shape={self.shape}, dtype={self.dtype}, unreadable: {error})"
 
     def _become(self, other: Any) -> None:
-        other = other if isinstance(other, Placed) else split(gathered(other), self._home)
+        other = other if isinstance(other, SplitBase) else split(gathered(other), self._placement)
         self._memory, self._view = other._memory, other._view
         self._is_writeable, self._selection = other._is_writeable, None
 
 
-Placed.public = SplitArray
+SplitBase.public = SplitArray
 
 
 def _with_field(host: Array, value: Any, dtype: Any, offset: int) -> Array:

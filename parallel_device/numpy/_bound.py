@@ -9,13 +9,13 @@ import numpy as np
 from parallel_device._base.arrays import Hosted, host_value_of
 from parallel_device._functions.description import Function
 from parallel_device._functions.operand import Operand
-from parallel_device._sharding.homes import NO_DEVICE
+from parallel_device._sharding.placement import NO_DEVICE
 from parallel_device.numpy import _indexing
 from parallel_device.numpy._arguments import SCALARS
 from parallel_device.numpy._calls import apply
 from parallel_device.numpy._ndarray import ndarray
 from parallel_device.numpy._operators import operators
-from parallel_device.numpy._placed import Bound, on_host
+from parallel_device.numpy._placing import Bound, as_host_array
 
 _BASIC_ITEMS = {*SCALARS, slice, str, type(None), type(...)}
 
@@ -23,7 +23,7 @@ _BASIC_ITEMS = {*SCALARS, slice, str, type(None), type(...)}
 class BoundArray(ndarray, Bound):
     """A host array on a named device, where large results of it are split."""
 
-    __slots__ = ("_home",)
+    __slots__ = ("_placement",)
     __module__ = __package__
 
     locals().update(operators())
@@ -31,7 +31,7 @@ class BoundArray(ndarray, Bound):
     __array_ufunc__ = Operand.__array_ufunc__
 
     def __array_finalize__(self, source: Any, /) -> None:
-        self._home = source._home if type(source) is BoundArray else NO_DEVICE
+        self._placement = source._placement if type(source) is BoundArray else NO_DEVICE
 
     def __getitem__(self, index: Any) -> Any:
         if _BASIC_ITEMS.issuperset(map(type, index if type(index) is tuple else (index,))):
@@ -40,7 +40,11 @@ class BoundArray(ndarray, Bound):
 
     def __array_wrap__(self, array: Any, context: Any = None, return_scalar: Any = None, /) -> Any:
         result = super().__array_wrap__(host_value_of(array), context, return_scalar)
-        return on_host(host_value_of(result), self._home) if isinstance(result, Hosted) else result
+        return (
+            as_host_array(host_value_of(result), self._placement)
+            if isinstance(result, Hosted)
+            else result
+        )
 
     def _apply(self, function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return apply(function, args, kwargs)

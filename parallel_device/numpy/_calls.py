@@ -22,7 +22,7 @@ from parallel_device._functions.operand import Operand, leave_to
 from parallel_device._functions.registry import entry_of
 from parallel_device._sharding.array import ShardedArray, tiled_of
 from parallel_device._sharding.dispatch import apply_rule
-from parallel_device._sharding.homes import Home, default_home
+from parallel_device._sharding.placement import Placement, default_placement
 from parallel_device._sharding.tiled import Tiled
 from parallel_device.errors import InvalidArgumentError, UnimplementedError
 from parallel_device.numpy._arguments import (
@@ -36,16 +36,16 @@ from parallel_device.numpy._arguments import (
 from parallel_device.numpy._gathering import gathered
 from parallel_device.numpy._growth import may_be_large, outgrows, with_seed_split
 from parallel_device.numpy._hosted import call_from_users_line, call_on_host, from_host, needs_host
-from parallel_device.numpy._placed import (
+from parallel_device.numpy._placing import (
     Bound,
-    Placed,
+    SplitBase,
+    as_host_array,
     copied,
     deferring,
     from_tiled,
-    home_of,
     is_selection,
     is_split,
-    on_host,
+    placement_of,
     small_value,
     stays_split,
     tape_of,
@@ -77,13 +77,13 @@ def apply(function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
         return _apply_to_nests(function, args, kwargs)
     if kwargs and kwargs.get("overwrite_input"):  # It only permits that, and a peek is read-only.
         kwargs = {**kwargs, "overwrite_input": False}
-    home = default_home() if first is None else home_of(first)
-    if (count > 1 and may_be_large(function, plain, home)) or outgrows(
-        function, plain, kwargs, home
+    placement = default_placement() if first is None else placement_of(first)
+    if (count > 1 and may_be_large(function, plain, placement)) or outgrows(
+        function, plain, kwargs, placement
     ):
         return _apply_to_nests(function, args, kwargs)
     result = call_from_users_line(function.call, plain, kwargs)
-    return result if type(result) in SCALARS else from_host(result, args, plain, home)
+    return result if type(result) in SCALARS else from_host(result, args, plain, placement)
 
 
 def _at_hand(function: Function, args: tuple[Any, ...], x: Any) -> Array | None:
@@ -101,16 +101,16 @@ def _handler_of(key: object) -> Any:
 
 def as_ours(leaf: Any) -> Any:
     """A sharded array or variable as a split array that does not write through."""
-    is_other = isinstance(leaf, Operand) and not isinstance(leaf, Placed)
-    if not is_other or not isinstance(value := value_of(leaf), ShardedArray | Placed):
+    is_other = isinstance(leaf, Operand) and not isinstance(leaf, SplitBase)
+    if not is_other or not isinstance(value := value_of(leaf), ShardedArray | SplitBase):
         return leaf
-    if isinstance(value, Placed):  # It is `x.flat`.
+    if isinstance(value, SplitBase):  # It is `x.flat`.
         return value
     tiled = tiled_of(value)
-    return from_tiled(tiled, Home.on(device_of(tiled.engine)))
+    return from_tiled(tiled, Placement.on(device_of(tiled.engine)))
 
 
-def home_among(leaves: Sequence[Any]) -> Home:
+def placement_among(leaves: Sequence[Any]) -> Placement:
     """That of the split arrays, or else of the host arrays, or else the default."""
     split = list(filter(is_split, leaves))
     if any(tape_of(x) is not split[0]._memory.family.tape for x in split):
@@ -122,13 +122,13 @@ def home_among(leaves: Sequence[Any]) -> Home:
         or [x for x in leaves if isinstance(x, Bound)]
         or [x for x in leaves if isinstance(x, Hosted)]
     )
-    return home_of(ours[0]) if ours else default_home()
+    return placement_of(ours[0]) if ours else default_placement()
 
 
 def in_step(fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """There the module is plain NumPy."""
     args, kwargs = nests.map_leaves(
-        lambda x: value_of(x) if isinstance(x, Placed) else host_value_of(x), (args, kwargs)
+        lambda x: value_of(x) if isinstance(x, SplitBase) else host_value_of(x), (args, kwargs)
     )
     return fn(*args, **kwargs)
 
@@ -144,22 +144,22 @@ def _apply_to_nests(function: Function, args: tuple[Any, ...], kwargs: dict[str,
             return result
     leaves = nests.flatten_arguments(args, kwargs)[0]
     leaves = [leaf for leaf in leaves if type(leaf) not in ATOMS]
-    if any(isinstance(leaf, Operand) and not isinstance(leaf, Placed) for leaf in leaves):
+    if any(isinstance(leaf, Operand) and not isinstance(leaf, SplitBase) for leaf in leaves):
         ours = nests.map_leaves(as_ours, pair := (args, kwargs))
         if ours is not pair:
             return _apply_to_nests(function, *ours)
-    home = home_among(leaves)
-    grows = bool(args) and outgrows(function, args, kwargs, home)
-    grows &= not home.is_closed
-    if grows or any(map(is_split, leaves)) or may_be_large(function, args, home):
-        result = _on_ranks(function, args, kwargs, leaves, home, grows)
+    placement = placement_among(leaves)
+    grows = bool(args) and outgrows(function, args, kwargs, placement)
+    grows &= not placement.is_closed
+    if grows or any(map(is_split, leaves)) or may_be_large(function, args, placement):
+        result = _on_ranks(function, args, kwargs, leaves, placement, grows)
         if result is not NotImplemented:
             return bool(result) if function.canonical in _GIVE_BOOL else result
-    return call_on_host(function, args, kwargs, leaves, home)
+    return call_on_host(function, args, kwargs, leaves, placement)
 
 
 def _on_ranks(
-    function: Function, args: Any, kwargs: Any, leaves: list[Any], home: Home, grows: bool
+    function: Function, args: Any, kwargs: Any, leaves: list[Any], placement: Placement, grows: bool
 ) -> Any:
     if not args:  # As in np.sum(a=x).
         bound = signature_of(function.call).bind(**kwargs)
@@ -177,22 +177,24 @@ def _on_ranks(
         return result
     # For a view, a gathered copy would not do, however small.
     is_view = function.family is Family.VIEW or function.canonical in _MAY_BE_VIEWS
-    is_large = any(is_split(x) and (is_view or stays_split(x.shape, x.dtype, home)) for x in leaves)
+    is_large = any(
+        is_split(x) and (is_view or stays_split(x.shape, x.dtype, placement)) for x in leaves
+    )
     if not is_large and not grows:
         return NotImplemented
     if function.mutates or needs_host(function, nests.flatten_arguments(args, kwargs)[0]):
         return NotImplemented
-    args = args if is_large else with_seed_split(function, args, home)
+    args = args if is_large else with_seed_split(function, args, placement)
     with contextlib.suppress(UnimplementedError), placement_policy("silent"):
         if entry.composite:
             return nests.map_leaves(
-                functools.partial(_from_composite, home), apply_rule(function, args, kwargs)
+                functools.partial(_from_composite, placement), apply_rule(function, args, kwargs)
             )
-        return by_rule(function, args, kwargs, home)
+        return by_rule(function, args, kwargs, placement)
     return NotImplemented
 
 
-def by_rule(function: Function, args: Any, kwargs: dict[str, Any], home: Home) -> Any:
+def by_rule(function: Function, args: Any, kwargs: dict[str, Any], placement: Placement) -> Any:
     is_fresh = _is_fresh(function, args)
     tiled: dict[int, Tiled] = {}
 
@@ -206,7 +208,7 @@ def by_rule(function: Function, args: Any, kwargs: dict[str, Any], home: Home) -
 
     args, kwargs = nests.map_leaves(for_rule, (args, kwargs))
     result = leave_to(next(iter(tiled.values())), function, args, kwargs)
-    return nests.map_leaves(functools.partial(_from_rule, function, home, is_fresh), result)
+    return nests.map_leaves(functools.partial(_from_rule, function, placement, is_fresh), result)
 
 
 def _is_fresh(function: Function, args: Any) -> bool:
@@ -217,14 +219,18 @@ def _is_fresh(function: Function, args: Any) -> bool:
     return is_ufunc or entry_of(function).is_fresh or function.family is Family.REDUCTION
 
 
-def _from_rule(function: Function, home: Home, is_fresh: bool, leaf: Any) -> Any:
+def _from_rule(function: Function, placement: Placement, is_fresh: bool, leaf: Any) -> Any:
     if not isinstance(leaf, Tiled):
-        return copied(leaf, home) if type(leaf) is np.ndarray else leaf
-    if stays_split(leaf.shape, leaf.dtype, home):
-        return from_tiled(leaf, home, is_private=is_fresh)
+        return copied(leaf, placement) if type(leaf) is np.ndarray else leaf
+    if stays_split(leaf.shape, leaf.dtype, placement):
+        return from_tiled(leaf, placement, is_private=is_fresh)
     array = leaf.numpy()
-    return on_host(array, home) if array.ndim or function.canonical is np.tensordot else array[()]
+    return (
+        as_host_array(array, placement)
+        if array.ndim or function.canonical is np.tensordot
+        else array[()]
+    )
 
 
-def _from_composite(home: Home, leaf: Any) -> Any:
-    return copied(leaf, home) if type(leaf) is np.ndarray else leaf
+def _from_composite(placement: Placement, leaf: Any) -> Any:
+    return copied(leaf, placement) if type(leaf) is np.ndarray else leaf

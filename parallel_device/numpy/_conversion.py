@@ -14,24 +14,24 @@ from parallel_device._kernels.code import cast
 from parallel_device._kernels.float_errors import can_defer_errors
 from parallel_device._sharding.files.sliced import as_source, is_sliceable
 from parallel_device._sharding.fusion.recording import Order
-from parallel_device._sharding.homes import Home
-from parallel_device.numpy._calls import as_ours, by_rule, home_among
-from parallel_device.numpy._elementwise import is_numeric, made
+from parallel_device._sharding.placement import Placement
+from parallel_device.numpy._calls import as_ours, by_rule, placement_among
+from parallel_device.numpy._elementwise import is_numeric, record_elementwise
 from parallel_device.numpy._files import from_store
 from parallel_device.numpy._gathering import gathered
 from parallel_device.numpy._hosted import from_host, is_fresh
-from parallel_device.numpy._placed import (
+from parallel_device.numpy._placing import (
     OURS,
-    Placed,
-    adopted,
+    SplitBase,
+    adopt_result,
     copied,
-    home_of,
     is_at_hand,
     is_large,
     is_split,
+    placement_of,
     stays_split,
 )
-from parallel_device.numpy._views import ghost_of
+from parallel_device.numpy._views import abstract_like
 
 
 @creator(np.array)
@@ -61,17 +61,17 @@ def array(
     if is_split(x):
         x = _converted(x, dtype, order, copy)
         return x[(None,) * (ndmin - x.ndim)] if ndmin > x.ndim else x
-    home, host = home_among([x]), gathered(x)
+    placement, host = placement_among([x]), gathered(x)
     options |= {"order": order, "subok": subok, "ndmin": ndmin}
     if (
         type(x) is np.ndarray
         and is_fresh(x)
-        and is_large(x.shape, x.dtype, home)
+        and is_large(x.shape, x.dtype, placement)
         and copy is not False
     ):
         # To split NumPy's own array is the way to place it, and makes the only copy.
-        return copied(np.array(x, dtype, copy=None, **options), home)
-    return from_host(np.array(host, dtype, copy=copy, **options), [x], [host], home)
+        return copied(np.array(x, dtype, copy=None, **options), placement)
+    return from_host(np.array(host, dtype, copy=copy, **options), [x], [host], placement)
 
 
 @creator(np.asarray)
@@ -113,7 +113,7 @@ def require(a: Any, dtype: Any = None, requirements: Any = None, *, like: Any = 
     x = asanyarray(a)
     if not is_split(x):
         host = gathered(x)
-        return from_host(np.require(host, dtype, requirements), [x], [host], home_among([x]))
+        return from_host(np.require(host, dtype, requirements), [x], [host], placement_among([x]))
     np.require(np.empty(0), None, requirements)
     letters = {name[0].upper() for name in requirements or ()}
     x = asarray(x, dtype, min(letters & {"C", "F"}, default=None))
@@ -144,17 +144,21 @@ def order_for(x: Any, order: Any) -> Order:
     letter = "K" if order is None else str(order).upper()
     if letter == "K":
         return x._view.memory_order() if is_split(x) else None
-    is_fortran = letter == "F" or (letter == "A" and ghost_of(x).flags.fnc)
+    is_fortran = letter == "F" or (letter == "A" and abstract_like(x).flags.fnc)
     return tuple(reversed(range(x.ndim))) if is_fortran and x.ndim > 1 else None
 
 
-def moved(x: Any, home: Home) -> Any:
+def moved(x: Any, placement: Placement) -> Any:
     """`x` on that device: itself, a host array that shows it, or else a copy."""
-    if not isinstance(x, OURS) or home_of(x) is home:
+    if not isinstance(x, OURS) or placement_of(x) is placement:
         return x
-    if home.is_named and home_of(x).is_named and home_of(x).device is home.device:
+    if (
+        placement.is_named
+        and placement_of(x).is_named
+        and placement_of(x).device is placement.device
+    ):
         return x
-    return adopted(x.numpy() if isinstance(x, Placed) else gathered(x), home)
+    return adopt_result(x.numpy() if isinstance(x, SplitBase) else gathered(x), placement)
 
 
 def _converted(x: Any, dtype: Any, order: Any, copy: bool | None) -> Any:
@@ -164,29 +168,31 @@ def _converted(x: Any, dtype: Any, order: Any, copy: bool | None) -> Any:
         return x
     if copy is False:
         raise ValueError("Unable to avoid copy while creating an array as requested.")
-    home = x._home
-    is_small = not stays_split(x.shape, x.dtype, home) and not is_large(x.shape, wanted, home)
+    placement = x._placement
+    is_small = not stays_split(x.shape, x.dtype, placement) and not is_large(
+        x.shape, wanted, placement
+    )
     # Each rank would choose the unit of its own dates.
     lacks_unit = (
         wanted.kind in "mM" and x.dtype.kind in "SU" and np.datetime_data(wanted)[0] == "generic"
     )
     if wanted.hasobject or wanted.shape or lacks_unit or not x.ndim or (is_small and is_at_hand(x)):
-        return adopted(gathered(x, "astype").astype(wanted, order or "K"), home)
+        return adopt_result(gathered(x, "astype").astype(wanted, order or "K"), placement)
     if wanted != x.dtype and not (
         is_numeric(wanted) and is_numeric(x.dtype) and can_defer_errors()
     ):
-        return by_rule(describe(np.astype), (x, wanted), {}, home)
-    return made(cast, [x], x.shape, wanted, home, order_for(x, order))
+        return by_rule(describe(np.astype), (x, wanted), {}, placement)
+    return record_elementwise(cast, [x], x.shape, wanted, placement, order_for(x, order))
 
 
 def _has_order(x: Any, order: Any) -> bool:
     letter: Any = str(order).upper()
-    return letter not in ("C", "F") or bool(ghost_of(x).flags[letter])
+    return letter not in ("C", "F") or bool(abstract_like(x).flags[letter])
 
 
 def _has_split(sequence: Any) -> bool:
     leaves = nests.leaves_of(sequence)
-    return Placed.public in set(map(type, leaves)) and any(map(is_split, leaves))
+    return SplitBase.public in set(map(type, leaves)) and any(map(is_split, leaves))
 
 
 def _may_be_masked(store: Any) -> bool:

@@ -18,20 +18,24 @@ from parallel_device._kernels.code import cast
 from parallel_device._sharding.composing import miniature
 from parallel_device._sharding.fusion.nodes import Count
 from parallel_device._sharding.fusion.recording import Order
-from parallel_device._sharding.homes import Home, default_home
-from parallel_device.numpy._calls import as_ours, home_among
+from parallel_device._sharding.placement import Placement, default_placement
+from parallel_device.numpy._calls import as_ours, placement_among
 from parallel_device.numpy._conversion import asarray, order_for
-from parallel_device.numpy._elementwise import made
+from parallel_device.numpy._elementwise import record_elementwise
 from parallel_device.numpy._gathering import gathered
-from parallel_device.numpy._placed import adopted, is_large, is_split, on_host
+from parallel_device.numpy._placing import adopt_result, as_host_array, is_large, is_split
 
 
 def _filled_by(numpys: Any, element: Callable[..., Any]) -> Callable[..., Any]:
     def create(shape: Any, dtype: Any = None, order: Any = "C", *, like: Any = None) -> Any:
-        home, sample = default_home(), element((), dtype, order)
-        if sample.ndim or not is_large(shape := _checked(shape, sample.dtype), sample.dtype, home):
-            return adopted(numpys(shape, dtype, order), home)
-        return made(cast, [sample], shape, sample.dtype, home, _order(order, shape))
+        placement, sample = default_placement(), element((), dtype, order)
+        if sample.ndim or not is_large(
+            shape := _checked(shape, sample.dtype), sample.dtype, placement
+        ):
+            return adopt_result(numpys(shape, dtype, order), placement)
+        return record_elementwise(
+            cast, [sample], shape, sample.dtype, placement, _order(order, shape)
+        )
 
     return create
 
@@ -48,23 +52,23 @@ register(np.empty, creator=empty)
 def full(
     shape: Any, fill_value: Any, dtype: Any = None, order: Any = "C", *, like: Any = None
 ) -> Any:
-    value, home = as_ours(fill_value), home_among([fill_value])
+    value, placement = as_ours(fill_value), placement_among([fill_value])
     np.empty(0, order=order)
     if not is_split(value):
         value = np.full(np.shape(value), gathered(value), dtype)
     dtype = value.dtype if dtype is None else np.empty(0, dtype).dtype
     shape = _checked(shape, dtype)
-    return _filled(shape, value, dtype, home, _order(order, shape))
+    return _filled(shape, value, dtype, placement, _order(order, shape))
 
 
 def like(fn: Any, a: Any, *args: Any, shape: Any = None, **kwargs: Any) -> Any:
     """`zeros_like` and its kin."""
     x = as_ours(a)
-    home = home_among([x])
+    placement = placement_among([x])
     if not is_split(x) and shape is None:
         args, kwargs = tuple(map(gathered, args)), {k: gathered(v) for k, v in kwargs.items()}
         result = fn(gathered(x), *args, **kwargs)
-        return adopted(result, home) if type(result) is np.ndarray else result
+        return adopt_result(result, placement) if type(result) is np.ndarray else result
     x = asarray(x)
     names = [*["fill_value"] * (fn is np.full_like), "dtype", "order", "subok"]
     options = dict(zip(names, args, strict=False)) | kwargs
@@ -78,7 +82,7 @@ def like(fn: Any, a: Any, *args: Any, shape: Any = None, **kwargs: Any) -> Any:
     shape = x.shape if shape is None else _checked(shape, sample.dtype)
     order = options.get("order")
     order = order_for(x, order) if len(shape) == x.ndim else _order(order, shape)
-    return _filled(shape, sample if value is None else value, sample.dtype, home, order)
+    return _filled(shape, sample if value is None else value, sample.dtype, placement, order)
 
 
 for _fn in np.zeros_like, np.ones_like, np.empty_like, np.full_like:
@@ -92,7 +96,7 @@ def _like(function: Function, *args: Any, **kwargs: Any) -> Any:
 
 @creator(np.arange)
 def arange(*args: Any, like: Any = None, **kwargs: Any) -> Any:
-    home = default_home()
+    placement = default_placement()
     given = (
         dict(zip(["start", "stop", "step", "dtype"], map(gathered, args), strict=False)) | kwargs
     )
@@ -104,12 +108,12 @@ def arange(*args: Any, like: Any = None, **kwargs: Any) -> Any:
         with np.errstate(all="ignore"):
             length = (_wide(stop) - _wide(start)) / _wide(step)
         is_plain = 2 < length < 2**62 and (dtype := np.dtype(dtype)).char in "bhilqBHILQfd"
-        if is_plain and is_large((length := math.ceil(length),), dtype, home):
+        if is_plain and is_large((length := math.ceil(length),), dtype, placement):
             # As in NumPy, the first two elements settle the others.
             ends = np.array([start, _wide(start) + _wide(step)], dtype)
-            count = _count(length, dtype, home)
+            count = _count(length, dtype, placement)
             return count if bounds[::2] == (0, 1) else count * np.diff(ends)[0] + ends[0]
-    return adopted(np.arange(*map(gathered, args), **kwargs), home)
+    return adopt_result(np.arange(*map(gathered, args), **kwargs), placement)
 
 
 @creator(np.linspace)
@@ -122,7 +126,7 @@ def linspace(
     dtype: Any = None,
     axis: int = 0,
 ) -> Any:
-    home, num = home_among([start, stop]), operator.index(num)
+    placement, num = placement_among([start, stop]), operator.index(num)
     if num > 1 and (is_split(start) or is_split(stop)):
         samples: list[Any] = [miniature(x) if is_split(x) else x for x in (start, stop)]
         wide = np.linspace(samples[0], samples[1], 0).dtype
@@ -132,11 +136,15 @@ def linspace(
         start, stop = gathered(start, "linspace"), gathered(stop, "linspace")
         first, last = np.linspace(start, stop, 2)
         step = (last - first) / max(num - bool(endpoint), 1)
-        if num < 3 or not is_large((num, *step.shape), step.dtype, home) or not np.all(step):
+        if num < 3 or not is_large((num, *step.shape), step.dtype, placement) or not np.all(step):
             result = np.linspace(start, stop, num, endpoint, retstep, dtype, axis)
-            return (adopted(result[0], home), result[1]) if retstep else adopted(result, home)
+            return (
+                (adopt_result(result[0], placement), result[1])
+                if retstep
+                else adopt_result(result, placement)
+            )
         first = np.asarray(start, step.dtype)
-    count = _count(num, np.dtype(np.intp), home)[(..., *[None] * step.ndim)]
+    count = _count(num, np.dtype(np.intp), placement)[(..., *[None] * step.ndim)]
     values = count.astype(step.dtype) * step + first
     values = np.where(count == num - 1, last, values) if endpoint else values
     if dtype is not None:
@@ -167,7 +175,7 @@ def geomspace(
     start: Any, stop: Any, num: int = 50, endpoint: bool = True, dtype: Any = None, axis: int = 0
 ) -> Any:
     is_plain = all(isinstance(x, numbers.Real) and float(x) > 0 for x in (start, stop))
-    if not is_plain or num < 3 or not is_large((num,), np.dtype(float), default_home()):
+    if not is_plain or num < 3 or not is_large((num,), np.dtype(float), default_placement()):
         return asarray(np.geomspace(gathered(start), gathered(stop), num, endpoint, dtype, axis))
     values = logspace(math.log10(start), math.log10(stop), num, endpoint, axis=axis)
     values[0] = start
@@ -195,35 +203,41 @@ def tri(N: int, M: Any = None, k: int = 0, dtype: Any = float, *, like: Any = No
 
 def spread(value: Any, shape: Shape) -> Any:
     """`value`, broadcast into a new array."""
-    return _filled(shape, value, value.dtype, home_among([value]), None)
+    return _filled(shape, value, value.dtype, placement_among([value]), None)
 
 
 def _banded(
     fn: Any, compare: Any, rows: int, columns: Any, k: int, dtype: Any, **order: Any
 ) -> Any:
-    home = default_home()
+    placement = default_placement()
     shape: Shape = rows, rows if columns is None else columns
     sample = fn(0, 0, k, dtype, **order)
     is_plain = all(isinstance(n, numbers.Integral) and n > 0 for n in shape) and abs(k) < 2**62
-    if not (is_plain and sample.dtype.kind in "biufc" and is_large(shape, sample.dtype, home)):
-        return adopted(fn(*shape, k, dtype, **order), home)
+    if not (is_plain and sample.dtype.kind in "biufc" and is_large(shape, sample.dtype, placement)):
+        return adopt_result(fn(*shape, k, dtype, **order), placement)
     shape = _checked(shape, sample.dtype)
     ufunc = np.equal if compare is operator.eq else np.greater_equal
     operands = [arange(k, k + shape[0])[:, None], arange(shape[1])]
-    return made(ufunc, operands, shape, sample.dtype, home, _order(order.get("order"), shape))
+    return record_elementwise(
+        ufunc, operands, shape, sample.dtype, placement, _order(order.get("order"), shape)
+    )
 
 
-def _filled(shape: Shape, value: Any, dtype: np.dtype[Any], home: Home, order: Order) -> Any:
+def _filled(
+    shape: Shape, value: Any, dtype: np.dtype[Any], placement: Placement, order: Order
+) -> Any:
     np.broadcast_to(np.empty(value.shape, "V0"), shape)
-    if is_large(shape, dtype, home):
-        return made(cast, [value.astype(dtype, copy=False)], shape, dtype, home, order)
+    if is_large(shape, dtype, placement):
+        return record_elementwise(
+            cast, [value.astype(dtype, copy=False)], shape, dtype, placement, order
+        )
     host = np.empty(shape, dtype, "F" if order and order[0] else "C")
     host[...] = gathered(value)
-    return on_host(host, home)
+    return as_host_array(host, placement)
 
 
-def _count(length: int, dtype: np.dtype[Any], home: Home) -> Any:
-    return made(cast, [Count(range(length))], (length,), dtype, home)
+def _count(length: int, dtype: np.dtype[Any], placement: Placement) -> Any:
+    return record_elementwise(cast, [Count(range(length))], (length,), dtype, placement)
 
 
 def _checked(shape: Any, dtype: np.dtype[Any]) -> Shape:

@@ -18,16 +18,23 @@ from parallel_device._functions.table import describe
 from parallel_device._host.ops import Pending
 from parallel_device._rank.handles import records_in
 from parallel_device._sharding.array import ShardedArray, ShardedTemplate, shard, tiled_of
-from parallel_device._sharding.homes import Home, default_home, living_in
+from parallel_device._sharding.placement import Placement, default_placement, using_placement
 from parallel_device._sharding.tiling import Spec, Tiling
 from parallel_device.numpy import _array, _bound, _files  # noqa: F401  They register themselves.
-from parallel_device.numpy._calls import apply, as_ours, home_among
+from parallel_device.numpy._calls import apply, as_ours, placement_among
 from parallel_device.numpy._calls import in_step as in_step
 from parallel_device.numpy._conversion import moved
 from parallel_device.numpy._grids import grid as grid
 from parallel_device.numpy._grids import join as join
 from parallel_device.numpy._hosted import call_on_host
-from parallel_device.numpy._placed import Bound, from_tiled, home_of, is_split, open_home, tape_of
+from parallel_device.numpy._placing import (
+    Bound,
+    from_tiled,
+    is_split,
+    open_placement,
+    placement_of,
+    tape_of,
+)
 from parallel_device.numpy._scalars import for_caller, standard_packages
 from parallel_device.numpy.random._distributions import sample as sample
 from parallel_device.numpy.random._orderings import ORDERINGS as ORDERINGS
@@ -43,7 +50,7 @@ def involves_device(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
         has_host |= isinstance(leaf, (Hosted, Pending))
     if tracing.under_way and tracing.tracer.sees(args, kwargs):
         return True
-    return not has_host and default_home().is_named
+    return not has_host and default_placement().is_named
 
 
 def call(
@@ -58,10 +65,10 @@ def call(
         return tracing.tracer.call(function.call, args, kwargs, ndarrays=True)
     args = tuple([x.array() if type(x) is Pending else x for x in args])
     if kwargs and "device" in kwargs and not _is_cpu(device := kwargs.pop("device")):
-        if (home := Home.for_argument(device)).is_named:
-            home.engine  # noqa: B018  It must be a usable device.
-        with living_in(home):
-            result = nests.map_leaves(lambda x: moved(x, home), wrapper(*args, **kwargs))
+        if (placement := Placement.for_argument(device)).is_named:
+            placement.engine  # noqa: B018  It must be a usable device.
+        with using_placement(placement):
+            result = nests.map_leaves(lambda x: moved(x, placement), wrapper(*args, **kwargs))
     elif (own := own or entry_of(function).creator) is not None:
         result = own(*args, **kwargs)
     else:
@@ -76,7 +83,7 @@ def call_gathering(fn: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> A
     function, leaves = describe(fn), nests.flatten_arguments(args, kwargs)[0]
     if entry_of(function).handler and any(map(is_split, leaves)):
         return apply(function, args, kwargs)
-    return call_on_host(function, args, kwargs, leaves, home_among(leaves), may_split=False)
+    return call_on_host(function, args, kwargs, leaves, placement_among(leaves), may_split=False)
 
 
 def finish(nest: Any) -> None:
@@ -89,30 +96,30 @@ def finish(nest: Any) -> None:
 
 
 def default_device() -> ParallelDevice:
-    return default_home().device
+    return default_placement().device
 
 
 def device_of(x: Hosted) -> ParallelDevice:
-    return home_of(x).device
+    return placement_of(x).device
 
 
-def open_home_of(x: Hosted) -> Home:
-    return open_home(home_of(x))
+def open_placement_of(x: Hosted) -> Placement:
+    return open_placement(placement_of(x))
 
 
 def replicated(x: Hosted) -> ShardedArray:
-    return shard(x, open_home_of(x).device, None)
+    return shard(x, open_placement_of(x).device, None)
 
 
 def resharded(x: Hosted, spec: Spec) -> Any:
-    home = open_home_of(x)
-    home = home if home.is_named else Home.on(home.device)
-    return from_tiled(tiled_of(shard(x, home.device, spec)), home)
+    placement = open_placement_of(x)
+    placement = placement if placement.is_named else Placement.on(placement.device)
+    return from_tiled(tiled_of(shard(x, placement.device, spec)), placement)
 
 
 def to_device(x: Any, device: Any, stream: Any) -> Any:
     if isinstance(device, ParallelDevice):
-        return moved(x, Home.for_argument(device))
+        return moved(x, Placement.for_argument(device))
     return np.ndarray.to_device(x, device, stream=stream)
 
 

@@ -27,21 +27,21 @@ from parallel_device._sharding.fusion import recording
 from parallel_device._sharding.fusion.buffers import BufferView
 from parallel_device._sharding.fusion.nodes import Origin
 from parallel_device._sharding.fusion.recording import Order
-from parallel_device._sharding.fusion.tape import Tape
-from parallel_device._sharding.homes import Home
+from parallel_device._sharding.fusion.tape import NodeTape
+from parallel_device._sharding.placement import Placement
 from parallel_device._sharding.views import StridedView
 from parallel_device.numpy._arguments import SCALARS
-from parallel_device.numpy._calls import home_among
+from parallel_device.numpy._calls import placement_among
 from parallel_device.numpy._gathering import gathered
-from parallel_device.numpy._placed import (
+from parallel_device.numpy._placing import (
     OURS,
-    Placed,
+    SplitBase,
+    as_host_array,
     is_at_hand,
     is_large,
     is_split,
-    on_host,
     on_ranks,
-    open_home,
+    open_placement,
     stays_split,
     tape_of,
     view_of,
@@ -66,7 +66,7 @@ def record_plainly(ufunc: np.ufunc, operands: tuple[Any, ...]) -> Any:
     """The short way for a ufunc of large split arrays and numbers. None for any other call."""
     inputs, about, first = list[Any](), list[Any](), None
     for x in operands:
-        if type(x) is Placed.public and x._selection is None:
+        if type(x) is SplitBase.public and x._selection is None:
             if first is None:
                 first = x
             elif x._memory.family.tape is not first._memory.family.tape:
@@ -79,11 +79,11 @@ def record_plainly(ufunc: np.ufunc, operands: tuple[Any, ...]) -> Any:
     if first is None or (result := _result_of(ufunc, *about)) is None:
         return None
     shape, dtype, used, order, nbytes = result
-    if nbytes < first._home.small_bytes or (modes := mild_modes()) is None:
+    if nbytes < first._placement.small_bytes or (modes := mild_modes()) is None:
         return None
     with (tape := first._memory.family.tape.for_caller()).lock:
         for x, wanted in zip(operands, used, strict=False):
-            if type(x) is Placed.public:
+            if type(x) is SplitBase.public:
                 x = BufferView(x._memory.buffer(), x._view)
             elif type(x) in WEAK_TYPES and (x := as_strong(x, wanted)) is None:
                 return None
@@ -91,7 +91,7 @@ def record_plainly(ufunc: np.ufunc, operands: tuple[Any, ...]) -> Any:
         made = recording.record_map(
             tape, ufunc, inputs, shape, dtype, order, None, Origin.here(modes)
         )
-        return on_ranks(tape, made, first._home)
+        return on_ranks(tape, made, first._placement)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -171,7 +171,8 @@ def _outer(function: Function, a: Any, b: Any, *args: Any, **kwargs: Any) -> Any
     if args or kwargs or (operands := numeric([a, b])) is None:
         return NotImplemented
     a, b = (
-        x if isinstance(x, OURS) else on_host(np.asarray(x), home_among([a, b])) for x in operands
+        x if isinstance(x, OURS) else as_host_array(np.asarray(x), placement_among([a, b]))
+        for x in operands
     )
     if function.canonical is np.outer:
         return a.ravel()[:, None] * b.ravel()
@@ -180,7 +181,7 @@ def _outer(function: Function, a: Any, b: Any, *args: Any, **kwargs: Any) -> Any
 
 @handler(np.roll)
 def _roll(function: Function, a: Any, shift: Any, axis: Any = None) -> Any:
-    if not is_split(a) or not a.size or not stays_split(a.shape, a.dtype, a._home):
+    if not is_split(a) or not a.size or not stays_split(a.shape, a.dtype, a._placement):
         return NotImplemented
     if axis is None and a.ndim != 1:
         return NotImplemented
@@ -191,7 +192,7 @@ def _roll(function: Function, a: Any, shift: Any, axis: Any = None) -> Any:
     for steps, one in moves:
         shifts[one] = (shifts[one] + int(steps)) % a.shape[one]
     with (tape := tape_of(a)).lock:
-        return on_ranks(tape, recording.record_roll(tape, view_of(a), shifts), a._home)
+        return on_ranks(tape, recording.record_roll(tape, view_of(a), shifts), a._placement)
 
 
 def numeric(args: Sequence[Any]) -> list[Any] | None:
@@ -216,35 +217,35 @@ def is_numeric(dtype: np.dtype[Any]) -> bool:
 
 def sample_of(x: Any) -> Any:
     """What NumPy takes as it takes `x`, but which has no elements to compute."""
-    return np.empty(0, x.dtype) if isinstance(x, Placed | np.ndarray) else x
+    return np.empty(0, x.dtype) if isinstance(x, SplitBase | np.ndarray) else x
 
 
 def deferred(fn: Callable[..., Any], operands: list[Any], dtype: np.dtype[Any]) -> Any:
     """NotImplemented if the result is small, and NumPy can give it sooner than a step."""
-    shape, home = shape_of(operands), home_among(operands)
+    shape, placement = shape_of(operands), placement_among(operands)
     if not is_numeric(dtype):
         return NotImplemented
     ours = [x for x in operands if is_split(x)]
-    if not (stays_split if ours else is_large)(shape, dtype, home):
-        is_small = not any(stays_split(x.shape, x.dtype, home) for x in ours)
+    if not (stays_split if ours else is_large)(shape, dtype, placement):
+        is_small = not any(stays_split(x.shape, x.dtype, placement) for x in ours)
         if not shape or (is_small and all(map(is_at_hand, ours))):
             return NotImplemented
-    return made(fn, operands, shape, dtype, home, "K")
+    return record_elementwise(fn, operands, shape, dtype, placement, "K")
 
 
-def made(
+def record_elementwise(
     fn: Callable[..., Any],
     operands: Sequence[Any],
     shape: Shape,
     dtype: np.dtype[Any],
-    home: Home,
+    placement: Placement,
     order: Order | str = None,
     origin: Origin | None = None,
 ) -> Any:
     """A new split array. With the order "K", it lies in memory as its operands do."""
     if (first := next(filter(is_split, operands), None)) is None:
-        home = open_home(home)
-    tape = Tape.of(home.engine) if first is None else tape_of(first)
+        placement = open_placement(placement)
+    tape = NodeTape.of(placement.engine) if first is None else tape_of(first)
     with tape.lock:
         inputs = list(map(as_input, operands))
         order = (
@@ -253,7 +254,7 @@ def made(
             else order
         )
         view = recording.record_map(tape, fn, inputs, shape, dtype, order, origin=origin)
-        return on_ranks(tape, view, home)
+        return on_ranks(tape, view, placement)
 
 
 def as_input(x: Any) -> Any:

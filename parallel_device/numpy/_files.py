@@ -16,20 +16,20 @@ from parallel_device._functions.registry import creator, handler
 from parallel_device._sharding.files import npy, reading, sliced, writing
 from parallel_device._sharding.files.store import Store
 from parallel_device._sharding.fusion.recording import check_fits_device
-from parallel_device._sharding.fusion.tape import Tape
-from parallel_device._sharding.homes import default_home
+from parallel_device._sharding.fusion.tape import NodeTape
 from parallel_device._sharding.layouts import usual_tiling
+from parallel_device._sharding.placement import default_placement
 from parallel_device._sharding.tiled import Tiled
 from parallel_device.errors import InvalidArgumentError
 from parallel_device.numpy._calls import as_ours
 from parallel_device.numpy._gathering import gathered
 from parallel_device.numpy._hosted import from_host
-from parallel_device.numpy._placed import (
+from parallel_device.numpy._placing import (
+    as_host_array,
     from_tiled,
     is_large,
     is_split,
-    on_host,
-    open_home,
+    open_placement,
     snapshot,
     tape_of,
 )
@@ -43,7 +43,7 @@ def load(file: Any, mmap_mode: Any = None, *args: Any, **kwargs: Any) -> Any:
         result = _load_array(file, kwargs.get("max_header_size", _MAX_HEADER_SIZE))
         if result is not None:
             return result
-    return from_host(np.load(file, mmap_mode, *args, **kwargs), [], [], default_home())
+    return from_host(np.load(file, mmap_mode, *args, **kwargs), [], [], default_placement())
 
 
 @creator(np.save)
@@ -92,17 +92,17 @@ def store(x: Any, target: Any) -> None:
 
 def from_store(source: Store) -> Any:
     """A new array, in the order in which the source lies."""
-    home = default_home()
+    placement = default_placement()
     shape = source.shape[::-1] if source.is_transposed else source.shape
-    if not is_large(shape, source.dtype, home):
+    if not is_large(shape, source.dtype, placement):
         values = reading.read_in_driver(source, source.whole)
-        return on_host(values.T if source.is_transposed else values, home)
-    home = open_home(home)
-    tape = Tape.of(home.engine)
+        return as_host_array(values.T if source.is_transposed else values, placement)
+    placement = open_placement(placement)
+    tape = NodeTape.of(placement.engine)
     check_fits_device(tape.engine, shape, source.dtype)
     tape.make_room()
     tiled = reading.read(tape.engine, source, usual_tiling(tape.mesh, shape))
-    x = from_tiled(tiled, home, is_private=True)
+    x = from_tiled(tiled, placement, is_private=True)
     return x.T if source.is_transposed else x
 
 

@@ -12,12 +12,12 @@ import numpy as np
 from parallel_device._functions.description import Function
 from parallel_device._functions.registry import creator, handler
 from parallel_device._sharding.composing import miniature
-from parallel_device._sharding.homes import default_home, living_in
+from parallel_device._sharding.placement import default_placement, using_placement
 from parallel_device._sharding.views import is_integer
 from parallel_device.numpy._conversion import asarray
 from parallel_device.numpy._creation import arange, empty, linspace, spread
 from parallel_device.numpy._gathering import gathered
-from parallel_device.numpy._placed import adopted, is_large
+from parallel_device.numpy._placing import adopt_result, is_large
 
 
 @creator(np.meshgrid)
@@ -109,9 +109,11 @@ def _stacked(lines: Sequence[Any], shape: tuple[int, ...], dtype: Any) -> Any:
 def _triangle_indices(numpys: Any, compare: Any) -> Callable[..., Any]:
     def indices(n: int, k: int = 0, m: Any = None) -> Any:
         columns = n if m is None else m
-        home, is_plain = default_home(), all(map(is_integer, (n, k, columns)))
-        if not is_plain or not is_large((max(n, 0), columns), np.dtype(np.intp), home):
-            return tuple(adopted(line, home) for line in numpys(*map(gathered, (n, k, m))))
+        placement, is_plain = default_placement(), all(map(is_integer, (n, k, columns)))
+        if not is_plain or not is_large((max(n, 0), columns), np.dtype(np.intp), placement):
+            return tuple(
+                adopt_result(line, placement) for line in numpys(*map(gathered, (n, k, m)))
+            )
         return np.nonzero(compare(arange(k, k + n)[:, None], arange(columns)))
 
     return indices
@@ -125,7 +127,7 @@ triu_indices = creator(np.triu_indices)(_triangle_indices(np.triu_indices, opera
 def _triangle_indices_from(function: Function, arr: Any, k: int = 0) -> Any:
     function.call(miniature(arr), k)
     indices = tril_indices if function.canonical is np.tril_indices_from else triu_indices
-    with living_in(arr._home):
+    with using_placement(arr._placement):
         return indices(len(arr), k, arr.shape[1])
 
 
@@ -151,4 +153,4 @@ def rfftfreq(n: int, d: Any = 1.0) -> Any:
 
 
 def _is_long(n: Any) -> bool:
-    return type(n) is int and n > 0 and is_large((n,), np.dtype(float), default_home())
+    return type(n) is int and n > 0 and is_large((n,), np.dtype(float), default_placement())

@@ -12,39 +12,43 @@ import numpy as np
 
 from parallel_device._functions.description import Family, Function
 from parallel_device._functions.registry import entry_of
-from parallel_device._sharding.homes import Home
+from parallel_device._sharding.placement import Placement
 from parallel_device.numpy._gathering import gathered
-from parallel_device.numpy._placed import Placed, is_split, split
+from parallel_device.numpy._placing import SplitBase, is_split, split
 
 _MAY_OUTGROW = np.outer, np.ufunc.outer
 
 
-def may_be_large(function: Function, args: Sequence[Any], home: Home) -> bool:
+def may_be_large(function: Function, args: Sequence[Any], placement: Placement) -> bool:
     """Whether broadcasting could make a large result of small arrays."""
     if function.family is not Family.ELEMENTWISE and function.canonical not in _MAY_OUTGROW:
         return False
-    shapes = [x.shape for x in args if isinstance(x, np.ndarray | Placed) and x.ndim]
+    shapes = [x.shape for x in args if isinstance(x, np.ndarray | SplitBase) and x.ndim]
     if function.family is not Family.ELEMENTWISE:
-        return 16 * math.prod(map(math.prod, shapes)) >= home.min_bytes
+        return 16 * math.prod(map(math.prod, shapes)) >= placement.min_bytes
     if len(set(shapes)) < 2:
         return False
     lengths = itertools.zip_longest(*map(reversed, shapes), fillvalue=1)
-    return 16 * math.prod(map(max, lengths)) >= home.min_bytes
+    return 16 * math.prod(map(max, lengths)) >= placement.min_bytes
 
 
-def outgrows(function: Function, args: Sequence[Any], kwargs: dict[str, Any], home: Home) -> bool:
+def outgrows(
+    function: Function, args: Sequence[Any], kwargs: dict[str, Any], placement: Placement
+) -> bool:
     """Whether the function's entry expects a large result."""
     if (size := entry_of(function).size) is None:
         return False
     try:
-        return bool(8 * size(*args, **kwargs) > home.min_bytes)
+        return bool(8 * size(*args, **kwargs) > placement.min_bytes)
     except (TypeError, ValueError, AttributeError, IndexError):
         return False  # An unusual form, or a mistake, is left to NumPy.
 
 
-def with_seed_split(function: Function, args: tuple[Any, ...], home: Home) -> tuple[Any, ...]:
+def with_seed_split(
+    function: Function, args: tuple[Any, ...], placement: Placement
+) -> tuple[Any, ...]:
     """A rule divides its result as one of the arguments is divided."""
     place = int(function.canonical is operator.getitem)
     if not is_split(seed := args[place]):
-        seed = split(np.asarray(gathered(seed)), home)
+        seed = split(np.asarray(gathered(seed)), placement)
     return *args[:place], seed, *args[place + 1 :]

@@ -15,10 +15,10 @@ from parallel_device._base.traced import tracing
 from parallel_device._functions.description import Function
 from parallel_device._functions.operand import Operand
 from parallel_device._host.relays import relay_at
-from parallel_device._sharding.homes import Home
+from parallel_device._sharding.placement import Placement
 from parallel_device.numpy._arguments import ATOMS
 from parallel_device.numpy._gathering import gathered
-from parallel_device.numpy._placed import OURS, Placed, adopted, is_split, on_host
+from parallel_device.numpy._placing import OURS, SplitBase, adopt_result, as_host_array, is_split
 
 
 def call_on_host(
@@ -26,7 +26,7 @@ def call_on_host(
     args: Any,
     kwargs: Any,
     leaves: list[Any],
-    home: Home,
+    placement: Placement,
     may_split: bool = True,
 ) -> Any:
     """A gathered copy is read-only, unless it is written back, so that no write can go unseen."""
@@ -48,7 +48,7 @@ def call_on_host(
     if type(result) is np.ndarray and any(result is leaf for leaf in leaves):
         return result  # It is NumPy's own array, given as `out`.
     given = [plains.get(id(x), x) for x in leaves]
-    return from_host(result, leaves, given, home, may_split)
+    return from_host(result, leaves, given, placement, may_split)
 
 
 def call_from_users_line(fn: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
@@ -58,19 +58,23 @@ def call_from_users_line(fn: Callable[..., Any], args: Any, kwargs: dict[str, An
 
 
 def from_host(
-    result: Any, leaves: Sequence[Any], given: Sequence[Any], home: Home, may_split: bool = True
+    result: Any,
+    leaves: Sequence[Any],
+    given: Sequence[Any],
+    placement: Placement,
+    may_split: bool = True,
 ) -> Any:
     """What NumPy returned, with our arrays for its own. It was `given` those for the `leaves`."""
     if type(result) is not np.ndarray:
         if not isinstance(result, tuple | list) or ATOMS.issuperset(map(type, result)):
             return result
-        return nests.map_leaves(lambda x: from_host(x, leaves, given, home, may_split), result)
+        return nests.map_leaves(lambda x: from_host(x, leaves, given, placement, may_split), result)
     for leaf, x in zip(leaves, given, strict=True):
         if x is result and isinstance(leaf, Hosted):
             return leaf
-    if not may_split or result.nbytes < home.min_bytes or not is_fresh(result, given):
-        return on_host(result, home)
-    return adopted(result, home)
+    if not may_split or result.nbytes < placement.min_bytes or not is_fresh(result, given):
+        return as_host_array(result, placement)
+    return adopt_result(result, placement)
 
 
 def is_fresh(result: Array, given: Sequence[Any] = ()) -> bool:
@@ -86,7 +90,7 @@ def needs_host(function: Function, leaves: list[Any]) -> bool:
     """Whether the call involves what no device can hold: Python objects, masks and the like."""
 
     def is_foreign(leaf: Any) -> bool:
-        if isinstance(leaf, np.ndarray | Placed):
+        if isinstance(leaf, np.ndarray | SplitBase):
             is_plain = type(leaf) in (np.ndarray, np.memmap) or isinstance(leaf, OURS)
             return not is_plain or leaf.dtype.hasobject
         if isinstance(leaf, np.dtype):

@@ -18,12 +18,12 @@ from parallel_device._sharding.fusion import access
 from parallel_device._sharding.fusion.buffers import BufferView
 from parallel_device._sharding.rules.writing import plan_write
 from parallel_device._sharding.views import StridedView, is_integer
-from parallel_device.numpy._calls import apply, as_ours, home_among
-from parallel_device.numpy._elementwise import as_input, is_numeric, made
+from parallel_device.numpy._calls import apply, as_ours, placement_among
+from parallel_device.numpy._elementwise import as_input, is_numeric, record_elementwise
 from parallel_device.numpy._gathering import gathered
-from parallel_device.numpy._placed import (
+from parallel_device.numpy._placing import (
     OURS,
-    Placed,
+    SplitBase,
     is_at_hand,
     is_selection,
     is_split,
@@ -39,7 +39,7 @@ GETITEM = describe(operator.getitem)
 _FEW_ELEMENTS, _FEW_FROM_HOST = 65_536, 524_288
 
 
-def get_item(x: Placed, index: Any) -> Any:
+def get_item(x: SplitBase, index: Any) -> Any:
     if (place := _element_at(x._view, index)) is not None:
         with (tape := tape_of(x)).lock:
             element = access.read_element(tape, x._memory.buffer(), place)
@@ -54,9 +54,9 @@ def get_item(x: Placed, index: Any) -> Any:
     return apply(GETITEM, (x, index), {})
 
 
-def set_item(x: Placed, index: Any, value: Any) -> None:
+def set_item(x: SplitBase, index: Any, value: Any) -> None:
     check_writeable(x)
-    if type(value) is Placed.public and _set_plainly(x, index, value):
+    if type(value) is SplitBase.public and _set_plainly(x, index, value):
         return
     if is_selection(value) and _is_mask_of(x, index) and _set_selection(x, index, value):
         return
@@ -73,7 +73,7 @@ def set_item(x: Placed, index: Any, value: Any) -> None:
         write_picked(x, index, value)
 
 
-def _set_plainly(x: Placed, index: Any, value: Placed) -> bool:
+def _set_plainly(x: SplitBase, index: Any, value: SplitBase) -> bool:
     """The commonest write: a result that is still pending, into a view of its shape and dtype."""
     if value._selection is not None or (view := x._view.indexed(index)) is None:
         return False
@@ -88,13 +88,13 @@ def _set_plainly(x: Placed, index: Any, value: Placed) -> bool:
     return True
 
 
-def check_writeable(x: Placed) -> None:
+def check_writeable(x: SplitBase) -> None:
     if not x._is_writeable:
         raise ValueError("assignment destination is read-only")
 
 
-def write(x: Placed, view: StridedView, fn: Callable[..., Any], operands: Sequence[Any]) -> None:
-    home_among([x, *operands])
+def write(x: SplitBase, view: StridedView, fn: Callable[..., Any], operands: Sequence[Any]) -> None:
+    placement_among([x, *operands])
     with tape_of(x).lock:
         x._memory.assign(view, fn, list(map(as_input, operands)))
 
@@ -102,11 +102,11 @@ def write(x: Placed, view: StridedView, fn: Callable[..., Any], operands: Sequen
 def write_picked(x: Any, index: Any, value: Any, ufunc: np.ufunc | None = None) -> None:
     """With any index: `x[index] = value`, or else `ufunc.at`."""
     index, value = nests.map_leaves(as_ours, (index, value))
-    home_among(nests.leaves_of([x, index, value]))
+    placement_among(nests.leaves_of([x, index, value]))
     with (tape := tape_of(x)).lock:
         buffer = x._memory.buffer()
         if x._view != buffer.kind.whole:
-            part = made(cast, [x], x.shape, x.dtype, x._home)
+            part = record_elementwise(cast, [x], x.shape, x.dtype, x._placement)
             write_picked(part, index, value, ufunc)
             x[...] = part
             return
@@ -127,14 +127,14 @@ def write_picked(x: Any, index: Any, value: Any, ufunc: np.ufunc | None = None) 
         x._memory.replace(written.buffer(is_private=True))
 
 
-def _set_selection(x: Placed, mask: Any, value: Placed) -> bool:
+def _set_selection(x: SplitBase, mask: Any, value: SplitBase) -> bool:
     with tape_of(x).lock:
         if (statement := as_write(x, mask, value)) is not None:
             write(x, x._view, *statement)
         return statement is not None
 
 
-def _set_element(x: Placed, place: tuple[int, ...], value: Any) -> None:
+def _set_element(x: SplitBase, place: tuple[int, ...], value: Any) -> None:
     element = np.empty(1, x.dtype)
     element[0] = value
     with (tape := tape_of(x)).lock:
@@ -144,7 +144,7 @@ def _set_element(x: Placed, place: tuple[int, ...], value: Any) -> None:
             write(x, StridedView(place, (), (), ()), cast, [element.reshape(())])
 
 
-def _set_view(x: Placed, view: StridedView, value: Any) -> None:
+def _set_view(x: SplitBase, view: StridedView, value: Any) -> None:
     is_few = math.prod(view.shape) <= (
         _FEW_ELEMENTS if is_split(value) or np.isscalar(value) else _FEW_FROM_HOST
     )
@@ -206,11 +206,11 @@ def _element_at(view: StridedView, index: Any) -> tuple[int, ...] | None:
     return tuple(place)
 
 
-def _names_fields(x: Placed, index: Any) -> bool:
+def _names_fields(x: SplitBase, index: Any) -> bool:
     names = index if type(index) is list and index else [index]
     return x.dtype.names is not None and all(isinstance(name, str) for name in names)
 
 
-def _is_mask_of(x: Placed, index: Any) -> bool:
+def _is_mask_of(x: SplitBase, index: Any) -> bool:
     is_array = isinstance(index, OURS) or type(index) is np.ndarray
     return is_array and index.dtype == bool and index.shape == x.shape

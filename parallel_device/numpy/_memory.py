@@ -17,8 +17,8 @@ from parallel_device._base.arrays import DType, Shape
 from parallel_device._kernels.code import cast
 from parallel_device._sharding.fusion import access, recording
 from parallel_device._sharding.fusion.buffers import Buffer, BufferView, State
-from parallel_device._sharding.fusion.tape import Tape
-from parallel_device._sharding.homes import NO_DEVICE
+from parallel_device._sharding.fusion.tape import NodeTape
+from parallel_device._sharding.placement import NO_DEVICE
 from parallel_device._sharding.tiled import Tiled
 from parallel_device._sharding.tiling import Tiling
 from parallel_device._sharding.views import StridedView, row_major_strides
@@ -46,7 +46,7 @@ class _Form:
 class _Family:
     """The forms of one array: on which tape they are, how often written, and through which last."""
 
-    def __init__(self, tape: Tape, root: _Form) -> None:
+    def __init__(self, tape: NodeTape, root: _Form) -> None:
         self.tape, self.root, self.latest, self.writes = tape, root, root, 0
 
     def replace(self, form: _Form, buffer: Buffer) -> None:
@@ -59,11 +59,11 @@ class _Family:
         tape = self.tape
         while (parent := self.latest.parent) is not None:
             (view, _, backward), buffer = self.latest.derivation, self.latest.buffer
-            values = lend(tape, BufferView(buffer, buffer.kind.whole))
+            values = as_tiled(tape, BufferView(buffer, buffer.kind.whole))
             if backward is None:
                 values = values.reshape(view.shape)
             else:
-                values = backward(values, lend(tape, BufferView(parent.buffer, view)))
+                values = backward(values, as_tiled(tape, BufferView(parent.buffer, view)))
             buffer = values.buffer()
             if view != parent.buffer.kind.whole:
                 whole = BufferView(buffer, buffer.kind.whole)
@@ -76,7 +76,7 @@ class _Family:
             form = form.parent
         for child, parent in reversed(stale):
             view, forward, _ = child.derivation
-            values = forward(lend(tape, BufferView(parent.buffer, view)))
+            values = forward(as_tiled(tape, BufferView(parent.buffer, view)))
             child.hold(values.buffer(), self.writes)
 
     def leave(self, finishes_work: bool) -> None:
@@ -88,7 +88,7 @@ class _Family:
                 values = access.read(
                     tape, BufferView(self.root.buffer, self.root.buffer.kind.whole)
                 )
-                self.tape = Tape.of(NO_DEVICE.engine)
+                self.tape = NodeTape.of(NO_DEVICE.engine)
                 self.replace(self.root, recording.place(self.tape, values).buffer)
 
 
@@ -97,7 +97,7 @@ class Memory:
 
     __slots__ = ("_form", "dtype", "family", "shape", "strides")
 
-    def __init__(self, tape: Tape, buffer: Buffer) -> None:
+    def __init__(self, tape: NodeTape, buffer: Buffer) -> None:
         self._form = form = _Form()
         form.buffer, form.claim = buffer, buffer.claim()
         self.family, self.shape, self.dtype = (
@@ -155,7 +155,7 @@ class Memory:
         self.family.replace(self._form, buffer)
 
 
-def lend(tape: Tape, x: BufferView, may_be_kept: bool = True) -> Tiled:
+def as_tiled(tape: NodeTape, x: BufferView, may_be_kept: bool = True) -> Tiled:
     """The present values, for the rules. If its tensor `may_be_kept`, that never changes."""
     with tape.lock:
         buffer, view = x

@@ -17,14 +17,14 @@ from parallel_device.numpy._conversion import asarray
 from parallel_device.numpy._elementwise import numeric, sample_of, shape_of
 from parallel_device.numpy._gathering import gathered
 from parallel_device.numpy._indexing import check_writeable, write, write_picked
-from parallel_device.numpy._placed import Placed, is_split
+from parallel_device.numpy._placing import SplitBase, is_split
 
 
 @handler(WITH_OUT)
 def _with_out(function: Function, out: Any, /, *args: Any, **kwargs: Any) -> Any:
     """The result is made first, so operands may overlap it. Fusion spares that temporary."""
     outs = out if type(out) is tuple else (out,)
-    if not all(each is None or isinstance(each, Placed | np.ndarray) for each in outs):
+    if not all(each is None or isinstance(each, SplitBase | np.ndarray) for each in outs):
         raise TypeError("return arrays must be of ArrayType")
     if not all(each is None or _is_writeable(each) for each in outs):
         raise ValueError("output array is read-only")

@@ -100,8 +100,8 @@ class ndarray(HostArray, metaclass=_NumpysClass):
         numpys = super().__array_namespace__(api_version=api_version)
         return numpys if is_library(callers_frame()) else sys.modules[__package__]
 
-    def _home_engine(self) -> Any:
-        return device_side().open_home_of(self).engine
+    def _placement_engine(self) -> Any:
+        return device_side().open_placement_of(self).engine
 
     def _sharded(self) -> Any:
         return device_side().replicated(self)

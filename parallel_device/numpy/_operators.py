@@ -18,7 +18,7 @@ from parallel_device.numpy._calls import apply
 from parallel_device.numpy._elementwise import record_plainly
 from parallel_device.numpy._gathering import gathered
 from parallel_device.numpy._hosted import from_host, has_own_arithmetic
-from parallel_device.numpy._placed import OURS, Placed, adopted, home_of, small_value
+from parallel_device.numpy._placing import OURS, SplitBase, adopt_result, placement_of, small_value
 from parallel_device.numpy._scalars import for_caller, standard_packages
 
 Method = Callable[..., Any]
@@ -41,20 +41,22 @@ def _binary(name: str) -> Method:
     ufunc = (ARITHMETIC | COMPARISONS).get(name.strip("_")[is_reflected:])
 
     def method(self: Any, other: Any) -> Any:
-        if ufunc is not None and type(self) is Placed.public:
+        if ufunc is not None and type(self) is SplitBase.public:
             result = record_plainly(ufunc, (other, self) if is_reflected else (self, other))
             if result is not None:
                 return result
         is_scalar = type(other) in SCALARS
         if isinstance(self, Hosted) and (is_scalar or _are_alike(self, other)):
             result = callers_relay()(numpys, (host_value_of(self), host_value_of(other)))
-            result = adopted(result, home_of(self)) if type(result) is np.ndarray else result
+            result = (
+                adopt_result(result, placement_of(self)) if type(result) is np.ndarray else result
+            )
         elif is_scalar or isinstance(other, OURS) or not has_own_arithmetic(other):
             result = ours(self, other)
         else:
             host = gathered(self, f"An operator with a {type(other).__name__}")
             result = pythons(other, host) if is_reflected else pythons(host, other)
-            result = from_host(result, [], [], self._home)
+            result = from_host(result, [], [], self._placement)
         return for_caller(result, self) if standard_packages else result
 
     return method
@@ -86,6 +88,6 @@ def _in_place(name: str, ufunc: np.ufunc) -> Method:
 
 
 def _small(x: Any) -> Any:
-    if isinstance(x, Placed):
+    if isinstance(x, SplitBase):
         return small_value(x)
     return host_value_of(x) if type(x) in SCALARS or isinstance(x, Hosted) else None

@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 
 from parallel_device._base import nests
-from parallel_device._base.arrays import hollow
+from parallel_device._base.arrays import meta_array
 from parallel_device._base.edges import printable
 from parallel_device._functions.description import Family, Function
 from parallel_device._functions.registry import handler
 from parallel_device._sharding.views import NEW
-from parallel_device.numpy._placed import is_split
-from parallel_device.numpy._views import ghost_of
+from parallel_device.numpy._placing import is_split
+from parallel_device.numpy._views import abstract_like
 
 
 @handler(Family.SHAPE_QUERY, Family.DTYPE_QUERY, np.size, np.min_scalar_type, np.isfortran)
@@ -23,7 +23,9 @@ def _about(function: Function, *args: Any, **kwargs: Any) -> Any:
         if not is_split(leaf):
             return leaf
         return (
-            ghost_of(leaf) if function.canonical is np.isfortran else hollow(leaf.shape, leaf.dtype)
+            abstract_like(leaf)
+            if function.canonical is np.isfortran
+            else meta_array(leaf.shape, leaf.dtype)
         )
 
     args, kwargs = nests.map_leaves(stand_in, (args, kwargs))

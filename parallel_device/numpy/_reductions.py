@@ -15,11 +15,11 @@ from parallel_device._kernels.float_errors import can_defer_errors
 from parallel_device._sharding.fusion import access, recording
 from parallel_device._sharding.fusion.nodes import Reduction
 from parallel_device._sharding.fusion.ops import dot
-from parallel_device.numpy._calls import home_among
+from parallel_device.numpy._calls import placement_among
 from parallel_device.numpy._elementwise import as_input, is_numeric, numeric
 from parallel_device.numpy._gathering import gathered
-from parallel_device.numpy._placed import (
-    adopted,
+from parallel_device.numpy._placing import (
+    adopt_result,
     is_at_hand,
     is_large,
     is_split,
@@ -82,34 +82,36 @@ def _vdot(function: Function, a: Any, b: Any) -> Any:
 
 def _product_in_driver(x: Any, vector: Any, axis: int) -> Any:
     """On threads, BLAS's own can go through the blocks before the ranks would have begun."""
-    tape, home = tape_of(x), home_among([x, vector])
+    tape, placement = tape_of(x), placement_among([x, vector])
     if x.nbytes > _MOST_IN_DRIVER_BYTES or x.ndim == 1 or tape.engine.timeout is not None:
         return None
     with tape.lock:
         blocks = access.blocks_in_reach(tape, (view := view_of(x)).buffer)
-        is_plain = view.view.compact() is view.view and not is_large(vector.shape, x.dtype, home)
+        is_plain = view.view.compact() is view.view and not is_large(
+            vector.shape, x.dtype, placement
+        )
         if blocks is None or not is_plain:
             return None
         values, total = gathered(vector), np.zeros(x.shape[1 - axis], x.dtype)
         for box, piece in access.pieces(view, blocks):
             own = values[slice(*box[axis])]
             total[slice(*box[1 - axis])] += piece @ own if axis else own @ piece
-    return adopted(total, home)
+    return adopt_result(total, placement)
 
 
 def _is_worth_a_pass(x: Any) -> bool:
     if not is_split(x) or not x.size or not x.ndim:
         return False
-    return stays_split(x.shape, x.dtype, x._home) or not is_at_hand(x)
+    return stays_split(x.shape, x.dtype, x._placement) or not is_at_hand(x)
 
 
 def reduced(fn: Callable[..., Any], operands: list[Any], reduction: Reduction, dtype: Any) -> Any:
     """With axes left, the result is deferred like any other. A scalar is needed now."""
-    tape, home = tape_of(operands[0]), home_among(operands)
+    tape, placement = tape_of(operands[0]), placement_among(operands)
     with tape.lock:
         inputs = list(map(as_input, operands))
         view = recording.record_reduction(tape, fn, inputs, reduction, dtype)
         if view.view.shape:
-            return on_ranks(tape, view, home)
+            return on_ranks(tape, view, placement)
         tape.finish(view.buffer, spared=inputs[0].buffer)
         return access.read(tape, view)[()]

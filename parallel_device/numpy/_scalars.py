@@ -14,9 +14,9 @@ import numpy as np
 
 from parallel_device._base import nests
 from parallel_device._base.arrays import Hosted
-from parallel_device._sharding.homes import default_home
+from parallel_device._sharding.placement import default_placement
 from parallel_device.numpy._gathering import is_library
-from parallel_device.numpy._placed import OURS, home_of, split
+from parallel_device.numpy._placing import OURS, placement_of, split
 
 _COMPAT = "array_api_compat"
 
@@ -46,13 +46,15 @@ def for_caller(result: Any, *operands: Any, depth: int = 1) -> Any:
     caller = sys._getframe(depth).f_back
     if caller is None or _package(caller) not in standard_packages:
         return result
-    home = next((home_of(x) for x in operands if isinstance(x, OURS)), default_home())
+    placement = next(
+        (placement_of(x) for x in operands if isinstance(x, OURS)), default_placement()
+    )
 
     def as_split(x: Any) -> Any:
         is_number = isinstance(x, np.generic | Hosted) and x.dtype.kind in "biufc"
-        return split(np.asarray(x), home) if is_number else x
+        return split(np.asarray(x), placement) if is_number else x
 
-    return nests.map_leaves(as_split, result) if home.is_named else result
+    return nests.map_leaves(as_split, result) if placement.is_named else result
 
 
 def _package(frame: FrameType) -> str:

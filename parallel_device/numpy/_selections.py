@@ -19,11 +19,10 @@ from parallel_device._sharding.fusion.nodes import Origin, Reduction
 from parallel_device._sharding.fusion.ops import UnderMask, picked
 from parallel_device.errors import DataLossError, FailedPreconditionError
 from parallel_device.numpy._arguments import SCALARS
-from parallel_device.numpy._calls import ON_SELECTIONS, home_among
-from parallel_device.numpy._elementwise import is_numeric, made, simplest
-from parallel_device.numpy._placed import (
-    Placed,
-    blank,
+from parallel_device.numpy._calls import ON_SELECTIONS, placement_among
+from parallel_device.numpy._elementwise import is_numeric, record_elementwise, simplest
+from parallel_device.numpy._placing import (
+    SplitBase,
     from_tiled,
     frozen,
     is_selection,
@@ -32,6 +31,7 @@ from parallel_device.numpy._placed import (
     stays_split,
     tape_of,
     view_of,
+    without_memory,
 )
 from parallel_device.numpy._reductions import reduced
 
@@ -65,7 +65,7 @@ class Selection:
             try:
                 if self.formula is not None:
                     self._array = x = _evaluated(self.formula, self.mask)
-                    if x.nbytes < x._home.small_bytes:  # A step may then capture it.
+                    if x.nbytes < x._placement.small_bytes:  # A step may then capture it.
                         x._memory.buffer().cached = 0, x.numpy()
             except (DataLossError, FailedPreconditionError) as error:
                 self._failure = type(error), str(error)
@@ -81,11 +81,11 @@ class Selection:
         return self._array
 
 
-def selected(x: Placed, mask: Any) -> Any:
+def selected(x: SplitBase, mask: Any) -> Any:
     """`x[mask]`, for a mask of its shape. None unless that can wait."""
     if not (is_split(mask) and x.size and is_numeric(x.dtype)):
         return None
-    if not stays_split(x.shape, x.dtype, home := home_among([x, mask])):
+    if not stays_split(x.shape, x.dtype, placement := placement_among([x, mask])):
         return None
     with (tape := tape_of(x)).lock:
         tape.engine.check_usable()
@@ -94,10 +94,10 @@ def selected(x: Placed, mask: Any) -> Any:
         batches = [each.batch for each in tape.selections]
         if len(batches) >= _MOST_WAITING or set(batches) - {tape.batch}:
             tape.settle_selections()
-        return _waiting(Selection(frozen(mask), frozen(x)), home)
+        return _waiting(Selection(frozen(mask), frozen(x)), placement)
 
 
-def as_write(x: Placed, mask: Placed, value: Any) -> tuple[UnderMask, list[Any]] | None:
+def as_write(x: SplitBase, mask: SplitBase, value: Any) -> tuple[UnderMask, list[Any]] | None:
     """The function and operands of one node for `x[mask] = value`, if there is one."""
     if not (is_split(mask) and _can_use(value, mask) and is_numeric(x.dtype)):
         return None
@@ -117,7 +117,7 @@ def as_write(x: Placed, mask: Placed, value: Any) -> tuple[UnderMask, list[Any]]
 @handler(ON_SELECTIONS)
 def _on_selections(function: Function, *args: Any, **kwargs: Any) -> Any:
     first = next(x for x in args if type(x) not in SCALARS)
-    selection = first._selection if isinstance(first, Placed) else None
+    selection = first._selection if isinstance(first, SplitBase) else None
     if selection is None or not can_defer_errors():
         return NotImplemented
     with selection.tape.for_caller().lock:
@@ -136,19 +136,19 @@ def _on_selections(function: Function, *args: Any, **kwargs: Any) -> Any:
         for x in filter(is_selection, args):
             x._selection.is_used = True
         if not is_in_place:
-            return _waiting(Selection(selection.mask, term), first._home)
+            return _waiting(Selection(selection.mask, term), first._placement)
         selection.formula, selection.is_used = term, False
         return first
 
 
-def _waiting(selection: Selection, home: Any) -> Any:
+def _waiting(selection: Selection, placement: Any) -> Any:
     """The array settles it when one of the missing fields is asked for."""
-    x = blank(home)
+    x = without_memory(placement)
     x._selection = selection
     return x
 
 
-def _can_use(x: Any, mask: Placed) -> bool:
+def _can_use(x: Any, mask: SplitBase) -> bool:
     if not is_selection(x) or (selection := x._selection).is_used:
         return False
     tape = selection.tape
@@ -187,17 +187,21 @@ def _total(function: Function, selection: Selection) -> Any:
     return total / count if (count := counted.item()) else NotImplemented  # NumPy's will warn.
 
 
-def _evaluated(formula: Any, mask: Placed) -> Any:
+def _evaluated(formula: Any, mask: SplitBase) -> Any:
     if type(formula) is _Term:
         ufunc, operands, dtype, origin = formula
         values = [_evaluated(operand, mask) for operand in operands]
         first = next(filter(is_split, values))
-        return made(ufunc, values, first.shape, dtype, first._home, origin=origin)
+        return record_elementwise(
+            ufunc, values, first.shape, dtype, first._placement, origin=origin
+        )
     if not is_split(formula):
         return formula
     tape_of(formula).make_room()
     source: Any = snapshot(formula, may_be_kept=False)
-    return from_tiled(source[snapshot(mask, may_be_kept=False)], formula._home, is_private=True)
+    return from_tiled(
+        source[snapshot(mask, may_be_kept=False)], formula._placement, is_private=True
+    )
 
 
 def _calls(formula: Any) -> Any:

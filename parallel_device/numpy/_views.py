@@ -10,7 +10,7 @@ from typing import Any, cast
 import numpy as np
 from numpy.lib.stride_tricks import as_strided, sliding_window_view
 
-from parallel_device._base.arrays import Array, Hosted, Shape, has_gaps, hollow
+from parallel_device._base.arrays import Array, Hosted, Shape, has_gaps, meta_array
 from parallel_device._base.checks import axes_of
 from parallel_device._functions.description import Family, Function
 from parallel_device._functions.registry import handler
@@ -21,10 +21,10 @@ from parallel_device._sharding.tiling import Cut
 from parallel_device._sharding.views import StridedView, undoing
 from parallel_device.numpy._calls import apply
 from parallel_device.numpy._memory import Derivation
-from parallel_device.numpy._placed import Placed, is_split, viewing
+from parallel_device.numpy._placing import SplitBase, is_split, viewing
 
 
-def ghost_of(x: Placed, is_writeable: bool = False) -> Array:
+def abstract_like(x: SplitBase, is_writeable: bool = False) -> Array:
     """An array laid out as `x` would be in NumPy, for that to judge. It must never be read."""
     if not is_split(x):
         return cast(Array, x)
@@ -39,7 +39,7 @@ def ghost_of(x: Placed, is_writeable: bool = False) -> Array:
 @handler(Family.TRANSPOSE)
 def _transposed(function: Function, x: Any, *args: Any, **kwargs: Any) -> Any:
     # Each axis of the stand-in is as long as its number.
-    order = function.call(hollow(range(x.ndim)), *args, **kwargs).shape
+    order = function.call(meta_array(range(x.ndim)), *args, **kwargs).shape
     return viewing(x, x._view.transposed(order))
 
 
@@ -51,7 +51,9 @@ def _flipped(function: Function, m: Any, axis: Any = None) -> Any:
 
 @handler(np.broadcast_to)
 def _broadcast(function: Function, array: Any, shape: Any, subok: bool = False) -> Any:
-    view = viewing(array, array._view.broadcast(np.broadcast_to(hollow(array.shape), shape).shape))
+    view = viewing(
+        array, array._view.broadcast(np.broadcast_to(meta_array(array.shape), shape).shape)
+    )
     view._is_writeable = False
     return view
 
@@ -63,18 +65,18 @@ def _at_least(function: Function, *arrays: Any) -> Any:
     [x] = arrays
     if not is_split(x):
         return NotImplemented
-    shape = function.call(hollow(x.shape)).shape
+    shape = function.call(meta_array(x.shape)).shape
     return x if shape == x.shape else x.reshape(shape)
 
 
 @handler(np.squeeze, np.expand_dims)
 def _with_other_ones(function: Function, x: Any, *args: Any, **kwargs: Any) -> Any:
-    return _reshaped(x, function.call(hollow(x.shape), *args, **kwargs).shape, None)
+    return _reshaped(x, function.call(meta_array(x.shape), *args, **kwargs).shape, None)
 
 
 @handler(np.reshape)
 def _reshape(function: Function, x: Any, *args: Any, copy: Any = None, **kwargs: Any) -> Any:
-    shape = function.call(hollow(x.shape), *args, **kwargs).shape
+    shape = function.call(meta_array(x.shape), *args, **kwargs).shape
     order = next((arg for arg in args if isinstance(arg, str)), kwargs.get("order"))
     if _is_column_major(x, order):
         return _reshaped(x.T, shape[::-1], copy).T
@@ -88,7 +90,7 @@ def _ravel(function: Function, x: Any, order: Any = "C") -> Any:
         x = x.T
     elif order in ("K", "k") and (axes := x._view.memory_order()):
         x = x.transpose(axes)
-    is_view = function.canonical is np.ravel and ghost_of(x).flags.c_contiguous
+    is_view = function.canonical is np.ravel and abstract_like(x).flags.c_contiguous
     return _reshaped(x, (x.size,), not is_view)
 
 
@@ -108,7 +110,7 @@ def _part(function: Function, x: Any) -> Any:
 def _reinterpreted(function: Function, x: Any, dtype: Any = None, type: Any = None) -> Any:
     if dtype is None or dtype is Hosted._public or dtype is np.ndarray:
         return x[...]
-    ghost = ghost_of(x).view(dtype) if type is None else None
+    ghost = abstract_like(x).view(dtype) if type is None else None
     if ghost.__class__ is not np.ndarray or ghost.ndim != x.ndim:
         return NotImplemented
     if ghost.dtype.names and ghost.itemsize == x.itemsize:  # A write must spare any gaps.
@@ -127,7 +129,7 @@ def _read_only(function: Function, x: Any, *args: Any, **kwargs: Any) -> Any:
     def forward(whole: Any) -> Any:
         return function.call(whole, *args, **kwargs)
 
-    view = _view_like(forward(ghost_of(x)), x, Derivation(x._view, forward, _never))
+    view = _view_like(forward(abstract_like(x)), x, Derivation(x._view, forward, _never))
     view._is_writeable = False
     return view
 
@@ -140,7 +142,7 @@ def _einsum(function: Function, *args: Any, **kwargs: Any) -> Any:
     old, _, new = args[0].replace(" ", "").partition("->")
     if not (old.isalpha() and len(old) == x.ndim and sorted(set(old)) == sorted(new)):
         return NotImplemented
-    ghost = np.einsum(args[0], ghost_of(x))
+    ghost = np.einsum(args[0], abstract_like(x))
     if len(new) == x.ndim:
         return x.transpose(list(map(old.index, new)))
     if x.ndim != 2:
@@ -152,13 +154,13 @@ def _with_diagonal(diagonal: Tiled, whole: Tiled) -> Tiled:
     return plan_write(whole, np.diag_indices(len(diagonal)), diagonal, None)(False)
 
 
-def fields_of(x: Placed, names: str | list[str]) -> Any:
+def fields_of(x: SplitBase, names: str | list[str]) -> Any:
     return _derived(x, operator.itemgetter(names))
 
 
-def _derived(x: Placed, part: Callable[[Any], Any]) -> Any:
+def _derived(x: SplitBase, part: Callable[[Any], Any]) -> Any:
     """A view of part of each element."""
-    ghost = part(ghost_of(x))
+    ghost = part(abstract_like(x))
     inner = tuple(map(Cut.whole, ghost.shape[x.ndim :]))
     if not inner and (order := x._view.memory_order()):
         return _derived(x.transpose(order), part).transpose(undoing(order))
@@ -213,7 +215,7 @@ def _reshaped(x: Any, shape: Shape, copy: bool | None) -> Any:
         if (window := x._view.with_ones(shape)) is not None:
             return viewing(x, window)
         try:
-            ghost = ghost_of(x).reshape(shape, copy=False)
+            ghost = abstract_like(x).reshape(shape, copy=False)
         except ValueError:
             if copy is not None:
                 raise
@@ -225,10 +227,10 @@ def _reshaped(x: Any, shape: Shape, copy: bool | None) -> Any:
     return result
 
 
-def _view_like(ghost: Array, x: Placed, derivation: Derivation) -> Any:
+def _view_like(ghost: Array, x: SplitBase, derivation: Derivation) -> Any:
     memory = x._memory.derived(derivation, ghost.shape, ghost.dtype, ghost.strides)
     return viewing(x, StridedView.whole(ghost.shape), memory)
 
 
-def _is_column_major(x: Placed, order: Any) -> bool:
-    return order in ("F", "f") or (order in ("A", "a") and ghost_of(x).flags.fnc)
+def _is_column_major(x: SplitBase, order: Any) -> bool:
+    return order in ("F", "f") or (order in ("A", "a") and abstract_like(x).flags.fnc)

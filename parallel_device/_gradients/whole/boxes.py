@@ -18,7 +18,7 @@ from parallel_device._gradients.whole.calls import call, refuse_write
 from parallel_device._gradients.whole.spaces import converted, on_driver
 from parallel_device._sharding.array import ShardedArray
 from parallel_device.errors import UnimplementedError
-from parallel_device.numpy._placed import OURS, Placed
+from parallel_device.numpy._placing import OURS, SplitBase
 
 innermost = contextvars.ContextVar("innermost", default=-1)  # The level of this thread's trace.
 _views: weakref.WeakValueDictionary[int, TracedArray] = weakref.WeakValueDictionary()
@@ -115,5 +115,5 @@ def _box_for_array(value: Any, trace: int, node: Any) -> Any:
 
 # As a key, the class of our host arrays is the same as NumPy's.
 ArrayBox.type_mappings[np.ndarray] = _box_for_array
-TracedArray.register(Placed.public)
+TracedArray.register(SplitBase.public)
 TracedArray.register(ShardedArray)

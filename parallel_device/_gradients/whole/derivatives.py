@@ -21,12 +21,12 @@ from autograd.tracer import getval, trace_primitives_map
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from parallel_device._base import nests
-from parallel_device._base.arrays import hollow
+from parallel_device._base.arrays import meta_array
 from parallel_device._gradients.bundles import Cotangents, item
 from parallel_device._gradients.whole.spaces import Space, is_ours, on_driver, space_of
 from parallel_device.errors import UnimplementedError
 from parallel_device.numpy._calls import as_ours
-from parallel_device.numpy._placed import is_split
+from parallel_device.numpy._placing import is_split
 
 Rule = Callable[..., Any]
 
@@ -223,7 +223,7 @@ VJPS[anp.dot] = _dot
 @_vjp(anp.einsum)
 def _einsum(number: int, ans: Any, *args: Any, **kwargs: Any) -> Any:
     places = range(1, len(args)) if isinstance(args[0], str) else range(0, len(args) - 1, 2)
-    ghosts = [hollow(anp.shape(x)) if at in places else x for at, x in enumerate(args)]
+    ghosts = [meta_array(anp.shape(x)) if at in places else x for at, x in enumerate(args)]
     inputs, output, _ = anp.parse_einsum_input(*ghosts)
     terms = dict(zip(places, inputs.split(","), strict=True))
     own, others = terms.pop(number), [args[at] for at in terms]

@@ -22,14 +22,14 @@ from parallel_device._rank.commands import Compute
 from parallel_device._sharding.array import ShardedArray, tiled_of
 from parallel_device._sharding.tiled import Tiled, conform
 from parallel_device._sharding.tiling import Tiling
-from parallel_device.numpy._calls import as_ours, home_among
-from parallel_device.numpy._placed import (
+from parallel_device.numpy._calls import as_ours, placement_among
+from parallel_device.numpy._placing import (
     OURS,
-    Placed,
+    SplitBase,
+    as_host_array,
     copied,
     from_tiled,
     is_split,
-    on_host,
     snapshot,
 )
 
@@ -61,10 +61,10 @@ class Space(VSpace):  # type: ignore[misc]
 class _OfNdarray(Space):
     def __init__(self, value: Any) -> None:
         super().__init__(value)
-        self.home = home_among([value])
+        self.home = placement_among([value])
 
     def zeros(self) -> Any:
-        return pnp.zeros_like(on_host(np.empty(0, self.dtype), self.home), shape=self.shape)
+        return pnp.zeros_like(as_host_array(np.empty(0, self.dtype), self.home), shape=self.shape)
 
     def holds(self, x: Any) -> bool:
         return isinstance(x, (*OURS, np.generic))
@@ -106,7 +106,7 @@ class _LikeSplit(_OfNdarray):
 
 class _LikeSmall(_OfNdarray):
     def take(self, x: Any) -> Any:
-        return on_host(np.array(on_driver(x)), self.home)
+        return as_host_array(np.array(on_driver(x)), self.home)
 
 
 def _space_of_array(value: Any, numpys: Any = VSpace.mappings[np.ndarray]) -> Any:
@@ -115,7 +115,7 @@ def _space_of_array(value: Any, numpys: Any = VSpace.mappings[np.ndarray]) -> An
 
 # As a key, the class of our host arrays is the same as NumPy's.
 VSpace.register(np.ndarray, _space_of_array)
-_OfNdarray.register(Placed.public)
+_OfNdarray.register(SplitBase.public)
 _OfSharded.register(ShardedArray)
 
 

@@ -16,7 +16,7 @@ from parallel_device._rank.commands import CopyOff
 from parallel_device._rank.context import current
 from parallel_device._rank.handles import record_of
 from parallel_device._sharding.fusion.buffers import Buffer, BufferView, State
-from parallel_device._sharding.fusion.tape import Tape
+from parallel_device._sharding.fusion.tape import NodeTape
 from parallel_device._sharding.tiling import Tiling
 from parallel_device._sharding.views import NEW, BlockSlice, StridedView, row_major_strides, undoing
 
@@ -24,7 +24,7 @@ from parallel_device._sharding.views import NEW, BlockSlice, StridedView, row_ma
 _CACHED_BYTES = 256 * 1024
 
 
-def blocks_in_reach(tape: Tape, buffer: Buffer) -> Sequence[Array] | None:
+def blocks_in_reach(tape: NodeTape, buffer: Buffer) -> Sequence[Array] | None:
     """The ranks' own arrays, if they are up to date and the driver may use them."""
     if buffer.tensor is None:
         return None
@@ -33,7 +33,7 @@ def blocks_in_reach(tape: Tape, buffer: Buffer) -> Sequence[Array] | None:
     return record.parts if is_open else None
 
 
-def is_at_hand(tape: Tape, buffer: Buffer) -> bool:
+def is_at_hand(tape: NodeTape, buffer: Buffer) -> bool:
     """Whether reading it takes no step."""
     return blocks_in_reach(tape, buffer) is not None or _cached_whole(buffer) is not None
 
@@ -47,7 +47,7 @@ def pieces(x: BufferView, blocks: Sequence[Array]) -> list[tuple[Box, Array]]:
     ]
 
 
-def peek(tape: Tape, x: BufferView) -> Array | None:
+def peek(tape: NodeTape, x: BufferView) -> Array | None:
     """The values, if that takes no step. They may change with the next write."""
     buffer, view = x
     if buffer.state is State.PENDING:
@@ -60,7 +60,7 @@ def peek(tape: Tape, x: BufferView) -> Array | None:
     return read(tape, x)
 
 
-def read(tape: Tape, x: BufferView) -> Array:
+def read(tape: NodeTape, x: BufferView) -> Array:
     """A new array, laid out in memory as the view is."""
     buffer, view = x
     tape.finish(buffer)
@@ -95,7 +95,7 @@ def strides_of_copy(view: StridedView, itemsize: int) -> tuple[int, ...]:
     return tuple(steps[place] * itemsize for place in undoing(order))
 
 
-def read_element(tape: Tape, buffer: Buffer, place: tuple[int, ...]) -> Any:
+def read_element(tape: NodeTape, buffer: Buffer, place: tuple[int, ...]) -> Any:
     if (blocks := blocks_in_reach(tape, buffer)) is not None:
         ranks, block = _finder_for(buffer.kind.tiling).locate(place)
         return blocks[ranks[0]][_within(block, place)]
@@ -110,7 +110,7 @@ def read_element(tape: Tape, buffer: Buffer, place: tuple[int, ...]) -> Any:
     return buffer.cached[1][place[0] - first, *place[1:]]
 
 
-def write_element(tape: Tape, buffer: Buffer, place: tuple[int, ...], value: Any) -> bool:
+def write_element(tape: NodeTape, buffer: Buffer, place: tuple[int, ...], value: Any) -> bool:
     """False if it takes a node. Only a buffer that nothing else needs is changed in this way."""
     if (blocks := _blocks_to_write(tape, buffer)) is None:
         return False
@@ -121,7 +121,7 @@ def write_element(tape: Tape, buffer: Buffer, place: tuple[int, ...], value: Any
     return len(ranks) == 1
 
 
-def write(tape: Tape, x: BufferView, values: Array) -> bool:
+def write(tape: NodeTape, x: BufferView, values: Array) -> bool:
     """False if it takes a node. `values` has the view's dtype, and broadcasts to its shape."""
     buffer, view = x
     if (blocks := _blocks_to_write(tape, buffer)) is None:
@@ -141,7 +141,7 @@ def write(tape: Tape, x: BufferView, values: Array) -> bool:
     return True
 
 
-def _blocks_to_write(tape: Tape, buffer: Buffer) -> Sequence[Array] | None:
+def _blocks_to_write(tape: NodeTape, buffer: Buffer) -> Sequence[Array] | None:
     tape.flush_if_small()
     is_free = buffer.is_private and buffer.claims == 1 and buffer.last_reader is not tape.batch
     return blocks_in_reach(tape, buffer) if is_free else None

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from parallel_device._base import nests
-from parallel_device._base.arrays import Array, Block, Simulated, hollow
+from parallel_device._base.arrays import Array, Block, Simulated, meta_array
 from parallel_device._base.boxes import shape_of, slices_of
 from parallel_device._base.text import add_note
 from parallel_device._kernels.code import Code
@@ -300,13 +300,13 @@ class _AbstractRunner(_MeteredRunner):
 
     def __init__(self, context: StepContext) -> None:
         super().__init__(context)
-        self._empty = hollow
+        self._empty = meta_array
 
     def values_of(self, block: Any) -> None:
         return None
 
     def _readable(self, block: Any) -> Block:
-        return hollow(block.shape, block.dtype)
+        return meta_array(block.shape, block.dtype)
 
     def _writable(self, block: Any) -> Block:
         return self._readable(block)
@@ -333,6 +333,6 @@ def _pieces_at(
 
 
 def _distinct_bytes(x: Array) -> int:
-    is_hollow = not any(x.strides)  # A stand-in for an abstract array.
-    lengths = (n for n, stride in zip(x.shape, x.strides, strict=True) if stride or is_hollow)
+    is_meta = not any(x.strides)  # A stand-in for an abstract array.
+    lengths = (n for n, stride in zip(x.shape, x.strides, strict=True) if stride or is_meta)
     return math.prod(lengths) * x.itemsize

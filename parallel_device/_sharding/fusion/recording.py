@@ -30,7 +30,7 @@ from parallel_device._sharding.fusion.nodes import (
     Placeholder,
     Reduction,
 )
-from parallel_device._sharding.fusion.tape import Tape
+from parallel_device._sharding.fusion.tape import NodeTape
 from parallel_device._sharding.layouts import Mesh, tiling_like, usual_tiling
 from parallel_device._sharding.tiling import Cut, Tiling
 from parallel_device._sharding.views import StridedView, undoing
@@ -44,7 +44,7 @@ _BOOL = np.dtype(bool)
 
 
 def record_map(
-    tape: Tape,
+    tape: NodeTape,
     fn: Callable[..., Any],
     operands: Sequence[Any],
     shape: Shape,
@@ -63,7 +63,7 @@ def record_map(
 
 
 def record_write(
-    tape: Tape, old: Buffer, into: StridedView, fn: Callable[..., Any], operands: Sequence[Any]
+    tape: NodeTape, old: Buffer, into: StridedView, fn: Callable[..., Any], operands: Sequence[Any]
 ) -> Buffer:
     """The buffer as it is after the write. To write all of it is a map, which can fuse."""
     kind, order = old.kind, into.memory_order()
@@ -74,7 +74,7 @@ def record_write(
     return tape.record(_write_op(fn, about, into, order, kind), (*values, old), Origin.here())
 
 
-def record_roll(tape: Tape, x: BufferView, shifts: Sequence[int]) -> BufferView:
+def record_roll(tape: NodeTape, x: BufferView, shifts: Sequence[int]) -> BufferView:
     """A new array, with each element moved on that far along each axis, and around the end."""
     order = x.view.memory_order()
     view = x.view if order is None else x.view.transposed(order)
@@ -84,7 +84,11 @@ def record_roll(tape: Tape, x: BufferView, shifts: Sequence[int]) -> BufferView:
 
 
 def record_reduction(
-    tape: Tape, fn: Callable[..., Any], operands: Sequence[Any], reduction: Reduction, dtype: DType
+    tape: NodeTape,
+    fn: Callable[..., Any],
+    operands: Sequence[Any],
+    reduction: Reduction,
+    dtype: DType,
 ) -> BufferView:
     """It goes through the first operand in the order in which that lies in memory."""
     shape, order = operands[0].view.shape, operands[0].view.memory_order()
@@ -94,7 +98,7 @@ def record_reduction(
 
 
 def record_call(
-    tape: Tape, name: str, call: BlockCall, result: BufferType, is_fresh: bool
+    tape: NodeTape, name: str, call: BlockCall, result: BufferType, is_fresh: bool
 ) -> Buffer:
     """The call's arguments have buffers, in place of which it gets their blocks."""
     sources: list[Buffer] = []
@@ -122,7 +126,7 @@ def check_fits_device(engine: Engine, shape: Shape, dtype: DType) -> None:
         )
 
 
-def place(tape: Tape, array: Array) -> BufferView:
+def place(tape: NodeTape, array: Array) -> BufferView:
     """A copy on the ranks, whose axes lie in memory in the same order."""
     tape.make_room()
     order = None if array.flags.c_contiguous else order_of(array.shape, array.strides)
@@ -133,7 +137,7 @@ def place(tape: Tape, array: Array) -> BufferView:
     return BufferView(buffer, _view_in(buffer.kind, order))
 
 
-def is_sendable(tape: Tape, array: Array) -> bool:
+def is_sendable(tape: NodeTape, array: Array) -> bool:
     """Whether it is small enough to go to every rank with a program."""
     is_local = tape.engine.backend.is_local
     return array.nbytes <= (_LARGEST_SHARED_BYTES if is_local else _LARGEST_SENT_BYTES)
@@ -158,7 +162,7 @@ def order_of(shape: Shape, strides: Sequence[int]) -> Order:
 
 
 def _prepare(
-    tape: Tape, operands: Sequence[Any], shape: Shape, order: Order
+    tape: NodeTape, operands: Sequence[Any], shape: Shape, order: Order
 ) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
     """The operands' values, and what an op says of each. Host arrays are taken as they are now."""
     values, about = list[Any](), list[Any]()

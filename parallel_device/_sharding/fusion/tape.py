@@ -43,7 +43,7 @@ _RESERVED_BYTES = 256 * 1024 * 1024
 _making = lock_across_forks()
 
 
-class Tape:
+class NodeTape:
     """Hold `lock` from looking at a buffer until the node that uses it is recorded."""
 
     def __init__(self, engine: Engine) -> None:
@@ -61,11 +61,11 @@ class Tape:
         self._begin_batch()
 
     @staticmethod
-    def of(engine: Engine) -> Tape:
+    def of(engine: Engine) -> NodeTape:
         with _making:
             if (tape := engine.deferred()) is None:
-                engine.deferred = weakref.ref(tape := Tape(engine))
-            return cast(Tape, tape)
+                engine.deferred = weakref.ref(tape := NodeTape(engine))
+            return cast(NodeTape, tape)
 
     def check_caller(self) -> None:
         """Before taking the lock: a forked child or a signal handler could wait for ever."""
@@ -74,7 +74,7 @@ class Tape:
             raise FailedPreconditionError("This thread is already in a step of this device.")
         self.engine.check_not_in_turn()
 
-    def for_caller(self) -> Tape:
+    def for_caller(self) -> NodeTape:
         """Itself, unless this thread may not use a split array."""
         if running.context is not None:  # The driver may hold the lock until this step ends.
             refuse_distributed()

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
-from parallel_device._base.arrays import along, cut, hollow
+from parallel_device._base.arrays import along, cut, meta_array
 from parallel_device._functions.description import Function
 from parallel_device._functions.registry import composite
 from parallel_device._sharding.blocks import with_one_axis
-from parallel_device._sharding.composing import arrayed, on_host, part, stretched, with_ndim
+from parallel_device._sharding.composing import arrayed, part, small_argument, stretched, with_ndim
 from parallel_device._sharding.dispatch import unimplemented
 from parallel_device.errors import InvalidArgumentError
 
@@ -20,8 +20,11 @@ _MOST_INSERTIONS = 256  # Each takes a few steps.
 
 @composite(np.split, np.array_split)
 def _split(function: Function, ary: Any, indices_or_sections: Any, axis: Any = 0) -> Any:
-    ary, where = arrayed(ary), on_host(indices_or_sections, f"{function.name} with positions")
-    shapes = [x.shape for x in function.canonical(hollow(ary.shape), where.tolist(), axis)]
+    ary, where = (
+        arrayed(ary),
+        small_argument(indices_or_sections, f"{function.name} with positions"),
+    )
+    shapes = [x.shape for x in function.canonical(meta_array(ary.shape), where.tolist(), axis)]
     axis = normalize_axis_index(axis, ary.ndim)
     if not where.ndim:
         return cut(ary, [shape[axis] for shape in shapes], axis)
@@ -31,7 +34,7 @@ def _split(function: Function, ary: Any, indices_or_sections: Any, axis: Any = 0
 @composite(np.vsplit, np.hsplit, np.dsplit)
 def _split_one_way(function: Function, ary: Any, indices_or_sections: Any) -> Any:
     ary = arrayed(ary)
-    function.canonical(hollow(ary.shape), 1)
+    function.canonical(meta_array(ary.shape), 1)
     axis = {np.vsplit: 0, np.hsplit: min(ary.ndim - 1, 1), np.dsplit: 2}[function.canonical]
     return np.split(ary, indices_or_sections, axis)
 
@@ -55,7 +58,7 @@ def _delete(function: Function, arr: Any, obj: Any, axis: Any = None) -> Any:
             raise InvalidArgumentError(f"delete needs a mask of shape {(length,)}.")
         return arr[along(axis, ~mask)]
     else:
-        obj = on_host(obj, "delete with positions") if mask.size else []
+        obj = small_argument(obj, "delete with positions") if mask.size else []
         if mask.size == 1 and mask.dtype.kind in "iu":
             start = range(length)[obj.item()]
             return _without(arr, axis, start, start + 1)

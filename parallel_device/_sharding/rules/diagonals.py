@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from parallel_device._base.arrays import Array, hollow
+from parallel_device._base.arrays import Array, meta_array
 from parallel_device._functions.description import Function
 from parallel_device._functions.registry import composite, rule
 from parallel_device._sharding.blocks import each_with_its_own
@@ -32,7 +32,7 @@ def _triangle(function: Function, m: Any, k: Any = 0) -> Tiled:
 def _diagonal(
     function: Function, a: Tiled, offset: Any = 0, axis1: Any = 0, axis2: Any = 1
 ) -> Tiled:
-    np.diagonal(hollow(a.shape), offset, axis1, axis2)  # Checks the arguments.
+    np.diagonal(meta_array(a.shape), offset, axis1, axis2)  # Checks the arguments.
     rows, columns = normalize_axis_tuple((axis1, axis2), a.ndim)
     splits, names = a.tiling.axes, a.tiling.splitting((rows, columns))
     if splits[rows] and splits[columns]:  # The blocks' stretches must follow in order.

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from parallel_device._base import nests
-from parallel_device._base.arrays import as_array, hollow
+from parallel_device._base.arrays import as_array, meta_array
 from parallel_device._base.boxes import shape_of
 from parallel_device._functions.description import Function
 from parallel_device._functions.registry import rule
@@ -67,7 +67,7 @@ def indexed(x: Any, index: Any) -> Any:
 
 def tiling_of_fields(x: Tiled, names: Any) -> Tiling:
     """A field may be an array, whose axes come last."""
-    shape = hollow((), x.dtype)[names].shape
+    shape = meta_array((), x.dtype)[names].shape
     return x.tiling.with_cuts([*x.tiling.cuts, *map(Cut.whole, shape)])
 
 
@@ -101,7 +101,7 @@ def _sliced(x: Any, spans: list[range]) -> Tiled:
     if spans != list(map(range, x.shape)):
         slices = [tuple(map(within, spans, box)) for box in x.tiling.boxes()]
         shapes = [
-            hollow(shape_of(box))[own].shape
+            meta_array(shape_of(box))[own].shape
             for box, own in zip(x.tiling.boxes(), slices, strict=True)
         ]
         tiling = x.tiling.measured(shapes, x.tiling.axes)

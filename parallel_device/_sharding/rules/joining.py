@@ -8,7 +8,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from parallel_device._base import nests
-from parallel_device._base.arrays import hollow
+from parallel_device._base.arrays import meta_array
 from parallel_device._base.boxes import Box, with_span
 from parallel_device._base.checks import axes_of, can_concatenate
 from parallel_device._functions.description import Function
@@ -167,13 +167,13 @@ def _rolled(x: Tiled, steps: int, axis: int) -> Any:
 
 @composite(np.fliplr, np.flipud)
 def _flip_one_way(function: Function, m: Any) -> Any:
-    function.canonical(hollow(m.shape))
+    function.canonical(meta_array(m.shape))
     return m[:, ::-1] if function.canonical is np.fliplr else m[::-1]
 
 
 @composite(np.rot90)
 def _rot90(function: Function, m: Any, k: Any = 1, axes: Any = (0, 1)) -> Any:
-    np.rot90(hollow(m.shape), k, axes)
+    np.rot90(meta_array(m.shape), k, axes)
     first, second = axes
     flipped = {0: (), 1: (second,), 2: (first, second), 3: (first,)}[k % 4]
     m = np.flip(m, flipped)

@@ -20,7 +20,7 @@ from parallel_device._sharding.blocks import (
     locally,
     with_one_axis,
 )
-from parallel_device._sharding.composing import arrayed, on_host, with_ndim
+from parallel_device._sharding.composing import arrayed, small_argument, with_ndim
 from parallel_device._sharding.tiled import Tiled
 from parallel_device._sharding.tiling import Cut
 from parallel_device.errors import InvalidArgumentError
@@ -28,7 +28,7 @@ from parallel_device.errors import InvalidArgumentError
 
 @composite(np.tile, size=lambda A, reps: A.ndim and A.size * math.prod(np.asarray(reps).flat))
 def _tile(function: Function, a: Any, reps: Any) -> Any:
-    a, reps = arrayed(a), np.atleast_1d(on_host(reps, "tile with counts")).tolist()
+    a, reps = arrayed(a), np.atleast_1d(small_argument(reps, "tile with counts")).tolist()
     a = with_ndim(a, len(reps))
     if not a.size:  # NumPy lets a negative count pass then.
         return np.reshape(np.copy(a), np.tile(np.empty(a.shape), reps).shape)

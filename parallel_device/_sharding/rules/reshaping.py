@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, cast
 
 import numpy as np
 
-from parallel_device._base.arrays import Shape, along, hollow
+from parallel_device._base.arrays import Shape, along, meta_array
 from parallel_device._base.boxes import shape_of
 from parallel_device._functions.description import Family, Function
 from parallel_device._functions.registry import composite, rule
@@ -27,7 +27,7 @@ class _Run(NamedTuple):
 @rule(Family.TRANSPOSE)
 def _transpose(function: Function, a: Tiled, *args: Any, **kwargs: Any) -> Tiled:
     # Each axis of the stand-in is as long as its number.
-    order = function.call(hollow(range(a.ndim)), *args, **kwargs).shape
+    order = function.call(meta_array(range(a.ndim)), *args, **kwargs).shape
     tiling = a.tiling.with_cuts([a.tiling.cuts[axis] for axis in order])
     return blockwise(np.transpose, (a, order), tiling, a.dtype)
 
@@ -41,7 +41,7 @@ def _view(function: Function, a: Tiled, dtype: Any = None) -> Tiled:
 
 @rule(np.broadcast_to)
 def _broadcast_to(function: Function, array: Tiled, shape: Any) -> Tiled:
-    shape = np.broadcast_to(hollow(array.shape), shape).shape
+    shape = np.broadcast_to(meta_array(array.shape), shape).shape
     x = array[(None,) * (len(shape) - array.ndim)]
     grown = [axis for axis, length in enumerate(shape) if length != x.shape[axis]]
     if math.prod(shape) > max(x.size, LARGE_ELEMENTS):
@@ -72,7 +72,7 @@ def _broadcast_arrays(function: Function, *args: Any, subok: bool = False) -> An
 
 @composite(np.atleast_3d)
 def _atleast_3d(function: Function, *arys: Any) -> Any:
-    arrays = [np.reshape(x, np.atleast_3d(hollow(x.shape)).shape) for x in map(arrayed, arys)]
+    arrays = [np.reshape(x, np.atleast_3d(meta_array(x.shape)).shape) for x in map(arrayed, arys)]
     return arrays[0] if len(arrays) == 1 else tuple(arrays)
 
 
@@ -85,7 +85,7 @@ def _reshape(function: Function, a: Tiled, *args: Any, **kwargs: Any) -> Any:
         return tuple(map(function.call, (a, *args)))  # One output for each array.
     is_flat = function.canonical in (np.ravel, np.ndarray.flatten)
     kwargs.pop("copy", None)
-    shape = (a.size,) if is_flat else function.call(hollow(a.shape), *args, **kwargs).shape
+    shape = (a.size,) if is_flat else function.call(meta_array(a.shape), *args, **kwargs).shape
     return _reshaped(a.T, shape[::-1]).T if orders == ["F"] else _reshaped(a, shape)
 
 

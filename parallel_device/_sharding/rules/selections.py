@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from parallel_device._base import nests
-from parallel_device._base.arrays import Shape, hollow
+from parallel_device._base.arrays import Shape, meta_array
 from parallel_device._sharding.blocks import as_operand
 from parallel_device._sharding.tiled import Tiled
 from parallel_device._sharding.tiling import Tiling
@@ -54,7 +54,7 @@ class Selection(NamedTuple):
 def items_of(index: Any, shape: Shape) -> list[Any]:
     """The index as None, ellipses, slices, ints and arrays. Only arrays' values go unchecked."""
     items = list(map(_item, index if isinstance(index, tuple) else [index]))
-    hollow(shape)[tuple(one for item in items for one in _stand_ins(item))]
+    meta_array(shape)[tuple(one for item in items for one in _stand_ins(item))]
     return items
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from parallel_device._base.arrays import Array, Shape, hollow
+from parallel_device._base.arrays import Array, Shape, meta_array
 from parallel_device._base.boxes import shape_of
 from parallel_device._base.checks import axes_of
 from parallel_device._functions.description import Function
@@ -34,7 +34,7 @@ def _sliding_window_view(
 ) -> Tiled:
     if writeable:
         unimplemented("sliding_window_view with writeable=True")
-    shape = sliding_window_view(hollow(x.shape), window_shape, axis).shape
+    shape = sliding_window_view(meta_array(x.shape), window_shape, axis).shape
     tiling = x.tiling.evenly(shape, x.tiling.axes + [()] * (len(shape) - x.ndim))
     halos = [whole - kept for whole, kept in zip(x.shape, shape, strict=False)]
     needed = [

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from parallel_device._base.arrays import Array, Shape, as_array, hollow
+from parallel_device._base.arrays import Array, Shape, as_array, meta_array
 from parallel_device._rank.commands import Compute, CopyOff, Run
 from parallel_device._sharding.blocks import LARGE_ELEMENTS, as_operand
 from parallel_device._sharding.rules.indexing import tiling_of_fields
@@ -38,7 +38,7 @@ def plan_write(x: Tiled, index: Any, value: Any, ufunc: np.ufunc | None = None) 
     fields, tiling, dtype = ..., x.tiling, x.dtype
     if names_fields(index):
         fields, index = index, ...
-        tiling, dtype = tiling_of_fields(x, fields), hollow((), dtype)[fields].dtype
+        tiling, dtype = tiling_of_fields(x, fields), meta_array((), dtype)[fields].dtype
     items = items_of(index, tiling.shape)
     selection = select(items, tiling, ints_are_points=True)
     value = _assigned(value, dtype) if ufunc is None else _operand(ufunc, value, dtype)

@@ -9,12 +9,19 @@ import numpy as np
 
 from parallel_device._base import nests
 from parallel_device._base.arrays import Shape
-from parallel_device._sharding.homes import Home, default_home, living_in
+from parallel_device._sharding.placement import Placement, default_placement, using_placement
 from parallel_device.numpy._arguments import SCALARS
-from parallel_device.numpy._calls import as_ours, home_among
+from parallel_device.numpy._calls import as_ours, placement_among
 from parallel_device.numpy._conversion import asarray
 from parallel_device.numpy._gathering import gathered
-from parallel_device.numpy._placed import OURS, adopted, is_large, is_split, on_host, open_home
+from parallel_device.numpy._placing import (
+    OURS,
+    adopt_result,
+    as_host_array,
+    is_large,
+    is_split,
+    open_placement,
+)
 from parallel_device.numpy.random._ranks import Draw, draw_on_ranks
 
 _OPTIONS = {"dtype", "endpoint", "method"}  # Any other parameter takes arrays.
@@ -30,9 +37,11 @@ def sample(parent: Any, name: str, /, size: Any = None, out: Any = None, **given
         return _into(out, parent, name, size, given)
     if not _can_be_cut(name, given):
         return by_numpy(parent, name, size=size, **given)
-    if _are_simple(map(type, given.values())) and _is_little(size, home := default_home()):
+    if _are_simple(map(type, given.values())) and _is_little(
+        size, placement := default_placement()
+    ):
         result = getattr(parent, name)(**given, size=size)
-        return on_host(result, home) if type(result) is np.ndarray else result
+        return as_host_array(result, placement) if type(result) is np.ndarray else result
     given = {key: x if key in _OPTIONS else as_array(x) for key, x in given.items()}
     vector = given.get(_VECTORS.get(name, ""))
     arrays = {
@@ -42,9 +51,9 @@ def sample(parent: Any, name: str, /, size: Any = None, out: Any = None, **given
     }
     shapes = [x.shape for x in arrays.values()]
     shape = np.broadcast_shapes(*shapes) if size is None else shape_for(size)
-    item, home = () if vector is None else np.shape(vector), home_for(*given.values())
+    item, placement = () if vector is None else np.shape(vector), home_for(*given.values())
     is_vector_of_arrays = vector is not None and (len(item) != 1 or arrays)
-    is_worth_ranks = is_large(shape + item, np.dtype(float), home) and 0 not in shape + item
+    is_worth_ranks = is_large(shape + item, np.dtype(float), placement) and 0 not in shape + item
     if is_vector_of_arrays or not is_worth_ranks:
         return by_numpy(parent, name, size=size, **given)
     if np.broadcast_shapes(shape, *shapes) != shape:
@@ -54,7 +63,7 @@ def sample(parent: Any, name: str, /, size: Any = None, out: Any = None, **given
     firsts = {key: gathered(x[(0,) * (x.ndim - 1)][:1]) for key, x in arrays.items()}
     trial = getattr(type(parent)(np.random.PCG64(0)), name)
     dtype = trial(**options, **firsts, size=1).dtype
-    return draw_on_ranks(Draw(parent, name, options, arrays, shape, item, dtype), home)
+    return draw_on_ranks(Draw(parent, name, options, arrays, shape, item, dtype), placement)
 
 
 def _can_be_cut(name: str, given: dict[str, Any]) -> bool:
@@ -64,10 +73,10 @@ def _can_be_cut(name: str, given: dict[str, Any]) -> bool:
 
 
 def by_numpy(parent: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:
-    home = home_among([*args, *kwargs.values()])
+    placement = placement_among([*args, *kwargs.values()])
     kwargs = {key: gathered(x, name) for key, x in kwargs.items()}
     result = getattr(parent, name)(*[gathered(x, name) for x in args], **kwargs)
-    return adopted(result, home) if type(result) is np.ndarray else result
+    return adopt_result(result, placement) if type(result) is np.ndarray else result
 
 
 def as_array(x: Any) -> Any:
@@ -84,17 +93,17 @@ def shape_for(size: Any) -> Shape:
     return shape
 
 
-def home_for(*operands: Any) -> Home:
-    home = home_among(operands)
-    return open_home(home) if any(isinstance(x, OURS) for x in operands) else home
+def home_for(*operands: Any) -> Placement:
+    placement = placement_among(operands)
+    return open_placement(placement) if any(isinstance(x, OURS) for x in operands) else placement
 
 
-def _is_little(size: Any, home: Home) -> bool:
+def _is_little(size: Any, placement: Placement) -> bool:
     """Whether it is plain to see that the result stays in the driver."""
     lengths = () if size is None else size if type(size) is tuple else (size,)
     if not {int}.issuperset(map(type, lengths)):
         return False
-    return 8 * math.prod(lengths) < home.min_bytes
+    return 8 * math.prod(lengths) < placement.min_bytes
 
 
 def _into(out: Any, parent: Any, name: str, size: Any, given: dict[str, Any]) -> Any:
@@ -112,6 +121,6 @@ def _into(out: Any, parent: Any, name: str, size: Any, given: dict[str, Any]) ->
         raise TypeError(f"Supplied output array has the wrong type: {out.dtype}, not {dtype}.")
     if size is not None and shape_for(size) != out.shape:
         raise ValueError("size must match out.shape when used together")
-    with living_in(out._home):
+    with using_placement(out._placement):
         target[...] = sample(parent, name, size=target.shape, **given)
     return out

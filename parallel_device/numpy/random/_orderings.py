@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
-from parallel_device._sharding.homes import living_in
+from parallel_device._sharding.placement import using_placement
 from parallel_device.numpy._conversion import asarray
 from parallel_device.numpy._gathering import gathered
-from parallel_device.numpy._placed import is_split
+from parallel_device.numpy._placing import is_split
 from parallel_device.numpy.random._distributions import as_array, by_numpy
 
 
@@ -18,7 +18,7 @@ def permutation(parent: Any, x: Any, **axis: Any) -> Any:
     if not is_split(x := as_array(x)) or not x.ndim:
         return by_numpy(parent, "permutation", x, **axis)
     along = normalize_axis_index(axis.get("axis", 0), x.ndim)
-    with living_in(x._home):
+    with using_placement(x._placement):
         return np.take(x, by_numpy(parent, "permutation", x.shape[along]), along)
 
 
@@ -46,7 +46,7 @@ def choice(parent: Any, a: Any, size: Any = None, *args: Any, **options: Any) ->
     if not is_split(a) or not a.ndim or (a.ndim > 1 and isinstance(parent, np.random.RandomState)):
         return by_numpy(parent, "choice", a, size, *args, **options)
     axis = normalize_axis_index(options.pop("axis", 0), a.ndim)
-    with living_in(a._home):
+    with using_placement(a._placement):
         chosen = np.take(a, by_numpy(parent, "choice", a.shape[axis], size, *args, **options), axis)
         return chosen if size is None else asarray(chosen)
 

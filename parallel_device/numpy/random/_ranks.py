@@ -19,14 +19,14 @@ from parallel_device._base.nests import Sealed
 from parallel_device._rank.commands import Report
 from parallel_device._rank.context import current
 from parallel_device._sharding.fusion.recording import check_fits_device
-from parallel_device._sharding.fusion.tape import Tape
-from parallel_device._sharding.homes import Home
+from parallel_device._sharding.fusion.tape import NodeTape
 from parallel_device._sharding.layouts import usual_tiling
+from parallel_device._sharding.placement import Placement
 from parallel_device._sharding.tiled import Tiled
 from parallel_device._sharding.tiling import Cut, Tiling
 from parallel_device.collectives import objects
 from parallel_device.numpy._gathering import gathered
-from parallel_device.numpy._placed import from_tiled, is_split, snapshot, split
+from parallel_device.numpy._placing import from_tiled, is_split, snapshot, split
 
 _drawing = threading.RLock()  # Or two threads with one generator could draw the same numbers.
 _CHUNK = 2**16  # How many samples NumPy is asked for at once.
@@ -54,22 +54,22 @@ class Draw:
         )
 
 
-def draw_on_ranks(draw: Draw, home: Home) -> Any:
+def draw_on_ranks(draw: Draw, placement: Placement) -> Any:
     """The split result. The generator moves past it, unless the draw fails."""
-    engine, shape, parent = home.engine, draw.shape + draw.sample_shape, draw.generator
+    engine, shape, parent = placement.engine, draw.shape + draw.sample_shape, draw.generator
     check_fits_device(engine, shape, draw.dtype)
-    (tape := Tape.of(engine)).make_room()
+    (tape := NodeTape.of(engine)).make_room()
     usual = usual_tiling(tape.mesh, shape)
     runs = _runs_for(usual, draw.shape)
     large = {name: x for name, x in draw.arrays.items() if is_split(x) or x.size > _CHUNK}
     small = {name: gathered(x) for name, x in draw.arrays.items() if name not in large}
-    parts = {name: _flattened(x, draw.shape, runs, home).tensor for name, x in large.items()}
+    parts = {name: _flattened(x, draw.shape, runs, placement).tensor for name, x in large.items()}
     with _drawing:
         args = Sealed([replace(draw, generator=copy.deepcopy(parent), arrays=small)]), runs, parts
         tensor, generators = engine.run(Report(draw.name, _draw_run, args))
         _set_state(parent, next(filter(None, generators)))
     flat = Tiled(tensor, runs.with_cuts([*runs.cuts, *map(Cut.whole, draw.sample_shape)]))
-    return from_tiled(flat.reshape(shape).retiled(usual), home, is_private=True)
+    return from_tiled(flat.reshape(shape).retiled(usual), placement, is_private=True)
 
 
 def _runs_for(usual: Tiling, shape: Shape) -> Tiling:
@@ -79,8 +79,8 @@ def _runs_for(usual: Tiling, shape: Shape) -> Tiling:
     return usual.with_cuts([Cut(cut.axes, tuple(n * math.prod(shape[1:]) for n in cut.lengths))])
 
 
-def _flattened(x: Any, shape: Shape, runs: Tiling, home: Home) -> Tiled:
-    x = x if is_split(x) else split(gathered(x), home)
+def _flattened(x: Any, shape: Shape, runs: Tiling, placement: Placement) -> Tiled:
+    x = x if is_split(x) else split(gathered(x), placement)
     return snapshot(np.broadcast_to(x, shape).reshape(-1), may_be_kept=False).retiled(runs)  # type: ignore[arg-type]
 
 

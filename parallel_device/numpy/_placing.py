@@ -12,33 +12,33 @@ from parallel_device._base.running import running
 from parallel_device._driver.distributed import Distributed
 from parallel_device._sharding.fusion import access, recording
 from parallel_device._sharding.fusion.buffers import BufferView
-from parallel_device._sharding.fusion.tape import Tape
-from parallel_device._sharding.homes import NO_DEVICE, Home, default_home
+from parallel_device._sharding.fusion.tape import NodeTape
+from parallel_device._sharding.placement import NO_DEVICE, Placement, default_placement
 from parallel_device._sharding.tiled import Tiled
 from parallel_device._sharding.views import StridedView
-from parallel_device.numpy._memory import Memory, lend
+from parallel_device.numpy._memory import Memory, as_tiled
 
 _MOST_PEEKED_BYTES = 256 * 1024  # That may take a copy, which a product can do without.
 _WIDE = np.dtype(float)
 _new = object.__new__
 
 
-class Placed(Distributed, Split):
+class SplitBase(Distributed, Split):
     """The fields of `SplitArray`. The files here work on these, and that class on those files."""
 
     __slots__ = (
         "__weakref__",
         "_base",
-        "_home",
         "_is_writeable",
         "_memory",
+        "_placement",
         "_selection",
         "_view",
     )
 
-    public: ClassVar[type[Placed]]
-    _home: Home
-    _base: Placed | None
+    public: ClassVar[type[SplitBase]]
+    _placement: Placement
+    _base: SplitBase | None
     # If it is `x[mask]` and has yet to be looked at. It then lacks the fields below.
     _selection: Any
     _memory: Memory
@@ -73,134 +73,138 @@ class Bound(Hosted):
     __slots__ = ()
 
     _own_class: ClassVar[type[Bound]]
-    _home: Home
+    _placement: Placement
 
 
-OURS = Placed, Hosted
+OURS = SplitBase, Hosted
 
 
-def home_of(x: Placed | Hosted) -> Home:
-    return x._home if isinstance(x, Placed | Bound) else NO_DEVICE
+def placement_of(x: SplitBase | Hosted) -> Placement:
+    return x._placement if isinstance(x, SplitBase | Bound) else NO_DEVICE
 
 
-def on_host(array: Array, home: Home) -> Any:
+def as_host_array(array: Array, placement: Placement) -> Any:
     """A host array that shows the same memory."""
-    if not home.is_named:
+    if not placement.is_named:
         return array.view(Hosted._public)
     x = array.view(Bound._own_class)
-    x._home = home
+    x._placement = placement
     return x
 
 
-def blank(home: Home) -> Any:
+def without_memory(placement: Placement) -> Any:
     """A split array that still lacks its memory."""
-    x = _new(Placed.public)
-    x._home, x._base, x._selection = home, None, None
+    x = _new(SplitBase.public)
+    x._placement, x._base, x._selection = placement, None, None
     return x
 
 
-def on_ranks(tape: Tape, values: BufferView, home: Home) -> Any:
+def on_ranks(tape: NodeTape, values: BufferView, placement: Placement) -> Any:
     """A new split array, which shares no write with any other."""
-    x = _new(Placed.public)
-    x._home, x._base, x._selection = home, None, None
+    x = _new(SplitBase.public)
+    x._placement, x._base, x._selection = placement, None, None
     x._memory, x._view, x._is_writeable = Memory(tape, values.buffer), values.view, True
-    if values.buffer.kind.nbytes < home.small_bytes:
+    if values.buffer.kind.nbytes < placement.small_bytes:
         tape.small.add(x._memory.family)
     return x
 
 
-def viewing(x: Placed, view: StridedView, memory: Memory | None = None) -> Any:
-    other = _new(Placed.public)
-    other._home, other._base, other._selection = x._home, x if x._base is None else x._base, None
+def viewing(x: SplitBase, view: StridedView, memory: Memory | None = None) -> Any:
+    other = _new(SplitBase.public)
+    other._placement, other._base, other._selection = (
+        x._placement,
+        x if x._base is None else x._base,
+        None,
+    )
     other._memory, other._view, other._is_writeable = memory or x._memory, view, x._is_writeable
     return other
 
 
-def frozen(x: Placed) -> Any:
+def frozen(x: SplitBase) -> Any:
     """The values as they are now, without a copy."""
-    return on_ranks(x._memory.family.tape, view_of(x), x._home)
+    return on_ranks(x._memory.family.tape, view_of(x), x._placement)
 
 
-def adopted(array: Array, home: Home) -> Any:
+def adopt_result(array: Array, placement: Placement) -> Any:
     """For a new host array that nobody else holds: it is split if it is large enough."""
-    is_worth_splitting = is_large(array.shape, array.dtype, home)
-    return split(array, home) if is_worth_splitting else on_host(array, home)
+    is_worth_splitting = is_large(array.shape, array.dtype, placement)
+    return split(array, placement) if is_worth_splitting else as_host_array(array, placement)
 
 
-def copied(array: Array, home: Home) -> Any:
-    if not is_large(array.shape, array.dtype, home):
-        return on_host(np.array(array), home)
-    return split(array, home)
+def copied(array: Array, placement: Placement) -> Any:
+    if not is_large(array.shape, array.dtype, placement):
+        return as_host_array(np.array(array), placement)
+    return split(array, placement)
 
 
-def split(array: Array, home: Home) -> Any:
+def split(array: Array, placement: Placement) -> Any:
     """A copy on the ranks, however small it is."""
-    home = open_home(home)
-    home = home if home.is_named else Home.on(home.device)
-    tape = Tape.of(home.engine)
-    return on_ranks(tape, recording.place(tape, array), home)
+    placement = open_placement(placement)
+    placement = placement if placement.is_named else Placement.on(placement.device)
+    tape = NodeTape.of(placement.engine)
+    return on_ranks(tape, recording.place(tape, array), placement)
 
 
-def from_tiled(tiled: Tiled, home: Home, is_private: bool = False) -> Any:
+def from_tiled(tiled: Tiled, placement: Placement, is_private: bool = False) -> Any:
     buffer = tiled.buffer(is_private)
-    return on_ranks(Tape.of(tiled.engine), BufferView(buffer, buffer.kind.whole), home)
+    return on_ranks(NodeTape.of(tiled.engine), BufferView(buffer, buffer.kind.whole), placement)
 
 
-def is_large(shape: Shape, dtype: np.dtype[Any], home: Home) -> bool:
+def is_large(shape: Shape, dtype: np.dtype[Any], placement: Placement) -> bool:
     """Whether a new array belongs on the ranks. None does once its device is closed."""
-    is_large = math.prod(shape) * dtype.itemsize >= home.min_bytes and _can_split(shape, dtype)
-    return is_large and not home.is_closed
+    is_large = math.prod(shape) * dtype.itemsize >= placement.min_bytes and _can_split(shape, dtype)
+    return is_large and not placement.is_closed
 
 
-def stays_split(shape: Shape, dtype: np.dtype[Any], home: Home) -> bool:
+def stays_split(shape: Shape, dtype: np.dtype[Any], placement: Placement) -> bool:
     """For what comes of split arrays. The mask of a large array is best left beside it."""
-    return is_large(shape, dtype if dtype.itemsize >= 8 or dtype.hasobject else _WIDE, home)
+    return is_large(shape, dtype if dtype.itemsize >= 8 or dtype.hasobject else _WIDE, placement)
 
 
-def open_home(home: Home) -> Home:
+def open_placement(placement: Placement) -> Placement:
     """A small array outlives its device, and its large results then go to the default one."""
-    return default_home() if home.is_closed else home
+    return default_placement() if placement.is_closed else placement
 
 
-def tape_of(x: Placed) -> Tape:
+def tape_of(x: SplitBase) -> NodeTape:
     return x._memory.family.tape.for_caller()
 
 
-def view_of(x: Placed) -> BufferView:
+def view_of(x: SplitBase) -> BufferView:
     return BufferView(x._memory.buffer(), x._view)
 
 
-def snapshot(x: Placed, may_be_kept: bool = True) -> Tiled:
+def snapshot(x: SplitBase, may_be_kept: bool = True) -> Tiled:
     """The present values, on which each call finishes at once."""
     tiled = deferring(x, may_be_kept)
     return Tiled(tiled.tensor, tiled.tiling)
 
 
-def deferring(x: Placed, may_be_kept: bool = True) -> Tiled:
+def deferring(x: SplitBase, may_be_kept: bool = True) -> Tiled:
     """The present values, on which rules record what they can."""
     with (tape := tape_of(x)).lock:
-        return lend(tape, view_of(x), may_be_kept)
+        return as_tiled(tape, view_of(x), may_be_kept)
 
 
 def is_split(x: object) -> bool:
-    return isinstance(x, Placed)
+    return isinstance(x, SplitBase)
 
 
 def is_selection(x: object) -> bool:
     """Whether it is still only a formula."""
-    selection = x._selection if isinstance(x, Placed) else None
+    selection = x._selection if isinstance(x, SplitBase) else None
     return selection is not None and selection.formula is not None
 
 
-def is_at_hand(x: Placed) -> bool:
+def is_at_hand(x: SplitBase) -> bool:
     """Whether its values can be had without a step."""
     return access.is_at_hand(tape_of(x), x._memory.buffer())
 
 
-def small_value(x: Placed) -> Any:
+def small_value(x: SplitBase) -> Any:
     """The values of a split array, to be read at once, if it is small and that takes no step."""
     nbytes = math.prod(x._view.shape) * x._memory.dtype.itemsize
-    if nbytes >= x._home.min_bytes or nbytes > _MOST_PEEKED_BYTES:
+    if nbytes >= x._placement.min_bytes or nbytes > _MOST_PEEKED_BYTES:
         return None
     with (tape := tape_of(x)).lock:
         return access.peek(tape, view_of(x))

@@ -19,7 +19,7 @@ from parallel_device._kernels.threads import pool
 MIN_SHARD_BYTES = 4 * 1024 * 1024
 
 
-class Home:
+class Placement:
     """A named device and the size from which arrays are split over it, or else the driver alone."""
 
     __slots__ = ("_device", "is_named", "small_bytes")
@@ -28,15 +28,15 @@ class Home:
         self._device, self.small_bytes, self.is_named = device, small_bytes, device is not None
 
     @staticmethod
-    def on(device: ParallelDevice) -> Home:
+    def on(device: ParallelDevice) -> Placement:
         """With the `min_shard_bytes` that is in force."""
-        usual = default_home()
-        return Home(device, usual.small_bytes if usual.is_named else MIN_SHARD_BYTES)
+        usual = default_placement()
+        return Placement(device, usual.small_bytes if usual.is_named else MIN_SHARD_BYTES)
 
     @staticmethod
-    def for_argument(device: ParallelDevice) -> Home:
+    def for_argument(device: ParallelDevice) -> Placement:
         """What `device=` means. The device of a plain host array stands for no device."""
-        return NO_DEVICE if _process.has(device) else Home.on(device)
+        return NO_DEVICE if _process.has(device) else Placement.on(device)
 
     @property
     def min_bytes(self) -> float:
@@ -60,12 +60,12 @@ class Home:
         return engine
 
 
-NO_DEVICE = Home(None)
+NO_DEVICE = Placement(None)
 
 
 class _Process:
     def __init__(self) -> None:
-        self.home = NO_DEVICE
+        self.placement = NO_DEVICE
         self._device: ParallelDevice | None = None
         self._lock = threading.Lock()
 
@@ -80,7 +80,9 @@ class _Process:
 
 
 _process = _Process()
-_chosen: contextvars.ContextVar[Home | None] = contextvars.ContextVar("home", default=None)
+_chosen: contextvars.ContextVar[Placement | None] = contextvars.ContextVar(
+    "placement", default=None
+)
 
 
 def _forget_devices() -> None:
@@ -92,8 +94,8 @@ def _forget_devices() -> None:
 os.register_at_fork(after_in_child=_forget_devices)
 
 
-def default_home() -> Home:
-    return _chosen.get() or _process.home
+def default_placement() -> Placement:
+    return _chosen.get() or _process.placement
 
 
 def default_device(
@@ -104,18 +106,18 @@ def default_device(
     Those of less than `min_shard_bytes` stay in the driver.
     """
     usable_engine(dev, "default_device").refuse_if_nested("default_device")
-    return living_in(Home(dev, integer(min_shard_bytes, "min_shard_bytes", at_least=0)))
+    return using_placement(Placement(dev, integer(min_shard_bytes, "min_shard_bytes", at_least=0)))
 
 
 @contextlib.contextmanager
-def living_in(home: Home) -> Iterator[Any]:
-    token = _chosen.set(home)
+def using_placement(placement: Placement) -> Iterator[Any]:
+    token = _chosen.set(placement)
     try:
-        yield home.device if home.is_named else None
+        yield placement.device if placement.is_named else None
     finally:
         _chosen.reset(token)
 
 
 def set_process_default(dev: ParallelDevice) -> None:
     """For every thread."""
-    _process.home = Home(dev, MIN_SHARD_BYTES)
+    _process.placement = Placement(dev, MIN_SHARD_BYTES)

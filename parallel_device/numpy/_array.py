@@ -46,7 +46,7 @@ from parallel_device.numpy._scalars import (
     note_asker,
     standard_packages,
 )
-from parallel_device.numpy._views import abstract_like
+from parallel_device.numpy._views import layout_stand_in
 
 
 class SplitArray(SplitBase):
@@ -121,7 +121,7 @@ class SplitArray(SplitBase):
 
     @property
     def flags(self) -> Any:
-        flags = abstract_like(self, self._is_writeable).flags
+        flags = layout_stand_in(self, self._is_writeable).flags
         return Flags(self, flags)
 
     @property

@@ -31,7 +31,7 @@ from parallel_device.numpy._placing import (
     placement_of,
     stays_split,
 )
-from parallel_device.numpy._views import abstract_like
+from parallel_device.numpy._views import layout_stand_in
 
 
 @creator(np.array)
@@ -144,7 +144,7 @@ def order_for(x: Any, order: Any) -> Order:
     letter = "K" if order is None else str(order).upper()
     if letter == "K":
         return x._view.memory_order() if is_split(x) else None
-    is_fortran = letter == "F" or (letter == "A" and abstract_like(x).flags.fnc)
+    is_fortran = letter == "F" or (letter == "A" and layout_stand_in(x).flags.fnc)
     return tuple(reversed(range(x.ndim))) if is_fortran and x.ndim > 1 else None
 
 
@@ -187,7 +187,7 @@ def _converted(x: Any, dtype: Any, order: Any, copy: bool | None) -> Any:
 
 def _has_order(x: Any, order: Any) -> bool:
     letter: Any = str(order).upper()
-    return letter not in ("C", "F") or bool(abstract_like(x).flags[letter])
+    return letter not in ("C", "F") or bool(layout_stand_in(x).flags[letter])
 
 
 def _has_split(sequence: Any) -> bool:

@@ -13,7 +13,7 @@ from parallel_device._functions.description import Family, Function
 from parallel_device._functions.registry import handler
 from parallel_device._sharding.views import NEW
 from parallel_device.numpy._placing import is_split
-from parallel_device.numpy._views import abstract_like
+from parallel_device.numpy._views import layout_stand_in
 
 
 @handler(Family.SHAPE_QUERY, Family.DTYPE_QUERY, np.size, np.min_scalar_type, np.isfortran)
@@ -23,7 +23,7 @@ def _about(function: Function, *args: Any, **kwargs: Any) -> Any:
         if not is_split(leaf):
             return leaf
         return (
-            abstract_like(leaf)
+            layout_stand_in(leaf)
             if function.canonical is np.isfortran
             else meta_array(leaf.shape, leaf.dtype)
         )

@@ -24,16 +24,16 @@ from parallel_device.numpy._memory import Derivation
 from parallel_device.numpy._placing import SplitBase, is_split, viewing
 
 
-def abstract_like(x: SplitBase, is_writeable: bool = False) -> Array:
+def layout_stand_in(x: SplitBase, is_writeable: bool = False) -> Array:
     """An array laid out as `x` would be in NumPy, for that to judge. It must never be read."""
     if not is_split(x):
         return cast(Array, x)
     strides = x._memory.strides_of(x._view)
     # `as_strided` would rebuild the dtype from its description, and take padding for a field.
-    ghost = as_strided(
+    stand_in = as_strided(
         np.empty(1, f"V{x.dtype.itemsize}"), x.shape, strides, writeable=is_writeable
     )
-    return ghost.view(x.dtype)
+    return stand_in.view(x.dtype)
 
 
 @handler(Family.TRANSPOSE)
@@ -90,7 +90,7 @@ def _ravel(function: Function, x: Any, order: Any = "C") -> Any:
         x = x.T
     elif order in ("K", "k") and (axes := x._view.memory_order()):
         x = x.transpose(axes)
-    is_view = function.canonical is np.ravel and abstract_like(x).flags.c_contiguous
+    is_view = function.canonical is np.ravel and layout_stand_in(x).flags.c_contiguous
     return _reshaped(x, (x.size,), not is_view)
 
 
@@ -110,15 +110,15 @@ def _part(function: Function, x: Any) -> Any:
 def _reinterpreted(function: Function, x: Any, dtype: Any = None, type: Any = None) -> Any:
     if dtype is None or dtype is Hosted._public or dtype is np.ndarray:
         return x[...]
-    ghost = abstract_like(x).view(dtype) if type is None else None
-    if ghost.__class__ is not np.ndarray or ghost.ndim != x.ndim:
+    stand_in = layout_stand_in(x).view(dtype) if type is None else None
+    if stand_in.__class__ is not np.ndarray or stand_in.ndim != x.ndim:
         return NotImplemented
-    if ghost.dtype.names and ghost.itemsize == x.itemsize:  # A write must spare any gaps.
-        return _derived(x, functools.partial(_viewed_in_place, ghost.dtype))
-    if ghost.dtype.names and has_gaps(ghost.dtype):
+    if stand_in.dtype.names and stand_in.itemsize == x.itemsize:  # A write must spare any gaps.
+        return _derived(x, functools.partial(_viewed_in_place, stand_in.dtype))
+    if stand_in.dtype.names and has_gaps(stand_in.dtype):
         return NotImplemented
-    forward = functools.partial(_viewed_as, ghost.dtype)
-    return _view_like(ghost, x, Derivation(x._view, forward, _viewed_as_before))
+    forward = functools.partial(_viewed_as, stand_in.dtype)
+    return _view_like(stand_in, x, Derivation(x._view, forward, _viewed_as_before))
 
 
 @handler(np.diagonal, np.linalg.diagonal, sliding_window_view)
@@ -129,7 +129,7 @@ def _read_only(function: Function, x: Any, *args: Any, **kwargs: Any) -> Any:
     def forward(whole: Any) -> Any:
         return function.call(whole, *args, **kwargs)
 
-    view = _view_like(forward(abstract_like(x)), x, Derivation(x._view, forward, _never))
+    view = _view_like(forward(layout_stand_in(x)), x, Derivation(x._view, forward, _never))
     view._is_writeable = False
     return view
 
@@ -142,12 +142,12 @@ def _einsum(function: Function, *args: Any, **kwargs: Any) -> Any:
     old, _, new = args[0].replace(" ", "").partition("->")
     if not (old.isalpha() and len(old) == x.ndim and sorted(set(old)) == sorted(new)):
         return NotImplemented
-    ghost = np.einsum(args[0], abstract_like(x))
+    stand_in = np.einsum(args[0], layout_stand_in(x))
     if len(new) == x.ndim:
         return x.transpose(list(map(old.index, new)))
     if x.ndim != 2:
         return NotImplemented
-    return _view_like(ghost, x, Derivation(x._view, cast(Any, np.diagonal), _with_diagonal))
+    return _view_like(stand_in, x, Derivation(x._view, cast(Any, np.diagonal), _with_diagonal))
 
 
 def _with_diagonal(diagonal: Tiled, whole: Tiled) -> Tiled:
@@ -160,8 +160,8 @@ def fields_of(x: SplitBase, names: str | list[str]) -> Any:
 
 def _derived(x: SplitBase, part: Callable[[Any], Any]) -> Any:
     """A view of part of each element."""
-    ghost = part(abstract_like(x))
-    inner = tuple(map(Cut.whole, ghost.shape[x.ndim :]))
+    stand_in = part(layout_stand_in(x))
+    inner = tuple(map(Cut.whole, stand_in.shape[x.ndim :]))
     if not inner and (order := x._view.memory_order()):
         return _derived(x.transpose(order), part).transpose(undoing(order))
 
@@ -172,7 +172,7 @@ def _derived(x: SplitBase, part: Callable[[Any], Any]) -> Any:
         parts = parts.retiled(whole.tiling.with_cuts(whole.tiling.cuts + inner))
         return Tiled(locally(_with_part, whole, part, parts), whole.tiling)
 
-    return _view_like(ghost, x, Derivation(x._view, forward, backward))
+    return _view_like(stand_in, x, Derivation(x._view, forward, backward))
 
 
 def _with_part(block: Array, part: Callable[[Any], Any], values: Array) -> Array:
@@ -215,22 +215,22 @@ def _reshaped(x: Any, shape: Shape, copy: bool | None) -> Any:
         if (window := x._view.with_ones(shape)) is not None:
             return viewing(x, window)
         try:
-            ghost = abstract_like(x).reshape(shape, copy=False)
+            stand_in = layout_stand_in(x).reshape(shape, copy=False)
         except ValueError:
             if copy is not None:
                 raise
         else:
             forward = operator.methodcaller("reshape", shape)
-            return _view_like(ghost, x, Derivation(x._view, forward))
+            return _view_like(stand_in, x, Derivation(x._view, forward))
     result = x.copy().reshape(shape)
     result._base = None
     return result
 
 
-def _view_like(ghost: Array, x: SplitBase, derivation: Derivation) -> Any:
-    memory = x._memory.derived(derivation, ghost.shape, ghost.dtype, ghost.strides)
-    return viewing(x, StridedView.whole(ghost.shape), memory)
+def _view_like(stand_in: Array, x: SplitBase, derivation: Derivation) -> Any:
+    memory = x._memory.derived(derivation, stand_in.shape, stand_in.dtype, stand_in.strides)
+    return viewing(x, StridedView.whole(stand_in.shape), memory)
 
 
 def _is_column_major(x: SplitBase, order: Any) -> bool:
-    return order in ("F", "f") or (order in ("A", "a") and abstract_like(x).flags.fnc)
+    return order in ("F", "f") or (order in ("A", "a") and layout_stand_in(x).flags.fnc)

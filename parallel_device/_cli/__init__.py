@@ -81,7 +81,13 @@ def _run(parser: argparse.ArgumentParser, args: argparse.Namespace) -> int:
     except pdev.errors.ParallelDeviceError as error:
         return _failed(error)
     change_numpy_imports()
-    return run_script(args.script)
+    if not args.profile:
+        return run_script(args.script)
+    try:
+        with pdev.profile() as report:
+            return run_script(args.script)
+    finally:
+        print(report, file=sys.stderr)
 
 
 def _mpiexec(parser: argparse.ArgumentParser, args: argparse.Namespace) -> int:

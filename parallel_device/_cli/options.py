@@ -32,6 +32,7 @@ def make_parser() -> argparse.ArgumentParser:
     add("--devices", type=int, default=pool.size, help=count)
     add("--address", help=_ADDRESS)
     add("--machine", default="h100", help=_MACHINE)
+    add("--profile", action="store_true", help="print each line's time and way to standard error")
     add("script", **script)
 
     about = "Run an mpi4py program, with no MPI installed, and name its deadlocks."

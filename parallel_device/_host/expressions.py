@@ -13,6 +13,7 @@ from numpy.lib.stride_tricks import as_strided
 
 from parallel_device._base.arrays import Array, DType, Hosted, Shape
 from parallel_device._base.running import running
+from parallel_device._base.watch import Outcome, watch, watched
 from parallel_device._host.memory import Strides, allocate
 from parallel_device._host.relays import Relay
 from parallel_device._kernels.code import (
@@ -200,8 +201,11 @@ class Expression:
                 self.relays[place](warnings.warn, (message, RuntimeWarning))
 
     def _run(self, out: Array, in_place: bool = False, is_visible: bool = False) -> FloatErrors:
-        return run_kernel(
-            self.formula.kernel,
+        kernel, run = self.formula.kernel, run_kernel
+        if watch.timer is not None:
+            run = watched(Outcome.COMPILED if kernel.ran_compiled else Outcome.FUSED)(run)
+        return run(
+            kernel,
             self.inputs,
             [out],
             in_place=in_place,

@@ -14,6 +14,7 @@ from numpy.lib.array_utils import normalize_axis_tuple
 
 from parallel_device._base.arrays import Array, Shape, along, even_lengths
 from parallel_device._base.running import running
+from parallel_device._base.watch import Outcome, watched
 from parallel_device._host.expressions import Expression, computed
 from parallel_device._host.relays import Relay
 from parallel_device._kernels.code import is_compilable
@@ -86,6 +87,7 @@ class _Reduction:
         if isinstance(x, Expression):
             self._inputs = [np.broadcast_to(own, x.shape) if own.ndim else own for own in x.inputs]
 
+    @watched(Outcome.PARALLEL)
     def run(self) -> Array:
         threads = 1 if running.context is not None else min(pool.size, len(self._slabs) // 2)
         in_parallel(self._make_task, len(self._slabs), threads)

@@ -10,6 +10,8 @@ from sys import _getframe
 from types import CodeType, FrameType, FunctionType
 from typing import Any
 
+from parallel_device._base.watch import Outcome, watch, watched
+
 # `relay(fn, args)` or `relay(fn, args, kwargs)` makes that call.
 Relay = Callable[..., Any]
 
@@ -44,8 +46,15 @@ def relay_at(frame: FrameType) -> Relay:
             _relays.clear()
         own = _TEMPLATE.replace(co_filename=code.co_filename, co_firstlineno=frame.f_lineno or 0)
         namespace = _namespace(code.co_filename, str(frame.f_globals.get("__name__")))
-        known = _relays[key] = FunctionType(own, namespace, argdefs=({},)), code
+        relay: Relay = FunctionType(own, namespace, argdefs=({},))
+        relay = relay if watch.timer is None else watched(Outcome.NUMPYS)(relay)
+        known = _relays[key] = relay, code
     return known[0]
+
+
+def forget_relays() -> None:
+    """For when a profile begins or ends: only those made during one report to it."""
+    _relays.clear()
 
 
 @functools.lru_cache(maxsize=1024)

@@ -28,6 +28,7 @@ class Kernel:
         self.widest = max(1, *sizes.values())
         calls = [(code[place].operands, (place,)) for place in self.places]
         self.buffers, self.widths = assign_buffers([*calls, (results, ())], sizes)
+        self.ran_compiled = False  # The last time, for a profile.
         self.seconds = 0.0  # What it has taken so far, which decides when it is compiled.
 
 

@@ -61,7 +61,8 @@ def run_kernel(
         Interpreter(kernel, errors).run(inputs, outs)
         return errors
     began = time.perf_counter()
-    if not _runtime.run(kernel, inputs, outs, in_place, threads, modes, errors):
+    kernel.ran_compiled = _runtime.run(kernel, inputs, outs, in_place, threads, modes, errors)
+    if not kernel.ran_compiled:
         _interpret(kernel, inputs, outs, threads, is_visible, errors)
     kernel.seconds += (seconds := time.perf_counter() - began)
     _runtime.seconds += seconds

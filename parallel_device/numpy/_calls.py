@@ -14,6 +14,7 @@ from parallel_device._base import nests
 from parallel_device._base.arrays import Array, Hosted, host_value_of, is_array_like, value_of
 from parallel_device._base.running import running
 from parallel_device._base.traced import tracing
+from parallel_device._base.watch import Outcome, watched
 from parallel_device._driver.device import device_of
 from parallel_device._driver.policy import placement_policy
 from parallel_device._functions.description import Family, Function
@@ -194,6 +195,7 @@ def _on_ranks(
     return NotImplemented
 
 
+@watched(Outcome.ON_RANKS)
 def by_rule(function: Function, args: Any, kwargs: dict[str, Any], placement: Placement) -> Any:
     is_fresh = _is_fresh(function, args)
     tiled: dict[int, Tiled] = {}

@@ -7,6 +7,7 @@ from typing import Any
 
 from parallel_device._base.arrays import Split, host_value_of
 from parallel_device._base.text import is_installed, show_bytes
+from parallel_device._base.watch import Outcome, watch, watched
 from parallel_device.errors import GatherWarning
 
 _QUIET_BYTES = 16 * 1024 * 1024
@@ -19,7 +20,7 @@ def gathered(x: Any, name: str | None = None) -> Any:
     split: Any = x
     if split.nbytes >= _QUIET_BYTES:
         _warn(split.nbytes, name)
-    return split.numpy()
+    return watched(Outcome.GATHERED)(split.numpy)() if watch.timer else split.numpy()
 
 
 def _warn(nbytes: int, name: str | None) -> None:

@@ -17,6 +17,7 @@ from parallel_device._base.nests import Sealed
 from parallel_device._base.running import running
 from parallel_device._base.signals import HeldSignals
 from parallel_device._base.text import shorten
+from parallel_device._base.watch import Outcome, watched
 from parallel_device._driver.distributed import refuse_distributed
 from parallel_device._driver.engine import Engine
 from parallel_device._rank.commands import RunProgram, Stream
@@ -226,6 +227,7 @@ class NodeTape:
                     self._append(node)
             raise
 
+    @watched(Outcome.ON_RANKS)
     def _launch(self, schedule: Schedule, shown: Buffer | None) -> Sequence[Note | None]:
         inputs, outputs = schedule.inputs, schedule.outputs
         is_far = self.engine.stepless_generation is None

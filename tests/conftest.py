@@ -36,6 +36,7 @@ def pytest_collection_modifyitems(items):
 
 def pytest_collection_finish():
     gc.freeze()  # Or each profile and each collection would go through all the imported libraries.
+    os.environ.pop("SCIPY_ARRAY_API", None)  # A demo sets it as it is imported.
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -216,8 +217,3 @@ def once_blocked(once_reports_show):
 def fault_found(once_reports_show):
     """A signal that is set when the driver has found a mismatch or a deadlock."""
     return once_reports_show(lambda graph, fault: fault is not None)
-
-
-def pytest_collection_finish():
-    """A demo sets this as it is imported, and it makes a named device split every array."""
-    os.environ.pop("SCIPY_ARRAY_API", None)

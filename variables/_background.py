@@ -1,7 +1,7 @@
 """Saves that go on beside the steps. Those to one place take effect in the order of their calls."""
 
-import concurrent.futures.thread  # noqa: F401  See the end of this file.
 import contextlib
+import importlib
 import os
 import sys
 import threading
@@ -78,4 +78,5 @@ def start(errands: set[Chore], place: str, work: Callable[[], str]) -> Future[st
 
 # This runs before `concurrent.futures` refuses new work, which asyncio, and so s3fs, may give it.
 with contextlib.suppress(RuntimeError):  # The exit has begun. Closing the device waits as well.
+    importlib.import_module("concurrent.futures.thread")
     threading._register_atexit(await_all, _unfinished)  # type: ignore[attr-defined]  # noqa: SLF001

@@ -8,7 +8,7 @@ import os
 import threading
 import types
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
 
@@ -57,3 +57,29 @@ def lock_across_forks() -> threading.Lock:
     free = lock.release
     os.register_at_fork(before=lock.acquire, after_in_parent=free, after_in_child=free)
     return lock
+
+
+class WeakBag:
+    """Like a `WeakSet`, but with no callbacks, in which Python would swallow a Ctrl-C."""
+
+    def __init__(self) -> None:
+        self._references: dict[int, weakref.ref[Any]] = {}
+        self._most = 16
+
+    def add(self, item: object) -> None:
+        self._references[id(item)] = weakref.ref(item)
+        if len(self._references) > self._most:
+            self._most = 16 + 2 * len(list(self))
+
+    def discard(self, item: object) -> None:
+        self._references.pop(id(item), None)
+
+    def __iter__(self) -> Iterator[Any]:
+        for key, reference in list(self._references.items()):
+            if (item := reference()) is not None:
+                yield item
+            elif self._references.get(key) is reference:
+                self._references.pop(key, None)
+
+    def __bool__(self) -> bool:
+        return bool(self._references) and any(True for _ in self)

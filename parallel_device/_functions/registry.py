@@ -1,4 +1,4 @@
-"""The one registry of what the layers can do with each NumPy function, on a device.
+"""The one registry of what the layers can do with each NumPy function.
 
 Code is registered where it is written, by a decorator that names functions or whole families. A
 function's own entry comes before its family's. `ways_of` says which way a call will take.
@@ -31,6 +31,8 @@ class Way(enum.Enum):
 @dataclasses.dataclass(frozen=True)
 class Entry:
     creator: Code | None = None  # It takes the function's own arguments.
+    # For large host arrays, on all cores. It takes the `Function` first, and may be NotImplemented.
+    routine: Code | None = None
     # These three take the `Function` first. A handler may return NotImplemented.
     handler: Code | None = None
     composite: Code | None = None
@@ -62,6 +64,7 @@ def _decorator_for(field: str) -> Callable[..., Callable[[F], F]]:
 
 
 creator = _decorator_for("creator")
+routine = _decorator_for("routine")
 handler = _decorator_for("handler")
 composite = _decorator_for("composite")
 rule = _decorator_for("rule")

@@ -6,12 +6,15 @@ import functools
 import operator
 import sys
 from types import FrameType
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from parallel_device._base.arrays import Array, Hosted
+from parallel_device._functions.registry import entry_of
+from parallel_device._functions.table import describe
 from parallel_device._host import ops
+from parallel_device._host.calls import LEAST_FOR_A_ROUTINE, try_routine
 from parallel_device._host.expressions import LARGE
 from parallel_device._host.flags import Flags
 from parallel_device._host.memory import Buffer
@@ -20,6 +23,7 @@ from parallel_device._host.relays import callers_frame, callers_relay
 
 SCALARS = frozenset({bool, int, float, complex, *np.sctypeDict.values()})
 
+_MAY_WARN = np.cumsum, np.cumprod
 _PLAIN, _view = np.ndarray, np.ndarray.view
 _real_base, _real_flags = _PLAIN.base.__get__, _PLAIN.flags.__get__
 
@@ -88,6 +92,26 @@ def _on_plain(name: str, gives_arrays: bool = False) -> Method:
     return method
 
 
+def _with_routine(fn: Any) -> Method:
+    """The method that takes the same arguments as that function."""
+    numpys, function = getattr(_PLAIN, fn.__name__), describe(fn)
+    routine = functools.partial(cast(Method, entry_of(function).routine), function)
+
+    @functools.wraps(numpys)
+    def method(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if self.size >= LEAST_FOR_A_ROUTINE and type(self) is Hosted._public:
+            result = try_routine(routine, (self, *args), kwargs)
+            if result is not NotImplemented:
+                return result
+        return (
+            callers_relay()(numpys, (self, *args), kwargs)
+            if fn in _MAY_WARN
+            else numpys(self, *args, **kwargs)
+        )
+
+    return method
+
+
 class HostArray(Hosted):
     """Elements and slices are NumPy's own code, with nothing of ours in their way.
 
@@ -129,6 +153,10 @@ class HostArray(Hosted):
         if is_large and (result := ops.converted(self, args, kwargs, callers_frame())) is not None:
             return result
         return callers_relay()(_PLAIN.astype, (self, *args), kwargs)
+
+    copy = _with_routine(np.copy)
+    cumsum, cumprod = _with_routine(np.cumsum), _with_routine(np.cumprod)
+    argmax, argmin, argsort = map(_with_routine, [np.argmax, np.argmin, np.argsort])
 
     def __sizeof__(self) -> int:
         is_owner = self.base is None and not _real_flags(self).owndata

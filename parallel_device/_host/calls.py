@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable
 from types import FrameType
@@ -10,18 +11,24 @@ from typing import Any
 import numpy as np
 
 from parallel_device._base.arrays import Hosted
+from parallel_device._base.running import running
+from parallel_device._base.watch import Outcome, watched
 from parallel_device._functions.description import Family, Function
 from parallel_device._functions.names import place_of_out
-from parallel_device._host import ops
+from parallel_device._functions.registry import entry_of
+from parallel_device._host import ops, routines, saving  # noqa: F401  They register themselves.
 from parallel_device._host.consumers import Role
 from parallel_device._host.expressions import LARGE
-from parallel_device._host.ops import Pending, elementwise, may_be_large, ours
+from parallel_device._host.ops import Pending, elementwise, may_be_large, ours, plain
 from parallel_device._host.relays import relay_at
-from parallel_device._kernels.code import CLIP, is_numpys_elementwise, where
+from parallel_device._kernels.code import CLIP, cast, is_numpys_elementwise, where
+from parallel_device._kernels.float_errors import can_defer_errors
+from parallel_device._kernels.threads import pool
 
 # It takes the arguments, the keywords and the caller's frame.
 HostCall = Callable[[tuple[Any, ...], dict[str, Any], FrameType], Any]
 
+LEAST_FOR_A_ROUTINE = 4 * LARGE
 _PLAIN, _view = np.ndarray, np.ndarray.view
 _REDUCTIONS = {getattr(np, name): name for name in ops.REDUCTIONS}
 _OF_THREE = {np.where: where, np.clip: CLIP}
@@ -33,14 +40,14 @@ _MADE_OF_UFUNCS |= {np.isclose, np.allclose, np.sinc, np.polyval, np.trapezoid, 
 _CONVERSIONS = {np.array, np.asarray, np.asanyarray, np.ascontiguousarray, np.asfortranarray}
 _CONVERSIONS |= {np.asarray_chkfinite, np.require}
 _NOT_NUMERIC = Family.OTHER, Family.EXPORT, Family.DTYPE_QUERY
-_ONLY_READ = {np.roll, np.diff, np.cross, np.vdot, np.zeros, np.ones, np.arange, np.linspace}
+_ONLY_READ = {np.diff, np.cross, np.vdot, np.zeros, np.ones, np.arange, np.linspace}
 _ONLY_READ |= {np.eye, np.asarray, np.tril, np.triu}
 
 
 def role_of(function: Function) -> tuple[Role, int]:
     """What an expression may trust the function with, and with how many operands at most."""
     fn = function.canonical
-    if is_numpys_elementwise(fn) or fn in _OF_THREE:
+    if is_numpys_elementwise(fn) or fn in _OF_THREE or fn is np.roll:
         return Role.GIVES_PENDING, getattr(fn, "nin", 3)
     if fn in _REDUCTIONS:
         return Role.TAKES_PENDING, 2
@@ -53,13 +60,19 @@ def role_of(function: Function) -> tuple[Role, int]:
 def host_call(function: Function) -> HostCall:
     """The way in which calls of this function go."""
     fn, canonical = function.call, function.canonical
-    numpys = _numpys_own(function)
+    numpys = numpys_own(function.via(saving.save) if canonical is np.save else function)
     if is_numpys_elementwise(fn) or canonical in _OF_THREE:
         return _fused(_OF_THREE.get(canonical, fn), numpys)
+    if canonical is np.roll:
+        return _rolling(numpys)
+    if canonical is np.copyto:
+        return _copying(numpys)
+    if (routine := entry_of(function).routine) is not None:
+        return _by_routine(functools.partial(routine, function), numpys)
     return _reducing(_REDUCTIONS[canonical], numpys) if canonical in _REDUCTIONS else numpys
 
 
-def _numpys_own(function: Function) -> HostCall:
+def numpys_own(function: Function) -> HostCall:
     """NumPy's code is quickest on its own arrays, so ours keep their class only where that pays."""
     fn, is_conversion = function.call, function.canonical in _CONVERSIONS
     gains = function.canonical in _MADE_OF_UFUNCS or function.canonical is np.ufunc.reduce
@@ -126,3 +139,59 @@ def _reducing(name: str, numpys: HostCall) -> HostCall:
         return numpys(args, kwargs, frame)
 
     return call
+
+
+def _rolling(numpys: HostCall) -> HostCall:
+    def call(args: tuple[Any, ...], kwargs: dict[str, Any], frame: FrameType) -> Any:
+        is_plain = (
+            2 <= len(args) + len(kwargs) <= 3
+            and [*kwargs] == ["shift", "axis"][len(args) - 1 :][: len(kwargs)]
+        )
+        result = ops.rolled(frame, *args, **kwargs) if args and is_plain else NotImplemented
+        return numpys(args, kwargs, frame) if result is NotImplemented else result
+
+    return call
+
+
+def _copying(numpys: HostCall) -> HostCall:
+    def call(args: tuple[Any, ...], kwargs: dict[str, Any], frame: FrameType) -> Any:
+        if len(args) == 2 and not kwargs and all(isinstance(x, _PLAIN) for x in args):
+            out, x = args
+            is_plain = x.size >= LARGE and x.dtype == out.dtype
+            if is_plain and elementwise(cast, [x], frame, out, x.dtype) is not NotImplemented:
+                return None
+        return numpys(args, kwargs, frame)
+
+    return call
+
+
+def _by_routine(routine: Callable[..., Any], numpys: HostCall) -> HostCall:
+    def call(args: tuple[Any, ...], kwargs: dict[str, Any], frame: FrameType) -> Any:
+        size = 0
+        for x in args:
+            if type(x) is list or type(x) is tuple:
+                size += x[0].size * len(x) if x and isinstance(x[0], _PLAIN) else 0
+            elif isinstance(x, _PLAIN):
+                size += x.size
+        if size >= LEAST_FOR_A_ROUTINE:
+            result = try_routine(routine, args, kwargs)
+            if result is not NotImplemented:
+                return result
+        return numpys(args, kwargs, frame)
+
+    return call
+
+
+@watched(Outcome.PARALLEL)
+def try_routine(routine: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """NotImplemented if NumPy must make the call, as it must to raise or warn in its own words."""
+
+    def as_plain(x: Any) -> Any:
+        return type(x)(map(plain, x)) if type(x) is list or type(x) is tuple else plain(x)
+
+    if running.context is not None or pool.size == 1 or not can_defer_errors():
+        return NotImplemented
+    try:
+        return ours(routine(*map(as_plain, args), **{k: as_plain(x) for k, x in kwargs.items()}))
+    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError):
+        return NotImplemented

@@ -11,6 +11,7 @@ from __future__ import annotations
 import contextlib
 import dis
 import enum
+import functools
 import math
 import operator
 import sys
@@ -100,6 +101,23 @@ def assignment_target(frame: FrameType) -> Array | None:
             container, index = map(exact.value_of, store.operands[1:])
             view = _subscript(container, index) if _is_array(container) else None
             return view if _is_array(view) else None
+    return None
+
+
+def masked_assignment(frame: FrameType) -> tuple[Array, Any] | None:
+    """`x` and the number, if `frame` is sure to be computing the mask of `x[mask] = number`."""
+    if (term := _term_at(frame)) is None or (store := term.consumer) is None:
+        return None
+    if store.form is not _Form.STORE or store.operands[2] is not term:
+        return None
+    scope = _Scope(frame)
+    with contextlib.suppress(_NotInertError):
+        scope.value_of(term)
+        exact = _Scope(frame, scope, is_exact=True)
+        value, container = map(exact.value_of, store.operands[:2])
+        is_number = value is not _RESULT and id(type(value)) in _NUMBER_TYPES
+        if scope.roles[term] is Role.GIVES_PENDING and is_number and _is_array(container):
+            return container, value
     return None
 
 
@@ -398,7 +416,7 @@ def _locals_of(frame: FrameType) -> Any:
         return names
     if sys.version_info >= (3, 13):
         return frame.f_locals
-    if not _SEEING_LOCALS.isdisjoint(code.co_names):
+    if not _SEEING_LOCALS.isdisjoint(code.co_names) and frame.f_lasti >= _first_seeing(code):
         raise _NotInertError
     # The frame keeps this snapshot, which would keep arrays alive once their names are rebound.
     snapshot = frame.f_locals
@@ -406,6 +424,18 @@ def _locals_of(frame: FrameType) -> Any:
     if sys.gettrace() is sys.getprofile() is None:
         snapshot.clear()
     return names
+
+
+@functools.lru_cache(maxsize=256)
+def _first_seeing(code: CodeType) -> int:
+    """Before this offset, the function cannot yet have asked for its locals."""
+    instructions = list(dis.Bytecode(code))
+    named = (each for each in instructions if each.opcode in dis.hasname)
+    first = min((each.offset for each in named if each.argval in _SEEING_LOCALS), default=0)
+    for each in reversed(instructions):
+        if each.opcode in dis.hasjrel and each.offset >= first:
+            first = min(first, each.argval)
+    return first
 
 
 _IS_FUNCTION = next(flag for flag, name in dis.COMPILER_FLAG_NAMES.items() if name == "OPTIMIZED")

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import itertools
 import math
 import warnings
 from collections.abc import Callable, Sequence
@@ -13,6 +15,7 @@ from numpy.lib.stride_tricks import as_strided
 
 from parallel_device._base.arrays import Array, DType, Hosted, Shape
 from parallel_device._base.running import running
+from parallel_device._base.signals import HeldSignals
 from parallel_device._base.watch import Outcome, watch, watched
 from parallel_device._host.memory import Strides, allocate
 from parallel_device._host.relays import Relay
@@ -28,7 +31,7 @@ from parallel_device._kernels.code import (
     loop_dtypes,
 )
 from parallel_device._kernels.float_errors import KEYWORDS, Modes, is_reported
-from parallel_device._kernels.kernel import FloatErrors, kernel_for
+from parallel_device._kernels.kernel import FloatErrors, Kernel, kernel_for
 from parallel_device._kernels.llvm import CHEAP_OPS
 from parallel_device._kernels.running import run_kernel
 from parallel_device._kernels.threads import pool
@@ -37,9 +40,10 @@ from parallel_device._kernels.threads import pool
 LARGE = 64 * 1024
 # A thread is worth waking for this many cheap instructions on one element each.
 _WORK_FOR_A_THREAD, _COSTLY = 150_000, 8
-_MOST_INSTRUCTIONS, _MOST_FORMULAS = 128, 8192
+_MOST_INSTRUCTIONS, _MOST_FORMULAS, _MOST_CELLS = 128, 8192, 27
 _MOST_OVERLAP_WORK: Any = 1000
 _PLAIN = np.ndarray
+_Index = tuple[slice, ...]
 
 
 class Formula:
@@ -82,10 +86,24 @@ def _formula(fn: Any, dtype: DType | None, *parts: Any) -> Formula | None:
 class Expression:
     """Ops that have been checked, but not computed. `relays` has each instruction's line."""
 
-    __slots__ = ("dtype", "formula", "inputs", "modes", "relays", "shape", "size", "steps", "value")
+    __slots__ = (
+        "dtype",
+        "formula",
+        "inputs",
+        "modes",
+        "relays",
+        "shape",
+        "shifts",
+        "size",
+        "steps",
+        "value",
+    )
 
     formula: Formula
     inputs: list[Array]
+    shifts: dict[
+        int, Shape
+    ]  # For the inputs that are rolled, by their numbers: how far on each axis.
     relays: list[Relay]
     modes: Modes
     shape: Shape
@@ -126,13 +144,17 @@ class Expression:
         self.formula, self.dtype, self.modes, self.value = formula, formula.dtype, modes, None
         if self.size < LARGE or (fn is np.power and not _is_safe_power(formula, operands[1])):
             return None
-        self.inputs, self.relays = [], []
+        self.inputs, self.relays, self.shifts = [], [], {}
         for x, used in zip(operands, formula.used, strict=True):
             if isinstance(x, Expression):
                 # A broadcast operand would be computed many times over.
                 is_long = len(formula.code) > _MOST_INSTRUCTIONS
                 if x.size < self.size or x.value is not None or is_long:
                     return cls.record(fn, list(map(computed, operands)), relay, modes, dtype)
+                if x.shifts:
+                    if x.shape != self.shape or _cell_count(self.shifts, x.shifts) > _MOST_CELLS:
+                        return cls.record(fn, list(map(computed, operands)), relay, modes, dtype)
+                    self.shifts |= {len(self.inputs) + n: by for n, by in x.shifts.items()}
                 self.inputs += x.inputs
                 self.relays += x.relays
             else:
@@ -158,7 +180,8 @@ class Expression:
         """
         expression = self if self.dtype == out.dtype else self.cast(out.dtype)
         overlaps = [x for x in self.inputs if np.may_share_memory(x, out) and _may_overlap(x, out)]
-        if not _owns_memory(out) or not all(_is_same_view(x, out) for x in overlaps):
+        is_direct = not (self.shifts and overlaps) and all(_is_same_view(x, out) for x in overlaps)
+        if not (is_direct and owns_memory(out)):
             expression, overlaps = self.cast(out.dtype, self.compute()), []
         errors = expression._run(out, in_place=bool(overlaps), is_visible=True)
         if blames_op and expression is not self:
@@ -184,11 +207,6 @@ class Expression:
         operands = [self if operand is None else operand]
         return self.record(cast, operands, self.relays[-1], self.modes, dtype)
 
-    def threads(self) -> int:
-        """As many as it can keep busy. A rank's share of the cores is one."""
-        wanted = self.size * self.formula.cost // _WORK_FOR_A_THREAD
-        return 1 if running.context is not None else max(min(wanted, pool.size), 1)
-
     def warn_of(self, errors: FloatErrors) -> None:
         """Give NumPy's warnings, in NumPy's order, each at the line of its op."""
         if not errors:
@@ -201,7 +219,7 @@ class Expression:
                 self.relays[place](warnings.warn, (message, RuntimeWarning))
 
     def _run(self, out: Array, in_place: bool = False, is_visible: bool = False) -> FloatErrors:
-        kernel, run = self.formula.kernel, run_kernel
+        kernel, run = self.formula.kernel, self._run_in_cells if self.shifts else run_kernel
         if watch.timer is not None:
             run = watched(Outcome.COMPILED if kernel.ran_compiled else Outcome.FUSED)(run)
         return run(
@@ -209,10 +227,63 @@ class Expression:
             self.inputs,
             [out],
             in_place=in_place,
-            threads=self.threads(),
+            threads=_threads_for(self.size * self.formula.cost),
             is_visible=is_visible,
             modes=self.modes,
         )
+
+    def _run_in_cells(
+        self, kernel: Kernel, inputs: list[Array], outs: list[Array], **options: Any
+    ) -> FloatErrors:
+        """A cell is a part of the result within which no rolled input goes around its end."""
+        errors: FloatErrors = set()
+        inputs = [
+            x if x.shape in ((), self.shape) else np.broadcast_to(x, self.shape) for x in inputs
+        ]
+        with HeldSignals() if options["is_visible"] else contextlib.nullcontext():
+            for cell, moved in _cells(self.shape, *self.shifts.items()):
+                own = [x[moved.get(n, cell)] if x.ndim else x for n, x in enumerate(inputs)]
+                errors |= run_kernel(kernel, own, [outs[0][cell]], **options)
+        return errors
+
+
+def new_array(shape: Shape, dtype: DType) -> Array:
+    """A row-major one, which is not filled."""
+    return allocate(shape, dtype, steps_of(shape, range(len(shape))[::-1]))
+
+
+def copy_into(out: Array, x: Array) -> Array:
+    """On all cores. The two have the same usual dtype and shape, and do not overlap."""
+    kernel = _formula(cast, x.dtype, x.dtype).kernel  # type: ignore[union-attr]
+    run_kernel(kernel, [x], [out], threads=_threads_for(2 * out.size))
+    return out
+
+
+def _threads_for(work: int) -> int:
+    """As many as it can keep busy. A rank's share of the cores is one."""
+    return 1 if running.context is not None else max(min(work // _WORK_FOR_A_THREAD, pool.size), 1)
+
+
+def _cell_count(*shifts: dict[int, Shape]) -> int:
+    each = [by for own in shifts for by in own.values()]
+    return math.prod(len({0, *along}) for along in zip(*each, strict=True))
+
+
+@functools.lru_cache(maxsize=1024)
+def _cells(shape: Shape, *shifts: tuple[int, Shape]) -> list[tuple[_Index, dict[int, _Index]]]:
+    """The index of each, and where each rolled input has its elements."""
+
+    def moved(cell: Sequence[tuple[int, int]], by: Shape) -> _Index:
+        starts = ((start - step) % n for (start, _), step, n in zip(cell, by, shape, strict=True))
+        return tuple(
+            slice(at, at + stop - start) for at, (start, stop) in zip(starts, cell, strict=True)
+        )
+
+    edges = (sorted({0, n, *(by[axis] for _, by in shifts)}) for axis, n in enumerate(shape))
+    cells = itertools.product(*map(itertools.pairwise, edges))
+    return [
+        (moved(cell, (0,) * len(shape)), {n: moved(cell, by) for n, by in shifts}) for cell in cells
+    ]
 
 
 def computed(x: Any) -> Any:
@@ -250,7 +321,7 @@ def steps_of(shape: Shape, fastest_first: Sequence[int]) -> Strides:
     return tuple(steps)
 
 
-def _owns_memory(x: Any) -> bool:
+def owns_memory(x: Any) -> bool:
     """A mapped file or shared memory may also lie at another address, which no check would see."""
     while isinstance(x, np.ndarray):
         if (base := _PLAIN.base.__get__(x)) is None:

@@ -10,19 +10,27 @@ from typing import Any
 
 import numpy as np
 
-from parallel_device._base.arrays import Array, DType, Hosted
+from parallel_device._base.arrays import Array, DType, Hosted, Shape
 from parallel_device._base.running import running
 from parallel_device._host import reductions
 from parallel_device._host.consumers import (
     Permit,
     asks_for_an_array,
     assignment_target,
+    masked_assignment,
     permit_to_wait,
 )
-from parallel_device._host.expressions import LARGE, Expression, computed
+from parallel_device._host.expressions import LARGE, Expression, computed, owns_memory
 from parallel_device._host.relays import Relay, callers_frame, relay_at
-from parallel_device._kernels.code import cast, is_numpys_elementwise, is_usual, power_shortcut
+from parallel_device._kernels.code import (
+    cast,
+    is_numpys_elementwise,
+    is_usual,
+    power_shortcut,
+    where,
+)
 from parallel_device._kernels.float_errors import mild_modes
+from parallel_device._kernels.threads import is_only_thread
 
 Method = Callable[..., Any]
 
@@ -40,6 +48,8 @@ REDUCTIONS |= {"min": np.minimum, "any": np.logical_or, "all": np.logical_and}
 _PLAIN = np.ndarray
 _COMMUTATIVE = {np.add, np.multiply, np.bitwise_and, np.bitwise_or, np.bitwise_xor}
 _IN_TEMPORARIES = {*ARITHMETIC.values()} - {np.power}
+# A rolled pass takes several calls, for the edges.
+_LEAST_ROLLED = 3 * LARGE
 _LEAST_REUSED_BYTES = 256 * 1024
 _USUAL_OPTIONS = {"out": None, "initial": np._NoValue, "where": True}
 
@@ -51,6 +61,7 @@ def elementwise(
     out: Any = None,
     dtype: DType | None = None,
     like: Pending | None = None,
+    shifts: Shape | None = None,
 ) -> Any:
     """The result of an op that `frame` has issued. NotImplemented if it is left to NumPy."""
     waiting = [x for x in operands if type(x) is Pending and x.value is None]
@@ -60,6 +71,8 @@ def elementwise(
         return NotImplemented
     if like is not None and like.dtype == result.dtype:
         result.steps = like.steps
+    if shifts is not None:
+        result.shifts = {0: shifts}
     if out is not None:
         if not (type(target := plain(out)) is _PLAIN and result.can_receive(target)):
             return NotImplemented
@@ -73,7 +86,43 @@ def elementwise(
         if target is not None and result.can_receive(target := plain(target)):
             result.write_to(target)
             return target
+        if result.dtype == bool and _fills_under_mask(result, frame):
+            return False  # As an index, it leaves NumPy's assignment nothing to do.
     return result.compute().view(Hosted._public)
+
+
+def _fills_under_mask(mask: Pending, frame: FrameType) -> bool:
+    """Do `x[mask] = number` as one pass, if that is what the mask is for."""
+    if (found := masked_assignment(frame)) is None:
+        return False
+    target, number = plain(found[0]), found[1]
+    # NumPy would convert any other number with a check or a warning.
+    if target.shape != mask.shape or np.result_type(target.dtype, number) != target.dtype:
+        return False
+    # The pass also stores the other elements again, which nobody else must be writing.
+    if not (owns_memory(target) and is_only_thread()):
+        return False
+    filled = Pending.record(where, [mask, number, target], mask.relays[-1], mask.modes)
+    if filled is None or not filled.can_receive(target):
+        return False
+    filled.write_to(target)
+    return True
+
+
+def rolled(frame: FrameType, a: Any, shift: Any, axis: Any = None) -> Any:
+    """`np.roll`, as an operand that is read from elsewhere. NotImplemented if left to NumPy."""
+    a = plain(a)
+    if type(a) is not _PLAIN or a.size < _LEAST_ROLLED or min(a.strides) <= 0:
+        return NotImplemented
+    axis = 0 if axis is None and a.ndim == 1 else axis
+    steps, axes = (own if type(own) is tuple else (own,) for own in (shift, axis))
+    is_plain = all(type(n) is int or isinstance(n, np.signedinteger) for n in (*steps, *axes))
+    if not is_plain or len(steps) != len(axes) or not all(-a.ndim <= n < a.ndim for n in axes):
+        return NotImplemented
+    shifts = [0] * a.ndim
+    for step, own in zip(steps, axes, strict=True):
+        shifts[own] = (shifts[own] + int(step)) % a.shape[own]
+    return elementwise(cast, [a], frame, dtype=a.dtype, shifts=tuple(shifts))
 
 
 def of_operator(ufunc: np.ufunc, operands: Sequence[Any], frame: FrameType, out: Any = None) -> Any:

@@ -49,7 +49,7 @@ def reduce(
     cut, count = _choose_slabs(x.shape, order, axes, math.prod(shape))
     if count < 2 or not is_compilable(like.dtype):
         return NotImplemented
-    if x.size // count > _LARGEST_FUSED_SLAB:
+    if x.size // count > _LARGEST_FUSED_SLAB or getattr(x, "shifts", None):
         x = computed(x)
     work = _Reduction(ufunc, x, axes, cut, count, np.empty_like(like, shape=shape))
     result = work.run()

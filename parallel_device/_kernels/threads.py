@@ -69,6 +69,12 @@ pool = _Pool()
 os.register_at_fork(after_in_child=pool.forget_threads)
 
 
+def is_only_thread() -> bool:
+    """Whether the program has no other thread, but for those that work for this one."""
+    helpers = "parallel-device numpy", "parallel-device jit", "parallel-device profile"
+    return sum(not each.name.startswith(helpers) for each in threading.enumerate()) == 1
+
+
 class _Job:
     """Numbered pieces of work, each of which is done by the first thread to ask for it."""
 

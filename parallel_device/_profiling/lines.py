@@ -108,9 +108,9 @@ class _Recorder:
         try:
             return fn(*args, **kwargs)
         finally:
+            place, key = _place_of(sys._getframe()), (outcome.value, advice_for(outcome, args))
             own = time.perf_counter() - began - self._inner[-1]
-            key = outcome.value, advice_for(outcome, args)
-            self._timed[_place_of(sys._getframe())][key] += own  # type: ignore[assignment]
+            self._timed[place][key] += own  # type: ignore[assignment]
             self._in_ops += own
             self._inner.pop()
             if self._inner:

@@ -6,7 +6,7 @@ arrays differ. Its arrays also have the members of a `ShardedArray`.
 
 import numpy as _numpy
 
-from parallel_device.numpy import _index_tricks, _inspection, _modules
+from parallel_device.numpy import _index_tricks, _inspection, _modules, _standard
 from parallel_device.numpy import special as special
 from parallel_device.numpy._ndarray import ndarray as ndarray
 
@@ -17,6 +17,7 @@ __array_namespace_info__ = _inspection.Info
 
 mgrid, ogrid = _index_tricks.Grid(_numpy.mgrid), _index_tricks.Grid(_numpy.ogrid)
 r_, c_ = _index_tricks.Joiner("r_"), _index_tricks.Joiner("c_")
+finfo, iinfo = map(_standard.taking_arrays, [_numpy.finfo, _numpy.iinfo])
 isscalar, iterable = _numpy.isscalar, _numpy.iterable
 
 __getattr__ = _modules.mirror(__name__)

@@ -89,7 +89,8 @@ def call_gathering(fn: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> A
 def finish(nest: Any) -> None:
     leaves: list[Any] = nests.leaves_of(nest)
     for x in filter(is_split, leaves):
-        tape_of(x).finish(x._memory.buffer())
+        with (tape := tape_of(x)).lock:
+            tape.finish(x._memory.buffer())
     tensors = [tiled_of(x).tensor if isinstance(x, ShardedArray) else x for x in leaves]
     for record in records_in(tensors):
         record.wait()

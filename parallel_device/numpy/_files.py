@@ -6,13 +6,13 @@ import contextlib
 import os
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 
-from parallel_device._base.disk import replace_file
 from parallel_device._functions.description import Function
 from parallel_device._functions.registry import creator, handler
+from parallel_device._host import saving
 from parallel_device._sharding.files import npy, reading, sliced, writing
 from parallel_device._sharding.files.store import Store
 from parallel_device._sharding.fusion.recording import check_fits_device
@@ -48,23 +48,18 @@ def load(file: Any, mmap_mode: Any = None, *args: Any, **kwargs: Any) -> Any:
 
 @creator(np.save)
 def save(file: Any, arr: Any, allow_pickle: bool = True) -> None:
-    x = as_ours(arr)
-    if hasattr(file, "write"):
-        return _save_to(file, x, allow_pickle)
-    name = os.fspath(file)
-    path = Path(name if name.endswith(".npy") else name + ".npy")
-    if path.exists() and not path.is_file():  # A pipe or a device must stay what it is.
-        with path.open("wb") as opened:
-            return _save_to(opened, x, allow_pickle)
+    if not (is_split(x := as_ours(arr)) and x.ndim):
+        return saving.save(file, gathered(x), allow_pickle)
 
-    def fill(draft: Path) -> None:
-        if is_split(x) and x.ndim:
-            with _lent(x, x.flags.fnc) as tiled:
-                return npy.write_to_path(tiled, x.flags.fnc, draft, path.name)
-        with draft.open("wb") as opened:
-            _save_to(opened, x, allow_pickle)
+    def write(opened: BinaryIO) -> None:
+        with _lent(x, x.flags.fnc) as tiled:
+            npy.write_to_file(tiled, x.flags.fnc, opened)
 
-    replace_file(path, fill)
+    def fill(draft: Path, name: str) -> None:
+        with _lent(x, x.flags.fnc) as tiled:
+            npy.write_to_path(tiled, x.flags.fnc, draft, name)
+
+    saving.save_by(file, write, fill)
 
 
 def store(x: Any, target: Any) -> None:
@@ -131,13 +126,6 @@ def _load_array(file: Any, max_header_size: int) -> Any:
     if (source := npy.array_in(file, None, max_header_size)) is None:
         file.seek(start)
     return source and from_store(source)
-
-
-def _save_to(file: Any, x: Any, allow_pickle: bool) -> None:
-    if not (is_split(x) and x.ndim):
-        return np.save(file, np.asanyarray(gathered(x)), allow_pickle)
-    with _lent(x, x.flags.fnc) as tiled:
-        npy.write_to_file(tiled, x.flags.fnc, file)
 
 
 @contextlib.contextmanager

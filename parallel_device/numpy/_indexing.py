@@ -11,6 +11,7 @@ import numpy as np
 
 from parallel_device._base import nests
 from parallel_device._base.arrays import Array, Shape, is_array_like, read_only
+from parallel_device._base.signals import HeldSignals
 from parallel_device._functions.table import describe
 from parallel_device._kernels.code import cast, where
 from parallel_device._kernels.float_errors import can_defer_errors
@@ -121,10 +122,10 @@ def write_picked(x: Any, index: Any, value: Any, ufunc: np.ufunc | None = None) 
         perform = plan_write(snapshot(x, may_be_kept=False), index, value, ufunc)
         old = x._memory.buffer()
         in_place = old.is_private and old.claims == 1 and can_defer_errors()
-        if in_place:
-            old.tensor = None  # If this fails, it is lost.
-        written = perform(in_place)
-        x._memory.replace(written.buffer(is_private=True))
+        with HeldSignals(lets_repeats_through=True):
+            if in_place:
+                old.tensor = None  # If this fails, it is lost.
+            x._memory.replace(perform(in_place).buffer(is_private=True))
 
 
 def _set_selection(x: SplitBase, mask: Any, value: SplitBase) -> bool:
@@ -138,9 +139,7 @@ def _set_element(x: SplitBase, place: tuple[int, ...], value: Any) -> None:
     element = np.empty(1, x.dtype)
     element[0] = value
     with (tape := tape_of(x)).lock:
-        if access.write_element(tape, buffer := x._memory.buffer(), place, element[0]):
-            x._memory.replace(buffer)
-        else:
+        if not access.write_element(tape, x._memory.buffer_to_write(), place, element[0]):
             write(x, StridedView(place, (), (), ()), cast, [element.reshape(())])
 
 
@@ -162,8 +161,8 @@ def _set_view(x: SplitBase, view: StridedView, value: Any) -> None:
     value = _fitting(value, view.shape)
     if is_few and not is_split(value) and not x._memory.is_all(view):
         with (tape := tape_of(x)).lock:
-            if access.write(tape, BufferView(buffer := x._memory.buffer(), view), value):
-                return x._memory.replace(buffer)
+            if access.write(tape, BufferView(x._memory.buffer_to_write(), view), value):
+                return
     write(x, view, cast, [value])
 
 

@@ -56,6 +56,8 @@ class _Family:
 
     def catch_up(self, form: _Form) -> None:
         """Copy the latest values up to the root, and from there down to this form."""
+        if self._is_current(form):
+            return
         tape = self.tape
         while (parent := self.latest.parent) is not None:
             (view, _, backward), buffer = self.latest.derivation, self.latest.buffer
@@ -71,13 +73,18 @@ class _Family:
             parent.hold(buffer, self.writes)
             self.latest = parent
         stale = []
-        while form.writes != self.writes and form.parent is not None:
+        while not self._is_current(form) and form.parent is not None:
             stale.append((form, form.parent))
             form = form.parent
         for child, parent in reversed(stale):
             view, forward, _ = child.derivation
             values = forward(as_tiled(tape, BufferView(parent.buffer, view)))
             child.hold(values.buffer(), self.writes)
+
+    def _is_current(self, form: _Form) -> bool:
+        """A form that was only derived, and then lost, can be derived again."""
+        is_intact = form is self.latest or (form.buffer and form.buffer.state is not State.LOST)
+        return form.writes == self.writes and bool(is_intact)
 
     def leave(self, finishes_work: bool) -> None:
         """Move the values to the threads that serve when no device is named."""
@@ -140,10 +147,15 @@ class Memory:
 
     def buffer(self) -> Buffer:
         """The present values."""
-        if self._form.writes != self.family.writes:
+        if self._form.parent is not None or self._form.writes != self.family.writes:
             with self.family.tape.lock:
                 self.family.catch_up(self._form)
         return self._form.buffer  # type: ignore[no-any-return]
+
+    def buffer_to_write(self) -> Buffer:
+        """The present values, which the driver may change. The other forms are then out of date."""
+        self.replace(buffer := self.buffer())
+        return buffer
 
     def assign(self, view: StridedView, fn: Callable[..., Any], operands: Sequence[Any]) -> None:
         """The caller holds the tape's lock. A write to all of it needs no old values."""

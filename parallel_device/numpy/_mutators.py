@@ -17,7 +17,7 @@ from parallel_device.numpy._conversion import asarray
 from parallel_device.numpy._elementwise import numeric, sample_of, shape_of
 from parallel_device.numpy._gathering import gathered
 from parallel_device.numpy._indexing import check_writeable, write, write_picked
-from parallel_device.numpy._placing import SplitBase, is_split
+from parallel_device.numpy._placing import SplitBase, is_split, tape_of
 
 
 @handler(WITH_OUT)
@@ -190,7 +190,9 @@ def _store(out: Any, values: Any, mask: Any, name: str) -> None:
         out[...] = values
     else:
         np.broadcast_to(np.empty(mask.shape, "V0"), out.shape)
-        out[...] = np.where(mask, asarray(values).astype(out.dtype), out)
+        values = asarray(values).astype(out.dtype)
+        with tape_of(out).lock:  # Another thread may be writing the other elements.
+            out[...] = np.where(mask, values, out)
 
 
 def _check_fits(function: Function, result: Any, out: Any, casting: Any) -> None:

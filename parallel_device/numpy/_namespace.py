@@ -39,7 +39,7 @@ class Wrapper(TrustedFunction):
     ) -> None:
         functools.update_wrapper(self, fn, updated=())
         self._fn, self._on_devices, self._function = fn, on_devices, function or describe(fn)
-        self._on_host, self._is_always_ours = host_call(self._function), fn in (np.load, np.save)
+        self._on_host = host_call(self._function)
         self._extension = EXTENSIONS.get(self._function.canonical)
         self.role, self.most_operands = role_of(self._function)
 
@@ -49,7 +49,7 @@ class Wrapper(TrustedFunction):
         if running.context is not None:
             if not (tracing.under_way and tracing.tracer.sees(args, kwargs)):
                 return device_side().in_step(self._fn, args, kwargs)
-        elif not self._is_always_ours and not (
+        elif not (
             (this_process.has_had_devices or tracing.under_way) and involves_device(args, kwargs)
         ):
             return self._on_host(args, kwargs, callers_frame())

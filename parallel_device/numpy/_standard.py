@@ -3,6 +3,7 @@
 An extension takes our function and the call's arguments. It returns None for an ordinary call.
 """
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -39,3 +40,21 @@ def _unique_values(unique_values: Any, x: Any, /) -> Any:
 
 EXTENSIONS: dict[Any, Call] = {np.sort: _sort, np.argsort: _sort, np.clip: _clip}
 EXTENSIONS[np.unique_values] = _unique_values
+
+
+class _TakingArrays(type):
+    """Its classes give NumPy's own instances."""
+
+    def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+        dtypes = (x.dtype if isinstance(x, np.ndarray) else x for x in args)
+        return cls.__mro__[1](*dtypes, **kwargs)
+
+    def __instancecheck__(cls, instance: object) -> bool:
+        return isinstance(instance, cls.__mro__[1])
+
+
+def taking_arrays(numpys: type) -> Any:
+    """`finfo` or `iinfo`, which the standard also gives an array."""
+    members = {"__doc__": numpys.__doc__, "__module__": __package__}
+    members["__signature__"] = inspect.signature(numpys)  # type: ignore[assignment]
+    return _TakingArrays(numpys.__name__, (numpys,), members)

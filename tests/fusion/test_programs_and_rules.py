@@ -1,5 +1,8 @@
 """Rules record nodes, programs are cached, and each component keeps its own kind of block."""
 
+import itertools
+import signal
+import sys
 import tracemalloc
 
 import numpy
@@ -11,8 +14,10 @@ import parallel_device.numpy as np
 from parallel_device._functions.registry import Way, ways_of
 from parallel_device._functions.table import describe
 from parallel_device._rank.handles import record_of
-from parallel_device._sharding.fusion import execution, programs
+from parallel_device._sharding.fusion import access, execution, programs
 from parallel_device._sharding.fusion.tasks import Make
+from parallel_device._sharding.rules import writing
+from parallel_device.numpy import _indexing
 
 
 @pytest.fixture
@@ -124,3 +129,56 @@ def test_an_accelerator_brings_only_halos_to_the_host():
 )
 def test_the_registry_says_which_way_a_call_takes(split, fn, ways):
     assert ways_of(describe(fn)) == ways
+
+
+def test_a_flush_in_the_middle_of_recording_loses_nothing(split):
+    """A signal handler or a finalizer may use another array after any call."""
+    for turn in range(60):
+        x, log = pdev.block_until_ready((np.ones(6), np.ones(6)))
+        calls = itertools.count()
+
+        def meddle(frame, event, argument, turn=turn, calls=calls, log=log):
+            if event in ("call", "c_return") and next(calls) == turn:
+                (log + 1).sum()
+
+        sys.setprofile(meddle)
+        try:
+            y = x + 1
+        finally:
+            sys.setprofile(None)
+        x[0] = 5
+        assert (log.sum(), y.tolist()) == (6, [2] * 6)
+
+
+def test_a_failed_step_does_not_lose_a_reshape_that_it_only_read(split, monkeypatch):
+    rows = pdev.block_until_ready(np.arange(9.0)).reshape(3, 3)
+    result = rows + 1
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(execution, "_run_task", lambda *args: 1 / 0)
+        result.tolist()
+    assert rows[2].tolist() == [6, 7, 8]
+
+
+@pytest.mark.parametrize(
+    "index, owner, name", [([1, 5], writing, "plan_write"), (3, access, "writable")]
+)
+def test_ctrl_c_in_a_write_in_place_loses_nothing(devices, monkeypatch, index, owner, name):
+    def interrupted(fn):
+        def call(*args, **kwargs):
+            monkeypatch.undo()
+            signal.raise_signal(signal.SIGINT)
+            return fn(*args, **kwargs)
+
+        return call
+
+    with pdev.default_device(devices("threads", 2), min_shard_bytes=0):
+        x = pdev.block_until_ready(np.zeros((8, 2)))
+        if owner is access:
+            monkeypatch.setattr(access, name, interrupted(access.writable))
+        else:
+            monkeypatch.setattr(
+                _indexing, name, lambda *args: interrupted(writing.plan_write(*args))
+            )
+        with pytest.raises(KeyboardInterrupt):
+            x[index] = 2.0
+        assert x.sum() == 4 * numpy.size(index)

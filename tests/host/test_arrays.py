@@ -8,6 +8,7 @@ import multiprocessing
 import pickle
 import pkgutil
 import signal
+import subprocess
 import sys
 import threading
 import warnings
@@ -296,3 +297,34 @@ def test_the_rest_of_the_library_takes_host_arrays(tmp_path):
     assert x.tolist() == variable.numpy().tolist() == x.reshard(0).tolist() == list(range(6))
     gradient = pdev.grad(lambda x: np.sum(x * x.copy()))(x)
     assert type(gradient) is np.ndarray and gradient.tolist() == (2 * x).tolist()
+
+
+def test_the_limits_of_an_arrays_dtype():
+    assert np.finfo(np.ones(1, "f4")) == np.finfo(dtype="f4") == numpy.finfo("f4")
+    assert np.iinfo(np.ones((), "i1")).max == 127 and isinstance(numpy.iinfo(int), np.iinfo)
+
+
+def test_a_function_that_asks_for_its_locals_keeps_them_as_they_were():
+    def run(x):
+        names = locals()
+        later = x * 2 + 1
+        return later, sorted(names)
+
+    assert run(np.ones(10**5))[1] == ["x"]
+
+
+@pytest.mark.slow
+def test_a_program_that_names_no_device_imports_none(tmp_path):
+    program = """if True:
+        import atexit, sys
+        import parallel_device as pdev, parallel_device.numpy as np
+
+        x = pdev.block_until_ready(np.roll(np.random.default_rng(0).random(10**6), 1) * 2)
+        np.save("first", x)
+        print(np.load("first.npy").shape, "parallel_device._driver" in sys.modules)
+        atexit.register(np.save, "last", x)
+    """
+    command = [sys.executable, "-c", program]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=60)
+    assert (done.stdout, done.stderr) == ("(1000000,) False\n", "")
+    assert (tmp_path / "last.npy").exists()

@@ -48,7 +48,7 @@ def pieces(x: BufferView, blocks: Sequence[Array]) -> list[tuple[Box, Array]]:
 
 
 def peek(tape: NodeTape, x: BufferView) -> Array | None:
-    """The values, if that takes no step. They may change with the next write."""
+    """A copy of the values, if that takes no step."""
     buffer, view = x
     if buffer.state is State.PENDING:
         tape.flush_if_small()
@@ -56,7 +56,7 @@ def peek(tape: NodeTape, x: BufferView) -> Array | None:
         return None if _cached_whole(buffer) is None else read(tape, x)
     parts = _find(buffer.kind.tiling, compact := view.compact())
     if len(parts) == 1 and compact is view:
-        return cast(Array, parts[0][2](blocks[parts[0][1][0]]))
+        return cast(Array, parts[0][2](blocks[parts[0][1][0]]).copy("K"))
     return read(tape, x)
 
 
@@ -128,16 +128,19 @@ def write(tape: NodeTape, x: BufferView, values: Array) -> bool:
         return False
     parts = _find(buffer.kind.tiling, view)
     values = np.broadcast_to(values, view.shape) if len(parts) > 1 else values
-    tensor, buffer.tensor, buffer.cached = (
-        buffer.tensor,
-        None,
-        None,
-    )  # If Ctrl-C comes now, it is lost.
-    for box, ranks, block_slice in parts:
-        own = values[slices_of(box)] if len(parts) > 1 else values
-        for rank in ranks:
-            block_slice(writable(blocks[rank], in_place=True))[...] = own
-    buffer.tensor = tensor
+
+    def copy() -> None:
+        buffer.cached = None
+        for box, ranks, block_slice in parts:
+            own = values[slices_of(box)] if len(parts) > 1 else values
+            for rank in ranks:
+                block_slice(writable(blocks[rank], in_place=True))[...] = own
+
+    try:
+        copy()
+    except BaseException:  # Such as Ctrl-C, which must not leave it half written.
+        copy()
+        raise
     return True
 
 

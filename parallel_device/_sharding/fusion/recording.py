@@ -93,7 +93,8 @@ def record_reduction(
     """It goes through the first operand in the order in which that lies in memory."""
     shape, order = operands[0].view.shape, operands[0].view.memory_order()
     values, about = _prepare(tape, operands, shape, order)
-    op, view = _reduce_op(fn, about, shape, dtype, order, reduction, tape.mesh)
+    describe = _reduce_op if is_usual(dtype) else _reduce_op.__wrapped__
+    op, view = describe(fn, about, shape, dtype, order, reduction, tape.mesh)
     return BufferView(tape.record(op, values, Origin.here()), view)
 
 

@@ -12,7 +12,7 @@ from typing import Any, cast
 import numpy as np
 
 from parallel_device._base.boxes import slices_of
-from parallel_device._base.lifetime import lock_across_forks
+from parallel_device._base.lifetime import WeakBag, lock_across_forks
 from parallel_device._base.nests import Sealed
 from parallel_device._base.running import running
 from parallel_device._base.signals import HeldSignals
@@ -52,9 +52,9 @@ class NodeTape:
         self.mesh = Tiling.of(engine.layout, (), None).mesh
         self.memory_bytes = engine.backend.memory_bytes
         # Selections, whose length is not known yet. Each can `settle`.
-        self.selections: weakref.WeakSet[Any] = weakref.WeakSet()
+        self.selections = WeakBag()
         # The memory of small arrays, each of which can `leave` for the default device.
-        self.small: weakref.WeakSet[Any] = weakref.WeakSet()
+        self.small = WeakBag()
         self.ends_in_write = False
         self.batch = Batch()
         self._elements = self._host_bytes = self._small_in_a_row = 0
@@ -63,6 +63,8 @@ class NodeTape:
 
     @staticmethod
     def of(engine: Engine) -> NodeTape:
+        if (known := engine.deferred()) is not None:
+            return cast(NodeTape, known)
         with _making:
             if (tape := engine.deferred()) is None:
                 engine.deferred = weakref.ref(tape := NodeTape(engine))
@@ -178,13 +180,18 @@ class NodeTape:
 
     def _append(self, node: Node) -> None:
         op, operands, target, _ = node
-        batch, target.depth = self.batch, 1
+        for operand in operands:
+            if type(operand) is Buffer and operand.batch is not self.batch:
+                self.check_not_lost(operand)
+        # A signal handler or a finalizer may flush the tape, but not between these two lines.
+        target.batch = self.batch
+        self._nodes.append(node)
+        self.ends_in_write, target.depth = False, 1
         for operand in operands:
             if type(operand) is Buffer:
-                if operand.last_reader is not batch and operand.batch is not batch:
-                    self.check_not_lost(operand)
+                if operand.last_reader is not self.batch and operand.batch is not self.batch:
                     self._inputs.append(operand)
-                operand.last_reader = batch
+                operand.last_reader = self.batch
                 if operand.tensor is None:
                     target.is_recomputed |= operand.is_recomputed
                     target.depth = min(target.depth + operand.depth, _MOST_NODES)
@@ -192,8 +199,6 @@ class NodeTape:
                 self._host_bytes += operand.nbytes
         self._elements += (elements := math.prod(op.shape or op.result.shape))
         self._small_in_a_row = self._small_in_a_row + 1 if elements < _SMALL_ELEMENTS else 0
-        self.ends_in_write, target.batch = False, batch
-        self._nodes.append(node)
         shares = len(self._nodes) / _MOST_NODES, self._elements / _MOST_ELEMENTS
         self._load = max(*shares, self._host_bytes / _MOST_BYTES_KEPT)
 

@@ -151,3 +151,13 @@ def _multi_dot(function: Function, arrays: Any) -> Any:
         at = max(range(1, len(arrays)), key=lambda i: arrays[i].shape[0])
         arrays[at - 1 : at + 1] = [np.dot(arrays[at - 1], arrays[at])]
     return np.dot(*arrays)
+
+
+@composite(np.array_equiv)
+def _array_equiv(function: Function, a1: Any, a2: Any) -> Any:
+    a1, a2 = arrayed(a1), arrayed(a2)
+    try:
+        np.broadcast_shapes(a1.shape, a2.shape)
+    except ValueError:
+        return False
+    return bool(np.all(a1 == a2))

@@ -17,8 +17,9 @@ import numpy as np
 from parallel_device._base import nests
 from parallel_device._base.arrays import Split
 from parallel_device._base.running import running
+from parallel_device._functions.registry import entry_of
 from parallel_device._functions.table import describe
-from parallel_device._host.calls import host_call
+from parallel_device._host.calls import numpys_own, try_routine
 from parallel_device._host.relays import callers_frame
 from parallel_device.numpy._gathering import gathered, is_library
 from parallel_device.numpy._namespace import device_side, involves_device
@@ -35,7 +36,8 @@ def _drawing(numpys: Any) -> Any:
     names = [parameter.name for parameter in parameters]
     known, needed = set(names), {p.name for p in parameters if p.default is p.empty}
     place = names.index("size") if "size" in names else 0
-    on_host = host_call(describe(numpys))
+    on_host = numpys_own(function := describe(numpys))
+    routine = (own := entry_of(function).routine) and functools.partial(own, function)
 
     @functools.wraps(numpys)
     def method(self: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -47,7 +49,12 @@ def _drawing(numpys: Any) -> Any:
         if running.context is not None:
             return _on_host(numpys, parent, args, kwargs)
         if not involves_device(args, kwargs):
-            return on_host((parent, *args), kwargs, callers_frame())
+            drawn = (
+                NotImplemented if routine is None else try_routine(routine, (parent, *args), kwargs)
+            )
+            if drawn is NotImplemented:
+                return on_host((parent, *args), kwargs, callers_frame())
+            return drawn
         if _wants_numpys(callers_frame(), args, kwargs):
             return numpys(parent, *args, **kwargs)
         if name in _WITH_LENGTHS and not kwargs:

@@ -203,7 +203,7 @@ class Variable(Operand):
         args = handle, *(self._blocks(_one_value(value), fn) for value in values)
         if isinstance(handle, Resource):
             refuse_inside_step()  # This is a thread that a step on Ray has started.
-        structure = built_ins[fn.__name__].structure
+        structure = nests.of_outputs(built_ins[fn.__name__].outputs)
         return engine.run(Compute(fn.__name__, fn, args, structure=structure))
 
     def _blocks(self, value: Any, fn: Callable[..., Any]) -> Any:

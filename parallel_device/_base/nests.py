@@ -61,8 +61,13 @@ def unflatten_arguments(leaves: list[Any], structure: Structure | None) -> Any:
 
 @functools.cache
 def of_count(count: int) -> Structure:
-    """What a function returns if it has this many outputs: None, a value, or a tuple."""
+    """What a function returns if it has this many outputs: nothing, a value, or a tuple."""
     return LEAF if count == 1 else flatten((0,) * count or None)[1]
+
+
+def of_outputs(count: int | None) -> Structure | None:
+    """As `of_count`, but None if the count is not known."""
+    return None if count is None else of_count(count)
 
 
 def map_leaves(

@@ -359,7 +359,9 @@ class ParallelDevice(Nestable):
             args, kwargs = nests.map_leaves(value_of, (args, kwargs))
         is_piece = is_numpy and any(record.is_piece for record in records_in((args, kwargs)))
         kind = Compute if isinstance(function.call, np.ufunc) else UsersRun
-        command = kind(function.name, function.call, args, kwargs, structure=function.structure)
+        command = kind(
+            function.name, function.call, args, kwargs, structure=nests.of_outputs(function.outputs)
+        )
         return command, Expected(is_piece, max_outputs)
 
 

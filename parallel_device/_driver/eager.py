@@ -43,7 +43,7 @@ def apply(function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
                 return leave_to(leaf, function, args, kwargs)
     if engine is None:
         raise InvalidArgumentError(f"{name} can take tensors only in lists, tuples and dicts.")
-    command = Compute(name, function.call, args, kwargs, None, function.structure)
+    command = Compute(name, function.call, args, kwargs, None, nests.of_outputs(function.outputs))
     return engine.run(command, expected)
 
 

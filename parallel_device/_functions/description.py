@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import enum
-import functools
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -12,7 +11,6 @@ from typing import Any
 
 import numpy as np
 
-from parallel_device._base import nests
 from parallel_device._base.arrays import Proxy
 
 
@@ -52,10 +50,6 @@ class Function:
 
     def via(self, call: Callable[..., Any], name: str | None = None) -> Function:
         return dataclasses.replace(self, call=call, name=name or self.name)
-
-    @functools.cached_property
-    def structure(self) -> nests.Structure | None:
-        return None if self.outputs is None else nests.of_count(self.outputs)
 
 
 def makes_view(function: Function, args: Sequence[Any]) -> bool:

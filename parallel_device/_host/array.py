@@ -13,7 +13,7 @@ import numpy as np
 from parallel_device._base.arrays import Array, Hosted
 from parallel_device._functions.registry import entry_of
 from parallel_device._functions.table import describe
-from parallel_device._host import ops
+from parallel_device._host import ops, reductions
 from parallel_device._host.calls import LEAST_FOR_A_ROUTINE, try_routine
 from parallel_device._host.expressions import LARGE
 from parallel_device._host.flags import Flags
@@ -92,6 +92,25 @@ def _on_plain(name: str, gives_arrays: bool = False) -> Method:
     return method
 
 
+def _reduction(name: str, least: int) -> Method:
+    """NumPy's method calls our hook, which is worth its cost only from `least` elements."""
+    numpys = getattr(_PLAIN, name)
+
+    @functools.wraps(numpys)
+    def method(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if (
+            self.size >= least
+            or type(self) is not Hosted._public
+            or len(args) > 1
+            or "out" in kwargs
+        ):
+            return callers_relay()(numpys, (self, *args), kwargs)
+        result = callers_relay()(numpys, (_view(self, _PLAIN), *args), kwargs)
+        return _view(result, type(self)) if type(result) is _PLAIN else result
+
+    return method
+
+
 def _with_routine(fn: Any) -> Method:
     """The method that takes the same arguments as that function."""
     numpys, function = getattr(_PLAIN, fn.__name__), describe(fn)
@@ -140,6 +159,9 @@ class HostArray(Hosted):
     def __array_ufunc__(self, ufunc: np.ufunc, method: Any, *args: Any, **kwargs: Any) -> Any:
         if not isinstance(self, Hosted):
             return _PLAIN.__array_ufunc__(self, ufunc, method, *args, **kwargs)
+        is_scalar_first = type(args[0]) in SCALARS and len(args) == 2 and method == "__call__"
+        if is_scalar_first and not kwargs and self.size < LARGE:  # As in `scalar * array`.
+            return ours(callers_relay()(ufunc, (args[0], _view(self, _PLAIN))))
         return ops.of_ufunc(ufunc, method, args, kwargs, callers_frame())
 
     def __array_wrap__(self, array: Any, context: Any = None, return_scalar: Any = None, /) -> Any:
@@ -153,6 +175,11 @@ class HostArray(Hosted):
         if is_large and (result := ops.converted(self, args, kwargs, callers_frame())) is not None:
             return result
         return callers_relay()(_PLAIN.astype, (self, *args), kwargs)
+
+    for _name in ops.REDUCTIONS:
+        locals()[_name] = _reduction(_name, reductions.SMALLEST)
+    std, var = _reduction("std", LARGE), _reduction("var", LARGE)
+    del _name
 
     copy = _with_routine(np.copy)
     cumsum, cumprod = _with_routine(np.cumsum), _with_routine(np.cumprod)

@@ -39,6 +39,10 @@ _MADE_OF_UFUNCS |= {np.isclose, np.allclose, np.sinc, np.polyval, np.trapezoid, 
 # These make one of our arrays even of NumPy's own, as a view of it.
 _CONVERSIONS = {np.array, np.asarray, np.asanyarray, np.ascontiguousarray, np.asfortranarray}
 _CONVERSIONS |= {np.asarray_chkfinite, np.require}
+_GIVE_NEW: dict[Any, int] = dict.fromkeys(
+    [np.zeros, np.ones, np.empty, np.dot, np.outer, np.vdot], 2
+)
+_GIVE_NEW |= {np.arange: 3, np.zeros_like: 2, np.empty_like: 2, np.copy: 1, np.array: 2}
 _NOT_NUMERIC = Family.OTHER, Family.EXPORT, Family.DTYPE_QUERY
 _ONLY_READ = {np.diff, np.cross, np.vdot, np.zeros, np.ones, np.arange, np.linspace}
 _ONLY_READ |= {np.eye, np.asarray, np.tril, np.triu}
@@ -55,6 +59,16 @@ def role_of(function: Function) -> tuple[Role, int]:
     if not is_known or fn is np.nan_to_num or fn is not function.call:
         return Role.UNKNOWN, 0
     return Role.READS, int(min(place_of_out(fn), 3))
+
+
+def most_plain_operands(function: Function) -> int:
+    """With at most this many arguments, a call has no `out`, and gives a new array or a scalar."""
+    fn = function.call
+    if type(fn) is np.ufunc:
+        return fn.nin if fn.nout == 1 else -1
+    if function.family is Family.REDUCTION and fn is function.canonical:
+        return 2
+    return _GIVE_NEW.get(function.canonical, -1)
 
 
 def host_call(function: Function) -> HostCall:

@@ -62,6 +62,11 @@ class Permit:
         return is_later
 
 
+def may_fuse(frame: FrameType) -> bool:
+    """Whether the value that `frame` is now computing goes straight into another op or a view."""
+    return (term := _term_at(frame)) is not None and term.consumer is not None
+
+
 def permit_to_wait(frame: FrameType) -> Permit | None:
     """Not None if the value that `frame` is now computing may stay pending."""
     global _latest

@@ -18,6 +18,7 @@ from parallel_device._host.consumers import (
     asks_for_an_array,
     assignment_target,
     masked_assignment,
+    may_fuse,
     permit_to_wait,
 )
 from parallel_device._host.expressions import LARGE, Expression, computed, owns_memory
@@ -30,6 +31,7 @@ from parallel_device._kernels.code import (
     where,
 )
 from parallel_device._kernels.float_errors import mild_modes
+from parallel_device._kernels.llvm import CHEAP_OPS
 from parallel_device._kernels.threads import is_only_thread
 
 Method = Callable[..., Any]
@@ -48,6 +50,8 @@ REDUCTIONS |= {"min": np.minimum, "any": np.logical_or, "all": np.logical_and}
 _PLAIN = np.ndarray
 _COMMUTATIVE = {np.add, np.multiply, np.bitwise_and, np.bitwise_or, np.bitwise_xor}
 _IN_TEMPORARIES = {*ARITHMETIC.values()} - {np.power}
+# One cheap op that fuses with nothing gains only from threads.
+_LEAST_ALONE = 3 * LARGE
 # A rolled pass takes several calls, for the edges.
 _LEAST_ROLLED = 3 * LARGE
 _LEAST_REUSED_BYTES = 256 * 1024
@@ -65,6 +69,10 @@ def elementwise(
 ) -> Any:
     """The result of an op that `frame` has issued. NotImplemented if it is left to NumPy."""
     waiting = [x for x in operands if type(x) is Pending and x.value is None]
+    is_one_cheap_op = not waiting and shifts is None and fn in CHEAP_OPS
+    is_modest = is_one_cheap_op and not may_be_large(operands, _LEAST_ALONE)
+    if is_modest and (out is not None or not may_fuse(frame)):
+        return NotImplemented
     if (modes := waiting[0].modes if waiting else mild_modes()) is None:
         return NotImplemented
     if (result := Pending.record(fn, operands, relay_at(frame), modes, dtype)) is None:
@@ -176,13 +184,13 @@ def of_ufunc(ufunc: Any, method: str, args: Any, kwargs: dict[str, Any], frame: 
     return ours(result) if kwargs.get("subok", True) else result
 
 
-def may_be_large(operands: Sequence[Any]) -> bool:
+def may_be_large(operands: Sequence[Any], least: int = LARGE) -> bool:
     """Whether an elementwise op on these could have a result that is worth a pass."""
     size, shape = 1, None
     for x in operands:
         if isinstance(x, (_PLAIN, Pending)) and x.shape != shape:
             size, shape = size * x.size, x.shape
-    return size >= LARGE
+    return size >= least
 
 
 def plain(x: Any) -> Any:

@@ -24,6 +24,7 @@ from parallel_device.numpy import _array, _bound, _files  # noqa: F401  They reg
 from parallel_device.numpy._calls import apply, as_ours, placement_among
 from parallel_device.numpy._calls import in_step as in_step
 from parallel_device.numpy._conversion import moved
+from parallel_device.numpy._gathering import gathered
 from parallel_device.numpy._grids import grid as grid
 from parallel_device.numpy._grids import join as join
 from parallel_device.numpy._hosted import call_on_host
@@ -84,6 +85,10 @@ def call_gathering(fn: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> A
     if entry_of(function).handler and any(map(is_split, leaves)):
         return apply(function, args, kwargs)
     return call_on_host(function, args, kwargs, leaves, placement_among(leaves), may_split=False)
+
+
+def with_leaves_gathered(nest: Any) -> Any:
+    return nests.map_leaves(gathered, nest)
 
 
 def finish(nest: Any) -> None:

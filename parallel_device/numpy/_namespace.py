@@ -13,18 +13,23 @@ from typing import Any
 
 import numpy as np
 
+from parallel_device._base.arrays import Hosted
 from parallel_device._base.lifetime import this_process
 from parallel_device._base.running import running
 from parallel_device._base.traced import tracing
 from parallel_device._functions.description import Function
 from parallel_device._functions.table import describe
-from parallel_device._host.calls import host_call, role_of
+from parallel_device._host.array import SCALARS
+from parallel_device._host.calls import host_call, most_plain_operands, role_of
 from parallel_device._host.consumers import TrustedFunction
-from parallel_device._host.relays import callers_frame
+from parallel_device._host.expressions import LARGE
+from parallel_device._host.relays import callers_frame, callers_relay
 from parallel_device.numpy._standard import EXTENSIONS
 
 Call = Callable[..., Any]
 
+_PLAIN, _view = np.ndarray, np.ndarray.view
+_SIMPLE = {*SCALARS, type, str, type(None)}
 _UFUNC_METHODS = "reduce", "accumulate", "reduceat", "outer", "at"
 
 
@@ -40,10 +45,25 @@ class Wrapper(TrustedFunction):
         functools.update_wrapper(self, fn, updated=())
         self._fn, self._on_devices, self._function = fn, on_devices, function or describe(fn)
         self._on_host = host_call(self._function)
+        self._most_plain = most_plain_operands(self._function)
         self._extension = EXTENSIONS.get(self._function.canonical)
         self.role, self.most_operands = role_of(self._function)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        is_usual = not (kwargs or this_process.has_had_devices or tracing.under_way)
+        if is_usual and len(args) <= self._most_plain and running.context is None:
+            # The short way, for scalars and small arrays, where each call of ours would show.
+            public, given, size = Hosted._public, [], 1
+            for x in args:
+                if (kind := type(x)) is public:
+                    size, x = size * x.size, _view(x, _PLAIN)
+                elif kind not in _SIMPLE:
+                    break
+                given.append(x)
+            else:
+                if size < LARGE:
+                    result = callers_relay()(self._fn, given)
+                    return _view(result, public) if type(result) is _PLAIN else result
         if self._extension and (result := self._extension(self, *args, **kwargs)) is not None:
             return result
         if running.context is not None:

@@ -11,7 +11,6 @@ from typing import Any
 
 import numpy as np
 
-from parallel_device._base import nests
 from parallel_device._base.arrays import Array, Hosted, Split, host_value_of
 from parallel_device._host.array import HostArray
 from parallel_device._host.consumers import trust_arrays_of
@@ -27,7 +26,12 @@ class _UfuncBase(np.ndarray[Any, Any]):
     __slots__ = ()
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: Any, *args: Any, **kwargs: Any) -> Any:
-        args, kwargs = nests.map_leaves(host_value_of, (args, kwargs))
+        if "out" in kwargs:
+            kwargs["out"] = tuple(map(host_value_of, kwargs["out"]))
+        args, kwargs = (
+            tuple(map(host_value_of, args)),
+            {k: host_value_of(x) for k, x in kwargs.items()},
+        )
         return ours(super().__array_ufunc__(ufunc, method, *args, **kwargs))
 
 

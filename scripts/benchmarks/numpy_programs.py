@@ -1,6 +1,6 @@
-"""NumPy programs with the import changed, beside NumPy, jitted JAX, Dask and numexpr.
+"""NumPy programs with the import changed, beside NumPy, jitted JAX, Numba, Dask and numexpr.
 
-Each contender runs each program in a fresh process, and its results are checked against NumPy's.
+First come whole programs, and then kernels. Each contender runs each in a fresh process, and its results are checked against NumPy's.
 """
 
 import argparse
@@ -12,6 +12,7 @@ import subprocess
 import sys
 import time
 
+import _whole_programs
 import numpy
 from _programs import PROGRAMS, standardise
 
@@ -135,13 +136,23 @@ def in_child(*arguments):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
+    names = [*CONTENDERS, "Numba"]
+    parser.add_argument("--only", nargs="+", choices=names, default=names)
+    parser.add_argument("--part", choices=["programs", "kernels"], help="by default, both")
     parser.add_argument("--child", nargs="+", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.child:
         print(json.dumps((measure if options.child[1:] else extra_memory)(*options.child)))
         return
-    others = [contender for contender in options.only if contender != "NumPy"]
+    if options.part != "kernels":
+        _whole_programs.print_table(options.only)
+    if options.part != "programs":
+        print_kernels(
+            [contender for contender in options.only if contender not in ("NumPy", "Numba")]
+        )
+
+
+def print_kernels(others):
     print(f"Speed over NumPy: the best of {ROUNDS} rounds, and in brackets the first")
     print("| Program | NumPy, s |", " | ".join(others), "|")
     ratios = {contender: [] for contender in others}

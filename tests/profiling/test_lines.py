@@ -23,8 +23,8 @@ def test_each_line_has_its_way_and_its_reason():
         np.unique(x)
         x @ x
         halves * halves
-        for _ in range(2000):
-            np.sin(x[0, :3])
+        for _ in range(200):
+            np.linalg.svd(x[:40, :40])
     assert line_of(report, 3).ways.keys() & {"fused", "compiled"}
     assert "parallel" in line_of(report, 4).ways
     for offset, words in {5: "unique is NumPy's", 6: "BLAS", 7: "float16", 9: "fewer than"}.items():

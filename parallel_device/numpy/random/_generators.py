@@ -14,8 +14,8 @@ from typing import Any
 
 import numpy as np
 
-from parallel_device._base import nests
 from parallel_device._base.arrays import Split
+from parallel_device._base.lifetime import this_process
 from parallel_device._base.running import running
 from parallel_device._functions.registry import entry_of
 from parallel_device._functions.table import describe
@@ -73,7 +73,8 @@ def _drawing(numpys: Any) -> Any:
 def _passing_on(numpys: Any) -> Any:
     @functools.wraps(numpys)
     def method(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        args, kwargs = nests.map_leaves(gathered, (args, kwargs))
+        if this_process.has_had_devices:
+            args, kwargs = device_side().with_leaves_gathered((args, kwargs))
         return numpys(self._plain, *args, **kwargs)
 
     method.__module__ = _PUBLIC  # So that it pickles.

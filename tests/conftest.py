@@ -1,4 +1,11 @@
-"""One Ray cluster of two nodes serves the whole run, and so do the devices on it."""
+"""One Ray cluster of two nodes serves the whole run, and so do the devices on it.
+
+The fixtures `backend`, `real_backend` and `setting`, and those built on them, such as `dev`, `quad`
+and `splitting`, give threads. A test or a module marked `every_backend` is repeated for each of
+their `BACKENDS`. Mark what a backend must deliver, one representative test of each higher feature,
+and any test that asserts something about Ray or the simulator. To name the backends yourself, use
+`parametrize("backend", [...], indirect=True)` instead.
+"""
 
 import gc
 import itertools
@@ -10,7 +17,7 @@ from unittest import mock
 
 import numpy
 import pytest
-from helpers import Signal, make_device
+from helpers import Signal, make_device, ray_credentials
 
 import parallel_device as pdev
 from parallel_device._driver.diagnosis import WaitGraph
@@ -23,15 +30,37 @@ pytest_plugins = ["pytester"]
 with mock.patch.dict(os.environ, SCIPY_ARRAY_API="1"):
     import scipy.special  # noqa: F401
 
+BACKENDS = {
+    "backend": ["threads", "ray", "simulator"],
+    "real_backend": ["threads", "ray"],
+    "setting": ["threads", "ray", "two nodes", "simulator"],
+}
 
-@pytest.hookimpl(tryfirst=True)
+
+def pytest_generate_tests(metafunc):
+    if metafunc.definition.get_closest_marker("every_backend"):
+        for name, choices in BACKENDS.items():
+            if name in metafunc.fixturenames:
+                metafunc.parametrize(name, choices, indirect=True)
+
+
+def _has_param(item, *names):
+    params = item.callspec.params.values() if hasattr(item, "callspec") else ()
+    return any(isinstance(param, str) and param in names for param in params)
+
+
+def _needs_cluster(item):
+    return "cluster" in item.fixturenames or _has_param(item, "ray", "two nodes")
+
+
+@pytest.hookimpl(wrapper=True)
 def pytest_collection_modifyitems(items):
     """Of a test that runs on every backend, the quick run keeps only the one on threads."""
     for item in items:
-        params = item.callspec.params.values() if hasattr(item, "callspec") else ()
-        settings = {param for param in params if isinstance(param, str)}
-        if "cluster" in item.fixturenames or settings & {"ray", "two nodes", "simulator"}:
+        if _needs_cluster(item) or _has_param(item, "simulator"):
             item.add_marker("slow")
+    yield
+    items.sort(key=_needs_cluster)  # Even an idle cluster slows the other tests, so it starts last.
 
 
 def pytest_collection_finish():
@@ -48,6 +77,18 @@ def ctrl_c_works():
 def own_cache(tmp_path_factory):
     """Compiled loops go here, and not into the user's folder."""
     with mock.patch.dict(os.environ, XDG_CACHE_HOME=str(tmp_path_factory.mktemp("cache"))):
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def quick_processes():
+    settings = {
+        # Without bytecode, each worker and each command would compile our source anew.
+        "PYTHONDONTWRITEBYTECODE": "",
+        # Ray gives its workers a low priority, at which any other busy process starves them.
+        "RAY_worker_niceness": "0",
+    }
+    with mock.patch.dict(os.environ, settings):
         yield
 
 
@@ -86,25 +127,35 @@ def cluster():
         yield running
 
 
-def _with_cluster(request):
-    if request.param not in ("threads", "simulator"):
+@pytest.fixture
+def joining(request, monkeypatch):
+    """A test on Ray has its programs join the cluster, which is quicker than starting their own."""
+    if _needs_cluster(request.node):
+        address = request.getfixturevalue("cluster").address
+        for name, value in {"RAY_ADDRESS": address, **ray_credentials()}.items():
+            monkeypatch.setenv(name, value)
+
+
+def _chosen(request):
+    name = getattr(request, "param", "threads")
+    if name not in ("threads", "simulator"):
         request.getfixturevalue("cluster")
-    return request.param
+    return name
 
 
-@pytest.fixture(scope="session", params=["threads", "ray", "simulator"])
+@pytest.fixture(scope="session")
 def backend(request):
-    return _with_cluster(request)
+    return _chosen(request)
 
 
-@pytest.fixture(scope="session", params=["threads", "ray"])
+@pytest.fixture(scope="session")
 def real_backend(request):
-    return _with_cluster(request)
+    return _chosen(request)
 
 
-@pytest.fixture(scope="session", params=["threads", "ray", "two nodes", "simulator"])
+@pytest.fixture(scope="session")
 def setting(request):
-    return _with_cluster(request)
+    return _chosen(request)
 
 
 @pytest.fixture(scope="session")

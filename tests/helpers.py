@@ -92,6 +92,13 @@ def kill(dev, rank):
     assert caught.value.ranks == [rank]
 
 
+def ray_credentials():
+    from parallel_device._backends.ray.cluster.connection import private_environment
+
+    with private_environment():
+        return {name: os.environ[name] for name in os.environ if name.startswith("RAY_AUTH")}
+
+
 def start_python(folder, source, **environment):
     script = folder / "program.py"
     script.write_text(textwrap.dedent(source))

@@ -11,7 +11,6 @@ import layouts
 import llama
 import numpy as np
 import pytest
-import regression
 import resume
 import waves
 from helpers import run_command
@@ -38,6 +37,7 @@ def test_digits_names_a_bad_option(monkeypatch, capsys):
         run_main(digits, monkeypatch, capsys, "--devices", "0")
 
 
+@pytest.mark.every_backend
 def test_resume(real_backend, monkeypatch, capsys):
     out = run_main(resume, monkeypatch, capsys, "--backend", real_backend, "--devices", "2")
     assert "healed the weights" in out and "Shrank to 1 ranks" in out and "on one device" in out
@@ -54,6 +54,10 @@ def test_halo(monkeypatch, capfd):
 
 
 def test_regression(cluster, monkeypatch, capsys):
+    # Importing the demo sets this, which would otherwise split small arrays in all other tests.
+    monkeypatch.setenv("SCIPY_ARRAY_API", "1")
+    import regression
+
     out = run_main(regression, monkeypatch, capsys, "--rows", "80000")
     assert "(40000, 32)" in out and re.search(r"R\^2 = 0\.9", out)
 
@@ -66,6 +70,7 @@ def test_waves_gives_numpys_picture(devices, monkeypatch, capsys, tmp_path):
     assert (tmp_path / "ours.png").read_bytes() == (tmp_path / "numpys.png").read_bytes()
 
 
+@pytest.mark.every_backend
 def test_stencil_and_sort(quad, capsys):
     cluster_demo.run_both(quad)
     assert capsys.readouterr().out.count("It equals NumPy's result") == 2
@@ -107,6 +112,7 @@ def test_llama(tmp_path):
     assert (tmp_path / "llama.png").exists()
 
 
+@pytest.mark.every_backend
 def test_a_short_soak(quad, setting):
     tally = soak(quad, rounds=200 if setting == "threads" else 30, seed=2)
     assert (tally["hangs"], tally["wrong values"], tally["leaks"]) == (0, 0, 0)

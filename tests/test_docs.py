@@ -24,16 +24,12 @@ def needs_ray(page):
 
 
 @pytest.mark.parametrize(
-    "page",
-    [
-        pytest.param(page, marks=[pytest.mark.slow] * needs_ray(page), id=page.name)
-        for page in PAGES
-    ],
+    ("page", "backend"),
+    [pytest.param(page, "ray" if needs_ray(page) else "threads", id=page.name) for page in PAGES],
+    indirect=["backend"],
 )
-def test_the_examples_print_what_the_page_shows(page, request):
+def test_the_examples_print_what_the_page_shows(page, backend):
     """If a change is intended, run scripts/run_examples.py."""
-    if needs_ray(page):
-        request.getfixturevalue("cluster")
     assert "print(" in examples(page)
     with mock.patch.dict(os.environ):
         assert with_output(page.read_text()) == page.read_text()

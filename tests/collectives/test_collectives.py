@@ -11,6 +11,8 @@ import parallel_device as pdev
 from parallel_device import collectives, errors
 from parallel_device._rank.waits import Waits
 
+pytestmark = pytest.mark.every_backend
+
 NUMBER_TYPES = [*dict.fromkeys(map(np.dtype, "?bBhHiIlLefdgFDG")), np.dtype(ml_dtypes.bfloat16)]
 OPS = ["sum", "mean", "prod", "min", "max"]
 
@@ -172,6 +174,7 @@ def test_large_inputs_may_lie_differently_in_memory_on_each_rank(quad, shape):
 
 
 @pytest.mark.parametrize("layout", ["plain", "transposed"])
+@pytest.mark.slow
 def test_a_collective_needs_its_result_and_a_fixed_buffer(devices, real_backend, layout):
     calls = [
         collectives.all_reduce,

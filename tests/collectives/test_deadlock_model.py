@@ -10,6 +10,8 @@ import parallel_device as pdev
 from parallel_device import collectives, errors
 from parallel_device.collectives import ANY
 
+pytestmark = pytest.mark.every_backend
+
 GROUPS = [(0, 1, 2, 3), (0, 1), (1, 2, 3)]
 
 

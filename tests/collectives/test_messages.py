@@ -13,6 +13,8 @@ from parallel_device import collectives, errors
 from parallel_device._rank import mail
 from parallel_device.collectives import ANY, objects
 
+pytestmark = pytest.mark.every_backend
+
 
 def test_a_master_hands_out_work_to_whoever_is_free(quad):
     def step():

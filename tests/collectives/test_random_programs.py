@@ -8,6 +8,8 @@ from test_collectives import NUMBER_TYPES, OPS, numpy_reduction
 import parallel_device as pdev
 from parallel_device import collectives
 
+pytestmark = pytest.mark.every_backend
+
 KINDS = ["all_reduce", "reduce_scatter", "all_gather", "all_to_all", "broadcast", "permute", "send"]
 KINDS += ["reduce", "scan", "gather", "scatter"]
 

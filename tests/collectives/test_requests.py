@@ -11,6 +11,8 @@ import parallel_device as pdev
 from parallel_device import collectives, errors
 from parallel_device.collectives import ANY, wait_any
 
+pytestmark = pytest.mark.every_backend
+
 
 @pytest.mark.parametrize("length", [3, 100_000, 700_000])
 def test_the_input_is_free_at_once_and_the_transfer_goes_on_unattended(quad, signal, length):

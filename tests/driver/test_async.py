@@ -8,6 +8,8 @@ from helpers import assert_usable, in_thread, lists, notes
 import parallel_device as pdev
 from parallel_device import collectives, errors
 
+pytestmark = pytest.mark.every_backend
+
 
 @pytest.fixture
 def lazy(devices, backend):

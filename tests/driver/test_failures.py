@@ -14,6 +14,8 @@ from parallel_device import collectives, errors
 from parallel_device._base.background import Background
 from parallel_device.testing import inject
 
+pytestmark = pytest.mark.every_backend
+
 X = np.ones(3, np.float32)
 
 

@@ -10,6 +10,8 @@ from helpers import assert_usable, interrupt_at, lists
 import parallel_device as pdev
 from parallel_device import collectives, variables
 
+pytestmark = pytest.mark.every_backend
+
 
 @pytest.mark.parametrize("failing", [False, True])
 @pytest.mark.slow

@@ -16,6 +16,8 @@ import parallel_device as pdev
 from parallel_device import collectives, errors
 from parallel_device._sharding.array import tiled_of
 
+pytestmark = pytest.mark.every_backend
+
 
 def our_threads():
     return {thread for thread in threading.enumerate() if "parallel-device" in thread.name}

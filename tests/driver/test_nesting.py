@@ -13,6 +13,7 @@ def outer(dev):
     assert_usable(dev)
 
 
+@pytest.mark.every_backend
 def test_ops_reach_the_inner_device(dev, outer):
     x = outer.pack([dev.pack([1.0, 2.0]), 3.0])
     inner, plain = outer.unpack(x * 3)
@@ -31,6 +32,7 @@ def test_nesting_twice_beside_a_custom_device(dev, outer):
     assert [first, lists(dev, inner), last, log.ops] == [0, [-1, -2], -3, ["negative"]]
 
 
+@pytest.mark.every_backend
 def test_an_inner_error_names_both_ranks(dev, outer):
     with pytest.raises(IndexError) as caught:
         outer.pack([dev.pack([np.ones(2), np.ones(1)]), np.ones(2)])[1]
@@ -62,6 +64,7 @@ def test_the_rest_is_refused_with_the_reason(dev, outer):
             use()
 
 
+@pytest.mark.every_backend
 def test_the_outer_device_cannot_be_called_from_the_inners_step(dev, outer):
     with pytest.raises(errors.FailedPreconditionError, match="inside its own step"):
         dev.run(lambda: outer.pack([1, 2]))

@@ -8,6 +8,8 @@ from helpers import assert_same, assert_usable, lists
 
 from parallel_device import errors
 
+pytestmark = pytest.mark.every_backend
+
 Pair = collections.namedtuple("Pair", "left right")
 
 

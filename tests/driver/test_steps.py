@@ -13,6 +13,8 @@ from helpers import assert_usable, in_thread, lists, make_device, notes
 import parallel_device as pdev
 from parallel_device import collectives, errors
 
+pytestmark = pytest.mark.every_backend
+
 SCALE = 2
 
 

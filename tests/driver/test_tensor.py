@@ -41,6 +41,7 @@ def random_array(rng, shape, dtype):
 
 
 @pytest.mark.slow
+@pytest.mark.every_backend
 def test_eager_ops_give_what_numpy_gives(dev, backend):
     rng = np.random.default_rng(0)
     compared, count = 0, 100 if backend == "ray" else 400
@@ -65,6 +66,7 @@ def test_eager_ops_give_what_numpy_gives(dev, backend):
     assert compared > 0.7 * count
 
 
+@pytest.mark.every_backend
 def test_components_of_different_lengths_compute(dev):
     tensor = dev.pack([np.ones(2), np.ones(3)]) * 2
     assert lists(dev, tensor) == [[2, 2], [2, 2, 2]]
@@ -91,6 +93,7 @@ def test_equal_components_convert(dev):
 
 
 @pytest.mark.parametrize("convert", [float, int, bool, np.asarray, lambda t: t.numpy()])
+@pytest.mark.every_backend
 def test_different_components_and_pieces_do_not_convert(dev, convert):
     pieces = dev.split(np.ones(8))
     large_pieces = dev.split(np.ones(200_000))
@@ -123,6 +126,7 @@ def test_different_components_and_pieces_do_not_convert(dev, convert):
         lambda t, host: t.clip(0, 1, t),
     ],
 )
+@pytest.mark.every_backend
 def test_mutation_raises_and_changes_nothing(dev, mutate):
     tensor, host = dev.replicate(np.array([2.0, 1.0])) + 0, np.zeros(2)
     with pytest.raises(ValueError, match=r"immutable|read-only"):
@@ -137,6 +141,7 @@ def test_augmented_assignment_rebinds(dev):
     assert (lists(dev, before), lists(dev, tensor)) == ([0, 1], [1, 2])
 
 
+@pytest.mark.every_backend
 def test_an_eager_error_names_the_rank(dev):
     with pytest.raises(IndexError) as caught:
         dev.pack([np.ones(3), np.ones(2)])[2]

@@ -31,6 +31,7 @@ def as_numpy_saves(array):
 
 
 @pytest.mark.parametrize("name", ARRAYS)
+@pytest.mark.every_backend
 def test_the_ranks_read_and_write_numpys_own_bytes(splitting, tmp_path, through_driver, name):
     array = ARRAYS[name]
     numpy.save(tmp_path / "an old file", array)
@@ -44,6 +45,7 @@ def test_the_ranks_read_and_write_numpys_own_bytes(splitting, tmp_path, through_
     assert len(through_driver) == (name == "scalar")
 
 
+@pytest.mark.every_backend
 def test_views_pending_writes_and_meshes_are_saved(quad, tmp_path):
     path = tmp_path / "x.npy"
     for spec in pdev.P("data", "model"), pdev.P(None, "model"), None:

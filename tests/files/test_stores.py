@@ -31,6 +31,7 @@ class Slices:
 
 
 @pytest.mark.parametrize("is_in_folder", [True, False])
+@pytest.mark.every_backend
 def test_zarr(splitting, backend, tmp_path, through_driver, is_in_folder):
     store = tmp_path / "a b.zarr" if is_in_folder else {}
     z = zarr.create_array(store, shape=(30, 20), dtype="f4", chunks=(4, 10), shards=(8, 20))
@@ -41,6 +42,7 @@ def test_zarr(splitting, backend, tmp_path, through_driver, is_in_folder):
     assert bool(through_driver) == (backend == "ray" and not is_in_folder)
 
 
+@pytest.mark.every_backend
 def test_h5py(splitting, backend, tmp_path, through_driver):
     with h5py.File(tmp_path / "a b.h5", "w") as file:
         dataset = file.create_dataset("group/x", (30, 20), ">f8", chunks=(7, 7))
@@ -57,6 +59,7 @@ def test_h5py(splitting, backend, tmp_path, through_driver):
 
 
 @pytest.mark.parametrize(("order", "spec"), [("C", P("data", "model")), ("F", 0), ("C", None)])
+@pytest.mark.every_backend
 def test_the_ranks_open_a_memory_map_by_name(quad, tmp_path, through_driver, order, spec):
     mapped = numpy.memmap(tmp_path / "a b", "f4", "w+", 12, (30, 20), order)
     pdev.store(pdev.shard(WHOLE, quad, spec), mapped)
@@ -67,6 +70,7 @@ def test_the_ranks_open_a_memory_map_by_name(quad, tmp_path, through_driver, ord
     assert x.spec == pdev.shard(WHOLE, quad, spec).spec and not through_driver
 
 
+@pytest.mark.every_backend
 def test_maps_that_differ_from_their_files(splitting, tmp_path):
     numpy.save(path := tmp_path / "x.npy", WHOLE)
     private, stale = numpy.load(path, "c"), numpy.load(path, "r+")

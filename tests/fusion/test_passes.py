@@ -45,6 +45,7 @@ def test_many_statements_and_their_scalar_take_one_step(splitting, steps):
     assert u.max() == expected.max() and steps == ["numpy"]
 
 
+@pytest.mark.every_backend
 def test_a_periodic_stencil_is_one_pass_for_which_only_edges_move(splitting, steps):
     expected = numpy.arange(120.0).reshape(12, 10) ** 2
     u = pdev.block_until_ready(np.array(expected))
@@ -116,6 +117,7 @@ def test_a_reduced_array_is_still_there_afterwards(pair):
     assert y.max() == 10 and y.tolist() == [0, 2, 4, 6, 8, 10]
 
 
+@pytest.mark.every_backend
 def test_a_warning_names_the_line_that_issued_the_op(splitting):
     x = np.arange(4.0)
     with np.errstate(divide="ignore"):
@@ -128,6 +130,7 @@ def test_a_warning_names_the_line_that_issued_the_op(splitting):
     assert [(warning.filename, warning.lineno) for warning in caught] == [(__file__, line)]
 
 
+@pytest.mark.every_backend
 def test_an_error_that_values_cause_is_raised_at_once_and_changes_nothing(splitting):
     x, counts = np.arange(4.0), np.arange(4)
     with pytest.raises(FloatingPointError), np.errstate(divide="raise"):

@@ -106,6 +106,7 @@ def test_a_replicated_loss_counts_once_per_rank(dev):
     assert lists(dev, pdev.grad(lambda x: collectives.all_reduce(x**2) / pdev.size())(x)) == [2, 4]
 
 
+@pytest.mark.every_backend
 def test_nests_argnums_and_captured_values_from_the_driver(dev):
     scale, v = dev.pack([2.0, 3.0]), pdev.Variable(10.0, device=dev)
 
@@ -122,6 +123,7 @@ def test_nests_argnums_and_captured_values_from_the_driver(dev):
     assert (float(value["y"]), float(tangent["y"])) == (13, 10)
 
 
+@pytest.mark.every_backend
 def test_primitives_keep_their_derivatives_on_the_way_to_a_worker(dev):
     sin, cube = anp.sin, autograd.extend.primitive(lambda x: x**3)
     autograd.extend.defvjp(cube, lambda ans, x: lambda g: 3 * x**2 * g)
@@ -193,6 +195,7 @@ def test_a_captured_tensor_needs_an_argument_on_the_device(devices):
     assert dev.unpack(gradient(dev.replicate(3.0))) == [1, 2]
 
 
+@pytest.mark.every_backend
 def test_a_traced_value_outside_our_grad_is_explained(dev):
     def escaping(x):
         kept = []

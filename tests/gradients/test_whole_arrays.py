@@ -109,6 +109,7 @@ def test_nothing_is_gathered(devices, name, monkeypatch):
             pdev.jvp(loss, (x, w), (x, w))
 
 
+@pytest.mark.every_backend
 def test_the_driver_makes_no_whole_array(splitting, backend):
     x = pnp.ones((500_000, 4))
     w = np.arange(4.0)
@@ -131,6 +132,7 @@ def test_captured_arrays_and_host_arguments(dev):
         check(pdev.grad(lambda scale: (data * scale).sum())(2.0), x.sum())  # noqa: B023
 
 
+@pytest.mark.every_backend
 def test_shard_map_and_reshard(dev):
     def body(x, w, scale):
         total = collectives.all_reduce(pnp.dot(pnp.sin(x), w).sum())

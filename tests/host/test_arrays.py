@@ -169,6 +169,7 @@ def test_an_error_in_an_expression_leaves_its_target_alone(strict):
     assert x.min() == x.max() == 1
 
 
+@pytest.mark.slow
 def test_ctrl_c_anywhere_finds_a_statement_done_or_not_begun(either_way):
     outcomes = set()
     for point in itertools.count(step=3):

@@ -10,6 +10,8 @@ import pytest
 
 from parallel_device import mpi as MPI
 
+pytestmark = pytest.mark.every_backend
+
 PROGRAMS = []
 LARGE = 300_000  # Of float64: past every size at which the transport changes its way.
 

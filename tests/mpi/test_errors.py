@@ -66,6 +66,7 @@ BUGS = [
 
 
 @pytest.mark.parametrize("bug, kind, message", BUGS, ids=[bug.__name__ for bug, *_ in BUGS])
+@pytest.mark.every_backend
 def test_a_classic_bug_is_named(dev, unhurried, bug, kind, message):
     with pytest.raises(kind, match=message):
         dev.run(bug)

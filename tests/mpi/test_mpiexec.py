@@ -19,7 +19,7 @@ PRELUDE = "import sys\nfrom mpi4py import MPI\ncomm = MPI.COMM_WORLD\n"
 
 
 @pytest.fixture
-def start(tmp_path):
+def start(tmp_path, joining):
     """The program is `job.py`, and its own lines begin at 4."""
     started = []
 
@@ -42,6 +42,7 @@ def outcome(process, typed=""):
     return process.returncode, out, err
 
 
+@pytest.mark.every_backend
 def test_each_rank_runs_a_script_of_its_own(start, tmp_path, backend):
     (tmp_path / "state.py").write_text("from mpi4py import MPI\nrank = MPI.COMM_WORLD.rank")
     program = """
@@ -86,6 +87,7 @@ def test_one_rank_ends_the_job(start, line, wanted, message):
     assert status == wanted and message in err and "parallel_device/" not in err
 
 
+@pytest.mark.every_backend
 def test_a_rank_that_is_busy_does_not_hold_up_a_failure(start, real_backend):
     program = "import threading\ncomm.barrier()\nthreading.Event().wait() if comm.rank else 1 / 0"
     status, _, err = outcome(start(program, backend=real_backend))

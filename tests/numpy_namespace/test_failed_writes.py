@@ -43,6 +43,7 @@ def outcome(name, x):
 
 
 @pytest.mark.parametrize("name", WRITES)
+@pytest.mark.every_backend
 def test_a_fault_at_each_point(splitting, name):
     for fault in pdev.testing.sweep(splitting, ["error", "cancel"]):
         x, bystander = ready(), ready()
@@ -81,6 +82,7 @@ def test_a_death_loses_the_arrays_and_spares_the_device():
                 lost.sum()
 
 
+@pytest.mark.every_backend
 def test_a_snapshot_never_changes(splitting):
     x = ready()
     snapshots = [pdev.shard(x, splitting), pdev.Variable(x), np.asarray(x + 0), x.copy()]
@@ -95,6 +97,7 @@ def test_a_snapshot_never_changes(splitting):
     assert_same(snapshots[0].numpy(), OLD)
 
 
+@pytest.mark.every_backend
 def test_an_array_that_is_too_large_is_refused_at_its_line(splitting):
     x = np.ones(10**6)
     for make in [lambda: np.zeros((10**7, 10**7)), lambda: x[:, None] * x]:

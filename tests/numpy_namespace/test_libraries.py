@@ -68,6 +68,7 @@ def test_with_every_array_split_and_on_a_device_that_is_not_the_default(devices,
     check(line, devices("threads", 3), 0, is_default)
 
 
+@pytest.mark.every_backend
 def test_on_every_backend(dev):
     check("Ridge(solver='svd').fit(X, y).coef_, special.erf(y), special.zeta(w + 1)", dev)
     check("fft.rfft(y)", dev)

@@ -32,6 +32,7 @@ def shifted(x):
 
 
 @pytest.mark.parametrize("work", [escape, equal_masks, update, shifted])
+@pytest.mark.every_backend
 def test_a_masked_update_joins_the_pending_step(splitting, steps, work, recwarn):
     x, expected = np.array(SAMPLE), SAMPLE.copy()
     steps.clear()
@@ -144,6 +145,7 @@ STEPS = {
 
 @pytest.mark.parametrize("is_async", [False, True])
 @pytest.mark.parametrize("way", STEPS)
+@pytest.mark.every_backend
 def test_any_step_can_capture_a_small_one(devices, real_backend, way, is_async):
     dev = devices(real_backend, 2, is_async=is_async)
     with pdev.default_device(dev, min_shard_bytes=100):

@@ -43,6 +43,7 @@ def test_the_block_or_the_argument_chooses_the_device(splitting, other):
     assert (x[:4] + y.to_device(splitting)).tolist() == [1, 2, 3, 4]
 
 
+@pytest.mark.every_backend
 def test_inside_a_step_it_is_plain_numpy(splitting):
     with pdev.default_device(splitting):
         small = np.arange(3.0)

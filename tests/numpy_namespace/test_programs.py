@@ -21,6 +21,7 @@ def test_on_uneven_and_empty_blocks(devices, seeds, monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.every_backend
 def test_on_a_mesh(quad, setting, monkeypatch):
     run(quad, MESH, range(100, 120 if setting == "threads" else 102), monkeypatch)
 

@@ -260,6 +260,7 @@ def test_other_libraries_get_numpys_arrays(split):
         assert_same(call(random), call(np.random))
 
 
+@pytest.mark.every_backend
 def test_in_a_step_it_is_numpy(dev):
     rand = random.rand
 
@@ -271,6 +272,7 @@ def test_in_a_step_it_is_numpy(dev):
 
 
 @pytest.mark.slow
+@pytest.mark.every_backend
 def test_millions_on_every_backend(dev):
     n = 2**20 + 1
     with pdev.default_device(dev):

@@ -24,6 +24,7 @@ def report(dev, once_blocked):
     return report
 
 
+@pytest.mark.every_backend
 def test_collectives_stragglers_and_memory(dev, backend, report):
     [record] = report.collectives
     assert (record.kind, record.ranks, record.nbytes) == ("all_reduce", (0, 1), 8000)
@@ -40,6 +41,7 @@ def test_collectives_stragglers_and_memory(dev, backend, report):
     assert len(report.collectives) == 1
 
 
+@pytest.mark.every_backend
 def test_a_record_per_call_and_group_with_those_of_sharded_arrays(quad):
     x = pdev.shard(np.ones((4, 4)), quad, pdev.P("data"))
     with pdev.profile(quad) as report:
@@ -53,6 +55,7 @@ def test_a_record_per_call_and_group_with_those_of_sharded_arrays(quad):
     ]
 
 
+@pytest.mark.every_backend
 def test_messages_and_queued_ops_are_recorded(devices, backend):
     def exchange():
         collectives.send(np.ones(2), 1 - pdev.rank())
@@ -87,6 +90,7 @@ def test_the_trace_has_a_track_per_rank(report, tmp_path):
     assert all(e["ts"] >= 0 and e["dur"] >= 0 for e in spans)
 
 
+@pytest.mark.slow
 def test_the_picture_and_the_notebooks_table(devices, tmp_path):
     def sneaky():
         pass
@@ -100,6 +104,7 @@ def test_the_picture_and_the_notebooks_table(devices, tmp_path):
     assert "&lt;script&gt;" in report._repr_html_() and "<script>" not in report._repr_html_()
 
 
+@pytest.mark.every_backend
 def test_a_traces_slices_do_not_overlap_in_whole_nanoseconds(dev, tmp_path):
     x = dev.replicate(np.ones((31, 31)))
     with pdev.profile(dev) as report:

@@ -7,6 +7,8 @@ from helpers import assert_usable, lists, notes
 import parallel_device as pdev
 from parallel_device import collectives, errors
 
+pytestmark = pytest.mark.every_backend
+
 
 class Text(pdev.LoggingDevice):
     """Its values are not arrays, and it misbehaves on a few ops."""

@@ -6,6 +6,8 @@ import parallel_device as pdev
 from parallel_device import errors
 from parallel_device.testing import sweep
 
+pytestmark = pytest.mark.every_backend
+
 MESH = {"data": 2, "model": 2}
 MATRIX = np.arange(15.0).reshape(5, 3)
 

@@ -10,6 +10,8 @@ import parallel_device as pdev
 from parallel_device import collectives, errors
 from parallel_device.testing import sweep
 
+pytestmark = pytest.mark.every_backend
+
 
 class Loader:
     """It cannot be pickled."""

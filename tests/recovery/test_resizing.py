@@ -11,6 +11,8 @@ import parallel_device.numpy as pnp
 from parallel_device import errors
 from parallel_device.testing import inject, sweep
 
+pytestmark = pytest.mark.every_backend
+
 MATRIX = np.arange(35.0).reshape(7, 5)
 
 
@@ -101,6 +103,7 @@ def test_with_nothing_to_keep_even_a_dead_device_resizes(cheap):
 
 
 @pytest.mark.parametrize("count", [2, 5])
+@pytest.mark.slow
 def test_after_any_fault_the_old_device_is_as_it_was(cheap, count):
     dev, kinds = make_device(cheap, 4, mesh={"data": 4}), set()
     for fault in sweep(dev, ["error", "cancel", "kill"]):

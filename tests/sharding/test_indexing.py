@@ -201,6 +201,7 @@ def test_no_rank_gets_the_whole_array(sixteen, name):
 
 
 @pytest.mark.slow
+@pytest.mark.every_backend
 def test_the_same_calls_on_each_backend(dev):
     for name, (_, axis, _) in CALLS.items():
         check_call(name, dev, axis)

@@ -75,6 +75,7 @@ def test_the_same_calls_on_a_mesh(devices, name):
 
 
 @pytest.mark.slow
+@pytest.mark.every_backend
 def test_calls_with_steps_of_their_own_on_each_backend(dev):
     for name in ["median", "unique rows", "sorter", "interp", "where", "logaddexp", "histogram2d"]:
         whole, call = CALLS[name]

@@ -45,6 +45,7 @@ def quietly():
 
 @pytest.mark.usefixtures("quietly")
 @pytest.mark.slow
+@pytest.mark.every_backend
 def test_random_expressions_on_a_mesh(quad, setting):
     count = {"threads": 400, "ray": 40, "two nodes": 15, "simulator": 100}[setting]
     check_random_expressions(quad, MESH, range(count))
@@ -171,6 +172,7 @@ def test_misuse_is_named(dev, other, mesh):
             misuse()
 
 
+@pytest.mark.every_backend
 def test_shard_map(mesh):
     def step(x, weights):
         y = collectives.all_reduce(x @ weights["w"], group="model")
@@ -202,6 +204,7 @@ def test_sharded_variables(mesh):
         v.assign(0)
 
 
+@pytest.mark.every_backend
 def test_a_sharded_checkpoint_restores_in_any_layout(mesh, devices, tmp_path):
     whole, three = np.arange(15.0).reshape(5, 3), devices("threads", 3)
     variables.save(tmp_path / "sharded", pdev.Variable(pdev.shard(whole, mesh, P("model"))))

@@ -79,6 +79,7 @@ def test_no_rank_gets_the_whole_array(sixteen, name):
 
 
 @pytest.mark.slow
+@pytest.mark.every_backend
 def test_the_same_calls_on_every_backend(dev):
     for name in ["repeat unevenly", "convolve", "windows", "trace", "qr", "eig", "solve"]:
         whole, call = CALLS[name]

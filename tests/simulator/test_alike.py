@@ -43,6 +43,7 @@ def program(w, x):
 @pytest.mark.parametrize(
     "mesh", [{"pipe": 2, "data": 4, "model": 4}, {"data": 6, "pipe": 2, "model": 2}]
 )
+@pytest.mark.slow
 def test_it_predicts_what_all_the_ranks_would(mesh):
     outcomes = []
     for alike in (), ALIKE:
@@ -68,6 +69,7 @@ def test_a_group_stands_for_those_that_cross_a_nodes_edge():
     assert seconds[0] == seconds[1]
 
 
+@pytest.mark.slow
 def test_the_largest_device_with_a_sharded_array_and_its_report(tmp_path):
     with device({"data": 2048, "model": 8}) as dev:
         x = pdev.shard(pdev.abstract((2**24, 1024)), dev, pdev.P("data"))

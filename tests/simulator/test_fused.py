@@ -70,6 +70,7 @@ def has_many_outputs(fuse, x):
 
 
 @pytest.mark.parametrize("loss", [captures, communicates, has_many_outputs])
+@pytest.mark.every_backend
 def test_derivatives_are_those_of_the_function(dev, loss):
     def derivatives(fuse, x):
         first = pdev.grad(lambda x: loss(fuse, x))
@@ -81,6 +82,7 @@ def test_derivatives_are_those_of_the_function(dev, loss):
     np.testing.assert_allclose(actual, expected)
 
 
+@pytest.mark.every_backend
 def test_it_stands_in_for_its_function(dev):
     class Model:
         @pdev.fused

@@ -79,6 +79,7 @@ def test_polling_what_has_finished_does_not_stop_the_clock(dev):
     assert dev.unpack(dev.run(step))[0] == 3
 
 
+@pytest.mark.slow
 def test_thousands_of_receives_may_wait_behind_a_wildcard(dev):
     def step():
         if pdev.rank() == 0:

@@ -110,6 +110,7 @@ def test_charge_declares_what_cannot_be_seen(devices):
 
 
 @pytest.mark.parametrize("ranks", [2, 5, 8])
+@pytest.mark.slow
 def test_collectives_cost_what_the_closed_forms_say(ranks):
     whole, share, hop = 40 * MIB / 1e10, (ranks - 1) / ranks, 1e-6
     with simulated(ranks, link_latency=hop, collective_launch_seconds=1e-5) as dev:
@@ -152,6 +153,7 @@ def test_the_pipeline_bubble(stages, batches):
         assert waited / report.seconds == pytest.approx((stages - 1) / (batches + stages - 1))
 
 
+@pytest.mark.slow
 def test_the_h100_preset_predicts_times_that_it_was_not_fitted_to(devices):
     dev = devices("simulator", 4, mesh=MESH)
     ratios = [
@@ -274,6 +276,7 @@ def test_the_gradient_of_a_huge_abstract_array_takes_little_more_than_its_own_si
         assert (gradient.shape, gradient.dtype) == ((10**6, 10**5), np.float16)
 
 
+@pytest.mark.every_backend
 def test_abstract_arrays_need_a_simulator(devices, real_backend):
     dev = devices(real_backend, 2)
     for place in [

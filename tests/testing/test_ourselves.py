@@ -9,6 +9,8 @@ from parallel_device import collectives, errors, variables
 from parallel_device.collectives import ANY, objects
 from parallel_device.testing import sweep
 
+pytestmark = pytest.mark.every_backend
+
 
 @pytest.fixture
 def swept(devices, setting):
@@ -27,6 +29,7 @@ def values_on_survivors(dev, fault, variable):
     return {float(value) for value in values} - {-1}
 
 
+@pytest.mark.slow
 def test_a_step_with_requests_is_atomic_and_leaves_nothing_behind(swept):
     def step(w, salt):
         rank, size = pdev.rank(), pdev.size()

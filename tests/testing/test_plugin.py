@@ -102,9 +102,9 @@ def test_driver(parallel_device):
 """
 
 
-@pytest.mark.parametrize("options", ["--pdev-backend=ray", "--pdev-backend=simulator", "-n2"])
-def test_outcomes_and_reports(run, options):
-    result = run(OUTCOMES, options)
+@pytest.mark.every_backend
+def test_outcomes_and_reports(run, joining, backend):
+    result = run(OUTCOMES, "-n2" if backend == "threads" else f"--pdev-backend={backend}")
     result.assert_outcomes(passed=8, failed=6, skipped=1, xfailed=2)
     result.stdout.fnmatch_lines(["*::test_passes?*3ranks*"])
     for lines in [
@@ -117,7 +117,7 @@ def test_outcomes_and_reports(run, options):
         ['E*The sweep was at this fault: cancel on rank 1*only="cancel-1-0"*'],
     ]:
         result.stdout.fnmatch_lines(lines)
-    if "ray" not in options:  # From there, a traceback comes as text.
+    if backend != "ray":  # From there, a traceback comes as text.
         result.stdout.no_fnmatch_line("*parallel_device/*.py*")
 
 

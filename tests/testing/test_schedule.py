@@ -39,6 +39,7 @@ def everything(note):
 
 @pytest.mark.parametrize("ranks, seeds", [(3, 30), (40, 2)])
 @pytest.mark.parametrize("backend", ["threads", "simulator"])
+@pytest.mark.slow
 def test_the_seed_decides_everything(devices, backend, ranks, seeds):
     dev = devices(backend, ranks)
     traces = [trace_of(dev, everything, seed) for seed in range(seeds)]
@@ -55,6 +56,7 @@ def test_ranks_that_report_their_waits_change_no_schedule(trio):
 
 
 @pytest.mark.parametrize("kind", ["error", "cancel", "delay"])
+@pytest.mark.slow
 def test_a_swept_fault_replays_alone_as_it_ran_among_the_others(trio, kind):
     def traces(**options):
         with schedule(trio, 3):

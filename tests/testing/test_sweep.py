@@ -21,6 +21,7 @@ def line(offset):
     return f"test_sweep.py:{step.__code__.co_firstlineno + offset}"
 
 
+@pytest.mark.every_backend
 def test_every_kind_strikes_every_point_of_every_rank(backend):
     seen = []
     with make_device(backend, 2) as dev:
@@ -123,6 +124,7 @@ def test_misuse_is_named(dev):
         run(lambda fault: dev.run(int), only="x")
 
 
+@pytest.mark.every_backend
 def test_inject_can_cancel_and_says_whether_it_fired(dev):
     def catches():
         with pytest.raises(errors.CancelledError):
@@ -149,6 +151,7 @@ def test_a_step_that_was_left_unjoined_earlier_does_not_silence_that_warning():
 
 
 @pytest.mark.parametrize("way", ["argument", "captured", "variable", "host", "shard_map"])
+@pytest.mark.every_backend
 def test_a_write_behind_numpys_back_fails_the_step(dev, way):
     x, w = dev.pack([np.zeros(3), np.ones(3)]), pdev.Variable(np.zeros(3), device=dev)
     whole = pdev.shard(np.zeros(4), dev)

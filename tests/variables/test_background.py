@@ -32,6 +32,7 @@ def value_at(path):
         return w.numpy().tolist()
 
 
+@pytest.mark.every_backend
 def test_it_saves_that_moment_while_steps_go_on(dev, tmp_path, tmp_path_factory, hold):
     state = [pdev.Variable(dev.device_ids), pdev.Variable(pdev.shard(np.arange(5), dev))]
     fingerprint, notes = save(tmp_path_factory.mktemp("other"), state), {"step": 1}
@@ -45,6 +46,7 @@ def test_it_saves_that_moment_while_steps_go_on(dev, tmp_path, tmp_path_factory,
     assert lists(dev, state[0]) == [0, 1] and state[1].numpy().tolist() == [0, 1, 2, 3, 4]
 
 
+@pytest.mark.every_backend
 def test_it_ends_during_a_step_that_waits_for_it(dev, tmp_path, signal, hold):
     future, began, saved = (
         save(tmp_path / "new", pdev.Variable(3, device=dev), wait=False),
@@ -60,6 +62,7 @@ def test_it_ends_during_a_step_that_waits_for_it(dev, tmp_path, signal, hold):
     assert value_at(tmp_path / "new") == 3
 
 
+@pytest.mark.every_backend
 def test_calls_on_one_place_take_effect_in_order(dev, tmp_path, hold):
     futures = [save(tmp_path, pdev.Variable(n, device=dev), wait=False) for n in range(8)]
     reading = in_thread(value_at, tmp_path)
@@ -67,6 +70,7 @@ def test_calls_on_one_place_take_effect_in_order(dev, tmp_path, hold):
     assert reading.result(60) == 7 and all(future.done() for future in futures)
 
 
+@pytest.mark.every_backend
 def test_a_failure_comes_through_the_future(dev, tmp_path):
     (tmp_path / "thesis.tex").touch()
     future = save(tmp_path, pdev.Variable(1, device=dev), wait=False)
@@ -135,6 +139,7 @@ def test_each_version_opens():
     assert value_at(FIXTURES / "checkpoint_v2") == [0, 1, 2]
 
 
+@pytest.mark.every_backend
 def test_arrays_are_saved_as_they_were_and_restored_in_place(dev, tmp_path, hold):
     with pdev.default_device(dev, min_shard_bytes=100):
         u, small = pnp.arange(40.0).reshape(8, 5) + 0, pnp.arange(3)

@@ -19,6 +19,8 @@ import parallel_device as pdev
 from parallel_device import errors
 from parallel_device.variables import _manifest, restore, save
 
+pytestmark = pytest.mark.every_backend
+
 VERSION_1 = Path(__file__).parent / "fixtures" / "checkpoint_v1"
 
 

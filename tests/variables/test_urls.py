@@ -182,6 +182,7 @@ def s3():
 
 
 @pytest.mark.slow
+@pytest.mark.every_backend
 def test_s3_and_a_folder_hold_the_same_files(s3, devices, real_backend, tmp_path):
     dev, url, large = devices(real_backend, 2), new_url("s3") + " [1]", np.arange(2_500_000.0)
     state = {"w": pdev.Variable(large, device=dev), "ids": pdev.Variable(dev.device_ids)}

@@ -9,6 +9,7 @@ import parallel_device as pdev
 from parallel_device import collectives, errors
 
 
+@pytest.mark.every_backend
 def test_assigns_from_the_driver(dev):
     v = pdev.Variable([1.0, 2.0], device=dev, name="v")
     snapshot = v.read()
@@ -21,6 +22,7 @@ def test_assigns_from_the_driver(dev):
     assert (v.shape, v.dtype, v.name) == ((2,), np.float64, "v")
 
 
+@pytest.mark.every_backend
 def test_assigns_inside_a_step(dev):
     captured, passed = pdev.Variable(dev.device_ids * 1.0), pdev.Variable(10.0, device=dev)
 
@@ -43,6 +45,7 @@ def test_it_acts_as_its_value(dev):
         operator.imul(v, 2)
 
 
+@pytest.mark.every_backend
 def test_it_does_not_share_memory_with_its_sources(dev):
     source = np.zeros(2)
     v, w = pdev.Variable(source, device=dev), pdev.Variable(device=dev)
@@ -108,6 +111,7 @@ def test_it_needs_one_device(dev, other):
         other.run(pdev.Variable(1.0, device=dev).assign, 2.0)
 
 
+@pytest.mark.every_backend
 def test_ops_through_execute(dev):
     [handle] = dev.execute("var_handle", [], {"shape": (), "dtype": np.float32})
     with pytest.raises(errors.FailedPreconditionError, match="uninitialised"):
@@ -125,6 +129,7 @@ def test_ops_through_execute(dev):
         dev.execute("read_variable", [handle])
 
 
+@pytest.mark.every_backend
 def test_a_destroyed_variable_stays_destroyed(dev):
     v = pdev.Variable(1.0, device=dev)
     assert float(dev.execute("read_variable", [v.handle])[0]) == 1

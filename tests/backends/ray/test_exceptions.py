@@ -10,6 +10,8 @@ from helpers import assert_usable, notes
 import parallel_device as pdev
 from parallel_device import collectives, errors
 
+pytestmark = pytest.mark.every_backend
+
 
 class NoMessage(Exception):
     def __init__(self):

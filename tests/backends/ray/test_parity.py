@@ -21,6 +21,8 @@ from helpers import assert_usable, finish, lists, start_python
 import parallel_device as pdev
 from parallel_device import collectives, errors
 
+pytestmark = pytest.mark.every_backend
+
 
 @pytest.fixture
 def dev(devices, real_backend):

@@ -14,7 +14,7 @@ import numpy as np
 import psutil
 import pytest
 import ray
-from helpers import assert_usable, finish, in_thread, lists, start_python
+from helpers import assert_usable, finish, in_thread, lists, ray_credentials, start_python
 
 import parallel_device as pdev
 from parallel_device import collectives, errors
@@ -174,13 +174,6 @@ def test_another_address_is_refused_while_connected():
         pdev.ParallelDevice(1, backend=pdev.Ray(address="127.0.0.1:1"))
 
 
-def credentials():
-    from parallel_device._backends.ray.cluster.connection import private_environment
-
-    with private_environment():
-        return {name: os.environ[name] for name in os.environ if name.startswith("RAY_AUTH")}
-
-
 def test_ray_address_is_used_and_that_cluster_is_left_running(cluster, dev, tmp_path):
     with socket.socket() as nobody_listens:
         nobody_listens.bind(("127.0.0.1", 0))
@@ -201,7 +194,7 @@ def test_ray_address_is_used_and_that_cluster_is_left_running(cluster, dev, tmp_
             except pdev.errors.UnavailableError:
                 print("unavailable", ray.is_initialized())
         """
-        process = start_python(tmp_path, program, RAY_ADDRESS=cluster.address, **credentials())
+        process = start_python(tmp_path, program, RAY_ADDRESS=cluster.address, **ray_credentials())
         assert finish(process) == f"unavailable\n{len(ray.nodes())} 0\nunavailable False\n"
     assert_usable(dev)
 

@@ -7,6 +7,8 @@ from helpers import assert_usable, lists, make_device
 
 from parallel_device import errors
 
+pytestmark = pytest.mark.every_backend
+
 
 @ray.remote(num_cpus=0, max_retries=0)
 def call(fn, *args):

@@ -17,7 +17,7 @@ from parallel_device._host import ops, reductions
 from parallel_device._host.calls import LEAST_FOR_A_ROUTINE, try_routine
 from parallel_device._host.expressions import LARGE
 from parallel_device._host.flags import Flags
-from parallel_device._host.memory import Buffer
+from parallel_device._host.memory import Lease
 from parallel_device._host.ops import Method, Pending, of_operator, ours, plain
 from parallel_device._host.relays import callers_frame, callers_relay
 
@@ -193,7 +193,7 @@ class HostArray(Hosted):
     def base(self) -> Any:
         base = _real_base(self)
         base = base.base if type(base) is _PLAIN else base
-        return None if type(base) is Buffer else base
+        return None if type(base) is Lease else base
 
     @property
     def flags(self) -> Any:

@@ -42,7 +42,7 @@ LARGE = 64 * 1024
 _WORK_FOR_A_THREAD, _COSTLY = 150_000, 8
 _MOST_INSTRUCTIONS, _MOST_FORMULAS, _MOST_CELLS = 128, 8192, 27
 _MOST_OVERLAP_WORK: Any = 1000
-_PLAIN = np.ndarray
+_PLAIN, _share_bounds = np.ndarray, np.may_share_memory
 _Index = tuple[slice, ...]
 
 
@@ -179,7 +179,9 @@ class Expression:
         NumPy `blames_op` for an error in casting to the `out` of a ufunc.
         """
         expression = self if self.dtype == out.dtype else self.cast(out.dtype)
-        overlaps = [x for x in self.inputs if np.may_share_memory(x, out) and _may_overlap(x, out)]
+        overlaps = [
+            x for x in self.inputs if x is out or (_share_bounds(x, out) and _may_overlap(x, out))
+        ]
         is_direct = not (self.shifts and overlaps) and all(_is_same_view(x, out) for x in overlaps)
         if not (is_direct and owns_memory(out)):
             expression, overlaps = self.cast(out.dtype, self.compute()), []
@@ -195,7 +197,7 @@ class Expression:
         """Whether `write_to` can fill this array as NumPy would."""
         flags = out.flags
         is_fit = out.shape == self.shape and flags.writeable
-        is_castable = (
+        is_castable = out.dtype is self.dtype or (
             is_compilable(out.dtype)
             and is_usual(out.dtype)
             and np.can_cast(self.dtype, out.dtype, "same_kind")
@@ -342,7 +344,7 @@ def _may_overlap(x: Array, out: Array) -> bool:
 def _is_same_view(x: Array, out: Array) -> bool:
     if x.shape != out.shape or x.strides != out.strides or x.dtype != out.dtype:
         return False
-    return x is out or np.may_share_memory(x[(corner := (slice(1),) * x.ndim)], out[corner])
+    return x is out or _share_bounds(x[(corner := (slice(1),) * x.ndim)], out[corner])
 
 
 def _has_distinct_elements(x: Array) -> bool:

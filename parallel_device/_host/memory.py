@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import collections
+import functools
 import math
+import operator
+import resource
 import sys
-from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -14,51 +16,60 @@ from parallel_device._base.arrays import Array, DType, Shape
 
 Strides = tuple[int, ...]
 
-_MOST_BYTES, _MOST_BUFFERS = 96 * 1024 * 1024, 32
-_ALIGNMENT = 64
+# Freed memory is kept up to this many bytes, and this share of the most that the process has had.
+_KEPT_BYTES, _KEPT_SHARE = 32 * 1024 * 1024, 0.1
+_CACHE_LINE, _HUGE_PAGE = 64, 2 * 1024 * 1024
+_PEAK_UNIT = 1 if sys.platform == "darwin" else 1024
 
-# The latest buffers, in use or not, by their ids, with their first aligned offsets.
-_recent: collections.OrderedDict[int, tuple[Array, int]] = collections.OrderedDict()
+# For each size, with the latest to be missed last: freed memory, and where it begins to be aligned.
+# The `maxlen` of these is what keeps the total within its bound.
+_freed: dict[int, collections.deque[tuple[Array, int]]] = {}
 
 
-class Buffer(np.ndarray[Any, Any]):
-    """The memory behind a result, which the result's `base` does not show."""
+class _Memory(np.ndarray[Any, Any]):
+    """With a class of its own, it keeps NumPy from skipping the `Lease` in a chain of bases."""
 
     __slots__ = ()
 
 
+class Lease(np.ndarray[Any, Any]):
+    """The base of a result and its views, which `base` does not show. It gives the memory back."""
+
+    __slots__ = ("release",)
+    # No Python code may run here, where a Ctrl-C would be swallowed.
+    __del__ = property(operator.attrgetter("release"))
+
+    def __array_finalize__(self, source: Any, /) -> None:
+        self.release: Any = tuple
+
+
 def allocate(shape: Shape, dtype: DType, steps: Strides) -> Array:
     """A new array with no gaps, whose strides in elements are `steps`."""
-    nbytes = math.prod(shape) * dtype.itemsize + _ALIGNMENT
-    strides = [step * dtype.itemsize for step in steps]
-    if (entry := _first_unused(list(_recent.values())[::-1], nbytes, _LONE_REFERENCES)) is None:
-        buffer = Buffer(nbytes, np.uint8)
-        entry = buffer, -buffer.ctypes.data % _ALIGNMENT
-    result: Array = np.ndarray(shape, dtype, entry[0], entry[1], strides)
-    if nbytes <= _MOST_BYTES:
-        _remember(entry)
-    return result
+    nbytes = math.prod(shape) * dtype.itemsize
+    unit = 1 << max(nbytes.bit_length() - 5, 0)  # Sizes that are close together share memory.
+    nbytes += -nbytes % unit
+    try:
+        memory, offset = entry = (freed := _freed[nbytes]).pop()
+    except (KeyError, IndexError):
+        freed = _make_room(nbytes)
+        alignment = _HUGE_PAGE if nbytes >= 2 * _HUGE_PAGE else _CACHE_LINE
+        memory = _Memory(nbytes + alignment, np.uint8)
+        memory, offset = entry = memory, -memory.ctypes.data % alignment
+    lease = memory.view(Lease)
+    lease.release = functools.partial(freed.append, entry)
+    return np.ndarray(shape, dtype, lease, offset, [step * dtype.itemsize for step in steps])
 
 
-def _first_unused(
-    entries: Iterable[tuple[Array, int]], nbytes: int, lone: int
-) -> tuple[Array, int] | None:
-    """Every view of a buffer, of any kind, holds a reference to it. So does another thread here."""
-    for buffer, offset in entries:
-        if nbytes <= len(buffer) <= 1.25 * nbytes and sys.getrefcount(buffer) == lone:
-            return buffer, offset
-    return None
-
-
-def _remember(entry: tuple[Array, int]) -> None:
-    is_new = _recent.pop(id(entry[0]), None) is None
-    _recent[id(entry[0])] = entry
-    if is_new:
-        total = 0
-        for count, (key, (buffer, _)) in enumerate(list(_recent.items())[::-1]):
-            if (total := total + len(buffer)) > _MOST_BYTES or count >= _MOST_BUFFERS:
-                _recent.pop(key, None)
-
-
-# What the count comes to differs between versions of Python.
-_LONE_REFERENCES = next(n for n in range(9) if _first_unused([(np.empty(1), 0)], 1, n))
+def _make_room(nbytes: int) -> collections.deque[tuple[Array, int]]:
+    """Let one more piece of this size be kept, at the cost of those that were missed earliest."""
+    own = _freed[nbytes] = _freed.pop(nbytes, collections.deque(maxlen=0))
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * _PEAK_UNIT
+    left = int(_KEPT_BYTES + _KEPT_SHARE * peak)
+    for size, freed in reversed(list(_freed.items())):
+        count = min((freed.maxlen or 0) + (freed is own), left // max(size, 1))
+        left -= count * size
+        if count != freed.maxlen:
+            collections.deque.__init__(freed, (), count)  # The leases hold on to this very one.
+        if not count:
+            _freed.pop(size, None)
+    return own

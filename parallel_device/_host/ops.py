@@ -50,8 +50,9 @@ REDUCTIONS |= {"min": np.minimum, "any": np.logical_or, "all": np.logical_and}
 _PLAIN = np.ndarray
 _COMMUTATIVE = {np.add, np.multiply, np.bitwise_and, np.bitwise_or, np.bitwise_xor}
 _IN_TEMPORARIES = {*ARITHMETIC.values()} - {np.power}
-# One cheap op that fuses with nothing gains only from threads.
-_LEAST_ALONE = 3 * LARGE
+# On less, NumPy is done with a cheap op before it has been recorded. One that fuses with nothing
+# gains only from threads, and needs three times as much.
+CHEAP_FROM_BYTES = 768 * 1024
 # A rolled pass takes several calls, for the edges.
 _LEAST_ROLLED = 3 * LARGE
 _LEAST_REUSED_BYTES = 256 * 1024
@@ -69,10 +70,10 @@ def elementwise(
 ) -> Any:
     """The result of an op that `frame` has issued. NotImplemented if it is left to NumPy."""
     waiting = [x for x in operands if type(x) is Pending and x.value is None]
-    is_one_cheap_op = not waiting and shifts is None and fn in CHEAP_OPS
-    is_modest = is_one_cheap_op and not may_be_large(operands, _LEAST_ALONE)
-    if is_modest and (out is not None or not may_fuse(frame)):
-        return NotImplemented
+    if not waiting and shifts is None and fn in CHEAP_OPS:
+        least = CHEAP_FROM_BYTES if out is None and may_fuse(frame) else 3 * CHEAP_FROM_BYTES
+        if _most_bytes(operands) < least:
+            return NotImplemented
     if (modes := waiting[0].modes if waiting else mild_modes()) is None:
         return NotImplemented
     if (result := Pending.record(fn, operands, relay_at(frame), modes, dtype)) is None:
@@ -82,7 +83,9 @@ def elementwise(
     if shifts is not None:
         result.shifts = {0: shifts}
     if out is not None:
-        if not (type(target := plain(out)) is _PLAIN and result.can_receive(target)):
+        # With the very same object for both, `x += y` needs no search for an overlap.
+        target = result.inputs[0] if out is operands[0] and type(out) is not Pending else plain(out)
+        if not (type(target) is _PLAIN and result.can_receive(target)):
             return NotImplemented
         result.write_to(target, blames_op=True)
         return out
@@ -184,13 +187,24 @@ def of_ufunc(ufunc: Any, method: str, args: Any, kwargs: dict[str, Any], frame: 
     return ours(result) if kwargs.get("subok", True) else result
 
 
-def may_be_large(operands: Sequence[Any], least: int = LARGE) -> bool:
+def may_be_large(operands: Sequence[Any]) -> bool:
     """Whether an elementwise op on these could have a result that is worth a pass."""
     size, shape = 1, None
     for x in operands:
         if isinstance(x, (_PLAIN, Pending)) and x.shape != shape:
             size, shape = size * x.size, x.shape
-    return size >= least
+    return size >= LARGE
+
+
+def _most_bytes(operands: Sequence[Any]) -> int:
+    """About those of the widest array, once it is broadcast."""
+    size, shape, width = 1, None, 1
+    for x in operands:
+        if isinstance(x, (_PLAIN, Pending)):
+            width = max(width, x.dtype.itemsize)
+            if x.shape != shape:
+                size, shape = size * x.size if size < LARGE else size, x.shape
+    return size * width
 
 
 def plain(x: Any) -> Any:

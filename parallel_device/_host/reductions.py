@@ -27,7 +27,7 @@ from parallel_device._kernels.threads import Task, in_parallel, pool
 UFUNCS = frozenset({np.add, np.maximum, np.minimum, np.logical_or, np.logical_and})
 SMALLEST = 512 * 1024  # In elements. Waking a thread takes as long as adding fewer.
 _SLAB, _LARGEST_FUSED_SLAB = 128 * 1024, 2 * 1024 * 1024
-_ENOUGH_SLABS, _SHORTEST_RUN, _PARTIALS_SHARE = 8, 1024, 16
+_ENOUGH_SLABS, _SHORTEST_RUN, _PARTIALS_SHARE, _SHORT_AXIS = 8, 1024, 16, 16
 
 
 def reduce(
@@ -82,6 +82,9 @@ class _Reduction:
         ends = np.cumsum(even_lengths(x.shape[cut], count)).tolist()
         self._slabs = [along(cut, slice(*span)) for span in zip([0, *ends], ends, strict=False)]
         self._partials = np.empty((count, *result.shape), result.dtype) if cut in axes else None
+        steps = x.steps if isinstance(x, Expression) else x.strides
+        is_last = len(axes) == 1 and abs(steps[axes[0]]) == min(map(abs, steps)) and cut not in axes
+        self._is_short = is_last and 1 < x.shape[axes[0]] <= _SHORT_AXIS and x.dtype == result.dtype
         self.input_errors: FloatErrors = set()
         self.errors: set[str] = set()
         if isinstance(x, Expression):
@@ -98,7 +101,7 @@ class _Reduction:
 
     def write(self, message: str) -> None:
         """NumPy calls this to log a floating-point error."""
-        self.errors.add(words_of(message))
+        self.errors.add(words_of(message).rpartition(" ")[0] + " reduce")
 
     def _make_task(self) -> Task:
         x, cut = self._x, self._cut
@@ -119,6 +122,17 @@ class _Reduction:
                 slab = x[index]
             out = self._result[index] if self._partials is None else self._partials[number]
             with np.errstate(all="log", under="ignore", call=self):
-                self._ufunc.reduce(slab, self._axes, out.dtype, out=out, keepdims=True)
+                if self._is_short:
+                    _fold(self._ufunc, slab, self._axes[0], out)
+                else:
+                    self._ufunc.reduce(slab, self._axes, out.dtype, out=out, keepdims=True)
 
         return task
+
+
+def _fold(ufunc: np.ufunc, x: Array, axis: int, out: Array) -> None:
+    """Along a short axis, NumPy's reduction spends its time on starting each row."""
+    first, *others = (x[along(axis, slice(n, n + 1))] for n in range(x.shape[axis]))
+    ufunc(first, first if ufunc.identity is None else out.dtype.type(ufunc.identity), out=out)
+    for each in others:
+        ufunc(out, each, out=out)

@@ -17,6 +17,7 @@ KEYWORDS = {"divide by zero": "divide", "overflow": "over", "invalid value": "in
 _MILD = frozenset({"warn", "ignore"})
 # From Python 3.14 the filters may follow the context, and only this function knows.
 _filters: Any = getattr(warnings, "_get_filters", functools.partial(getattr, warnings, "filters"))
+_COVERING = RuntimeWarning.__mro__
 
 Modes = Mapping[str, Any]  # As `np.geterr` gives them.
 
@@ -62,7 +63,7 @@ def status_flags() -> dict[str, int]:
 
 def _are_warnings_errors() -> bool:
     for action, text, category, module, line in _filters():
-        if issubclass(RuntimeWarning, category):
+        if category in _COVERING:
             if action == "error":
                 return True
             if text is module is None and not line:

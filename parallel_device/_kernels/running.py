@@ -142,16 +142,17 @@ class _Runtime:
         plan = self._plan(kernel, arrays, in_place)
         if plan is None or not plan.address or not all(map(_is_aligned, arrays)):
             return False
-        helpers = min(threads, pool.cores) - 1
-        claim = min(max(size // (8 * max(threads, 1)), _SHORTEST_CLAIM), _LONGEST_CLAIM)
+        shares = max(min(threads, pool.cores), 1)
+        claim = min(max(size // (8 * shares), _SHORTEST_CLAIM), _LONGEST_CLAIM)
         watched = _watched_flags(modes["divide"], modes["over"], modes["invalid"])
-        header = plan.address, 0, -(-claim * plan.tiles // size), helpers, watched
-        job = array.array("q", [*header, *map(id, arrays), *[0] * len(kernel.code)])
-        if helpers > 0:
-            pool.send_to_board(self._serve, helpers)
-            self._launch(pool.board, job.buffer_info()[0])
+        header = plan.address, shares, -(-claim * plan.tiles // size), shares - 1, watched
+        job = array.array("q", [*[0] * shares, *header, *map(id, arrays), *[0] * len(kernel.code)])
+        address = job.buffer_info()[0] + shares * job.itemsize
+        if shares > 1:
+            pool.send_to_board(self._serve, shares - 1)
+            self._launch(pool.board, address)
         else:
-            self._work(job.buffer_info()[0])
+            self._work(address, 0)
         if any(raised := job[-len(kernel.code) :]):
             for (place, flags), (words, flag) in itertools.product(
                 enumerate(raised), status_flags().items()
@@ -168,8 +169,8 @@ class _Runtime:
             return False
         board, word = ctypes.POINTER(type(pool.board)), ctypes.c_int64
         self._launch = ctypes.CFUNCTYPE(None, board, word)(functions["launch"])
-        self._serve = ctypes.CFUNCTYPE(None, board, word, word)(functions["serve"])
-        self._work = ctypes.CFUNCTYPE(None, word)(functions["work"])
+        self._serve = ctypes.CFUNCTYPE(None, board, word, word, word)(functions["serve"])
+        self._work = ctypes.CFUNCTYPE(None, word, word)(functions["work"])
         self._copy = Loop(functions["copy"])
         return True
 

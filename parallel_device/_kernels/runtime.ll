@@ -7,8 +7,9 @@
 %Plan = type { i64, i64, i64, i64, i64, i64, i64, i64, ptr, ptr, ptr, ptr }
 ; loop, context, data, place, argument count, arguments, strides, next
 %Step = type { ptr, ptr, ptr, i64, i64, ptr, ptr, ptr }
-; plan, next tile, tiles to a claim, free seats, watched flags,
-; then the array objects, and then the flags that each instruction has raised
+; plan, shares, tiles to a claim, free seats, watched flags,
+; then the array objects, and then the flags that each instruction has raised.
+; Before the job, backwards, lies the count of tiles that have been claimed in each share.
 %Job = type { ptr, i64, i64, i64, i64, [0 x ptr] }
 ; job, threads working on it, threads that have left the board, recalls
 %Board = type { ptr, i64, i64, i64 }
@@ -22,7 +23,7 @@ declare i64 @llvm.umin.i64(i64, i64)
 define void @launch(ptr %board, ptr %job) {
   %posting = cmpxchg ptr %board, ptr null, ptr %job seq_cst seq_cst
   %is_posted = extractvalue { ptr, i1 } %posting, 1
-  call void @work(ptr %job)
+  call void @work(ptr %job, i64 0)
   br i1 %is_posted, label %withdraw, label %done
 withdraw:
   ; Until the helpers have left, the board stays taken, but shows no job.
@@ -44,7 +45,7 @@ done:
 }
 
 ; Help with the jobs that are posted, until none has come for a while or the count of recalls changes.
-define void @serve(ptr %board, i64 %patience, i64 %recalled) {
+define void @serve(ptr %board, i64 %patience, i64 %recalled, i64 %helper) {
 start:
   %working.at = getelementptr %Board, ptr %board, i32 0, i32 1
   %left.at = getelementptr %Board, ptr %board, i32 0, i32 2
@@ -67,7 +68,12 @@ sit:
   %has_seat = icmp sgt i64 %seats, 0
   br i1 %has_seat, label %help, label %leave
 help:
-  call void @work(ptr %job)
+  %shares.at = getelementptr %Job, ptr %job, i32 0, i32 1
+  %shares = load i64, ptr %shares.at
+  %helpers = sub i64 %shares, 1
+  %before = urem i64 %helper, %helpers
+  %own = add i64 %before, 1
+  call void @work(ptr %job, i64 %own)
   br label %leave
 leave:
   %turns.left = phi i64 [ %turns, %enter ], [ %turns, %sit ], [ 0, %help ]
@@ -94,8 +100,9 @@ define internal i1 @is_job(ptr %board, ptr %posted) {
   ret i1 %result
 }
 
-; Claim runs of tiles, and do them, until none is left.
-define void @work(ptr %job) noinline {
+; Claim runs of tiles, and do them, until none is left. A thread begins with its own share, which
+; the last pass has left in its cache, and then helps with the others.
+define void @work(ptr %job, i64 %own) noinline {
 start:
   %plan.at = load ptr, ptr %job
   %plan = load %Plan, ptr %plan.at
@@ -104,20 +111,37 @@ start:
   %scratch_bytes = extractvalue %Plan %plan, 3
   %fused = extractvalue %Plan %plan, 10
   %single = extractvalue %Plan %plan, 11
-  %next.at = getelementptr %Job, ptr %job, i32 0, i32 1
+  %shares.at = getelementptr %Job, ptr %job, i32 0, i32 1
+  %shares = load i64, ptr %shares.at
   %run.at = getelementptr %Job, ptr %job, i32 0, i32 2
   %run = load i64, ptr %run.at
   %scratch = alloca i8, i64 %scratch_bytes, align 64
   %corners = alloca ptr, i64 %arrays
   %lengths = alloca [3 x i64]
   call i32 @feclearexcept(i32 -1)
+  br label %share
+share:
+  %visited = phi i64 [ 0, %start ], [ %visited.next, %exhausted ]
+  %turn = add i64 %own, %visited
+  %this = urem i64 %turn, %shares
+  %low.scaled = mul i64 %this, %tiles
+  %low = udiv i64 %low.scaled, %shares
+  %high.scaled = add i64 %low.scaled, %tiles
+  %high = udiv i64 %high.scaled, %shares
+  %back = xor i64 %this, -1
+  %claimed.at = getelementptr i64, ptr %job, i64 %back
   br label %claim
 claim:
-  %first = atomicrmw add ptr %next.at, i64 %run monotonic
-  %has_work = icmp ult i64 %first, %tiles
+  %claimed = atomicrmw add ptr %claimed.at, i64 %run monotonic
+  %first = add i64 %low, %claimed
+  %has_work = icmp ult i64 %first, %high
   %past = add i64 %first, %run
-  %end = call i64 @llvm.umin.i64(i64 %past, i64 %tiles)
-  br i1 %has_work, label %tile, label %done
+  %end = call i64 @llvm.umin.i64(i64 %past, i64 %high)
+  br i1 %has_work, label %tile, label %exhausted
+exhausted:
+  %visited.next = add i64 %visited, 1
+  %has_shares = icmp ult i64 %visited.next, %shares
+  br i1 %has_shares, label %share, label %done
 tile:
   %number = phi i64 [ %first, %claim ], [ %number.next, %advance ]
   %is_suspect = phi i1 [ false, %claim ], [ %had_errors, %advance ]

@@ -16,6 +16,7 @@ from parallel_device._base.blas import core_count
 from parallel_device._base.signals import HeldSignals
 
 Task = Callable[[int], object]
+Call = Callable[[int], object]  # It takes the number of the thread that makes it.
 
 # How often an idle thread looks for a job before it sleeps. That spans the Python between two.
 _PATIENCE = 1000
@@ -36,7 +37,7 @@ class _Pool:
 
     def forget_threads(self) -> None:
         self.board = Board()
-        self._calls: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
+        self._calls: queue.SimpleQueue[Call] = queue.SimpleQueue()
         self._started = self._sent_to_board = 0
 
     def send_to_board(self, serve: Callable[..., object], count: int) -> None:
@@ -46,23 +47,25 @@ class _Pool:
             sent = self.submit(functools.partial(serve, board, _PATIENCE, board.recalled), missing)
             self._sent_to_board += sent
 
-    def submit(self, call: Callable[[], object], count: int) -> int:
+    def submit(self, call: Call, count: int) -> int:
         """Have up to `count` threads make that call. Returns how many will."""
         if sys.is_finalizing():
             return 0
         with contextlib.suppress(RuntimeError):  # The system has no more, so fewer must do.
             while self._started < count:
                 name = f"parallel-device numpy {self._started}"
-                threading.Thread(target=_serve, args=[self._calls], name=name, daemon=True).start()
+                threading.Thread(
+                    target=_serve, args=[self._calls, self._started], name=name, daemon=True
+                ).start()
                 self._started += 1
         for _ in range(count := min(count, self._started)):
             self._calls.put(call)
         return count
 
 
-def _serve(calls: queue.SimpleQueue[Callable[[], object]]) -> None:
+def _serve(calls: queue.SimpleQueue[Call], number: int) -> None:
     while True:
-        calls.get()()
+        calls.get()(number)
 
 
 pool = _Pool()
@@ -76,19 +79,21 @@ def is_only_thread() -> bool:
 
 
 class _Job:
-    """Numbered pieces of work, each of which is done by the first thread to ask for it."""
+    """Numbered pieces of work. A thread begins with its own share of them, as in runtime.ll."""
 
-    def __init__(self, make_task: Callable[[], Task], count: int) -> None:
+    def __init__(self, make_task: Callable[[], Task], count: int, threads: int) -> None:
         self.make_task: Callable[[], Task] | None = make_task
         self.errors: list[BaseException] = []
         self.is_done = False
-        self._count, self._claims, self._ends = count, itertools.count(), itertools.count(1)
+        self._count, self._ends, self._arrivals = count, itertools.count(1), itertools.count()
+        edges = (count * share // threads for share in range(threads + 1))
+        self._shares = [iter(range(*span)) for span in itertools.pairwise(edges)]
         self._done = threading.Lock()
         self._done.acquire()
 
-    def work(self) -> None:
-        task = None
-        while (number := next(self._claims)) < self._count:
+    def work(self, helper: int = 0) -> None:
+        task, own = None, next(self._arrivals) % len(self._shares)
+        for number in itertools.chain(*self._shares[own:], *self._shares[:own]):
             try:
                 if not self.errors and (make_task := self.make_task) is not None:
                     (task := task or make_task())(number)
@@ -111,7 +116,7 @@ def in_parallel(
     No signal handler runs meanwhile. If the work `is_visible`, as a write to an existing array is,
     no exception in the caller leaves it half done, because the caller only waits.
     """
-    job, threads = _Job(make_task, count), min(threads, count)
+    job = _Job(make_task, count, threads := max(min(threads, count), 1))
     only_waits = is_visible and threading.current_thread() is threading.main_thread()
     with HeldSignals():
         try:

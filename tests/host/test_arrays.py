@@ -227,8 +227,8 @@ signal.raise_signal(signal.SIGUSR1)
 
 
 def test_memory_is_used_again_only_once_nothing_shows_it(monkeypatch):
-    monkeypatch.setattr(memory, "_recent", type(memory._recent)())
-    x = np.ones(2**17)
+    monkeypatch.setattr(memory, "_freed", {})
+    x = np.ones(2**18)
     shown = [memoryview(x + 1), numpy.asarray(x + 1)[5:], numpy.from_dlpack(x + 1), (x + 1).flat]
     addresses = {(x * turn).ctypes.data for turn in range(5)}
     assert [each[0] for each in shown] == [2] * 4 and len(addresses) == 1

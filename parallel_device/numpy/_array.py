@@ -274,7 +274,7 @@ class SplitArray(SplitBase):
 
     def __array_namespace__(self, /, *, api_version: str | None = None) -> Any:
         np.empty(0).__array_namespace__(api_version=api_version)  # type: ignore[arg-type]
-        note_asker(sys._getframe(1))
+        note_asker(sys._getframe(1), self._placement)
         return sys.modules[__package__]
 
     def __dlpack__(

@@ -36,7 +36,7 @@ from parallel_device.numpy._placing import (
     placement_of,
     tape_of,
 )
-from parallel_device.numpy._scalars import for_caller, standard_packages
+from parallel_device.numpy._scalars import for_caller, placement_for_caller, standard_packages
 from parallel_device.numpy.random._distributions import sample as sample
 from parallel_device.numpy.random._orderings import ORDERINGS as ORDERINGS
 
@@ -51,7 +51,7 @@ def involves_device(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
         has_host |= isinstance(leaf, (Hosted, Pending))
     if tracing.under_way and tracing.tracer.sees(args, kwargs):
         return True
-    return not has_host and default_placement().is_named
+    return not has_host and (default_placement().is_named or placement_for_caller() is not None)
 
 
 def call(
@@ -64,6 +64,9 @@ def call(
     """The `wrapper` was called, which stands for the `function`, and may have its `own` code."""
     if tracing.under_way and tracing.tracer.sees(args, kwargs):
         return tracing.tracer.call(function.call, args, kwargs, ndarrays=True)
+    if standard_packages and (asked := placement_for_caller()) is not None:
+        with using_placement(asked):
+            return for_caller(call(wrapper, function, own, args, kwargs), *args, depth=2)
     args = tuple([x.array() if type(x) is Pending else x for x in args])
     if kwargs and "device" in kwargs and not _is_cpu(device := kwargs.pop("device")):
         if (placement := Placement.for_argument(device)).is_named:

@@ -7,6 +7,8 @@ It takes a host array for NumPy's too, so this concerns split arrays alone.
 """
 
 import sys
+import threading
+import weakref
 from types import FrameType
 from typing import Any
 
@@ -14,7 +16,7 @@ import numpy as np
 
 from parallel_device._base import nests
 from parallel_device._base.arrays import Hosted
-from parallel_device._sharding.placement import default_placement
+from parallel_device._sharding.placement import Placement, default_placement
 from parallel_device.numpy._gathering import is_library
 from parallel_device.numpy._placing import OURS, placement_of, split
 
@@ -22,15 +24,31 @@ _COMPAT = "array_api_compat"
 
 # Test it before calling `for_caller`, so that loops over elements pay next to nothing.
 standard_packages: set[str] = set()
+_asked = threading.local()
 
 
-def note_asker(frame: FrameType) -> None:
+def note_asker(frame: FrameType, placement: Placement) -> None:
     """`frame` has called `__array_namespace__`. A package may have its own copy of the helper."""
     if _COMPAT in str(frame.f_globals.get("__name__")):
         while _package(frame) == _COMPAT and frame.f_back is not None:
             frame = frame.f_back
         if is_library(frame):
             standard_packages.update([_COMPAT, "array_api_extra", _package(frame)])
+            _asked.device, _asked.bytes = weakref.ref(placement.device), placement.small_bytes
+
+
+def placement_for_caller() -> Placement | None:
+    """If such a package is calling, with no device named: that of the array it last asked.
+
+    It makes its constants without naming a device, and could not mix host arrays with the others.
+    """
+    if not standard_packages or default_placement().is_named or not hasattr(_asked, "device"):
+        return None
+    frame = sys._getframe(1)
+    while _package(frame) == "parallel_device" and frame.f_back is not None:
+        frame = frame.f_back
+    device = _asked.device() if _package(frame) in standard_packages else None
+    return None if device is None else Placement(device, _asked.bytes)
 
 
 def is_asked_for_a_mask(frame: FrameType) -> bool:

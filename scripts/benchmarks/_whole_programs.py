@@ -54,9 +54,7 @@ def print_table(contenders):
     others = [
         contender for contender in MODULES if contender in contenders and contender != "NumPy"
     ]
-    print(
-        f"Speed over NumPy: the best of {RUNS} runs, in brackets the first, and then the peak in MiB"
-    )
+    print(f"Speed over NumPy: the best of {RUNS} runs, the first in brackets, and peak MiB")
     print("| Program | NumPy |", " | ".join(others), "|")
     ratios = {contender: [] for contender in others}
     for name in APPLICATIONS:

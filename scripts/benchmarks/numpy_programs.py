@@ -1,6 +1,7 @@
 """NumPy programs with the import changed, beside NumPy, jitted JAX, Numba, Dask and numexpr.
 
-First come whole programs, and then kernels. Each contender runs each in a fresh process, and its results are checked against NumPy's.
+First come whole programs, and then kernels. Each contender runs each in a fresh process, and
+its results are checked against NumPy's.
 """
 
 import argparse

@@ -20,6 +20,7 @@ from parallel_device._host.flags import Flags
 from parallel_device._host.memory import Lease
 from parallel_device._host.ops import Method, Pending, of_operator, ours, plain
 from parallel_device._host.relays import callers_frame, callers_relay
+from parallel_device._kernels.borrowing import blas_lender
 
 SCALARS = frozenset({bool, int, float, complex, *np.sctypeDict.values()})
 
@@ -34,6 +35,7 @@ def _binary(name: str, ufunc: Any, form: str = "") -> Method:
     numpys = getattr(_PLAIN, own_name)
     # Python itself then lets a subclass, such as a matrix, go first, as it would before NumPy's.
     on_plain = getattr(operator, own_name, numpys) if not form and name != "divmod" else numpys
+    is_product = name == "matmul"
     is_fusable, is_reflected, is_in_place = ufunc is not None, form == "r", form == "i"
 
     def method(self: Any, other: Any, *modulus: Any) -> Any:
@@ -57,6 +59,8 @@ def _binary(name: str, ufunc: Any, form: str = "") -> Method:
                     return result
             other = plain(other)
         result = callers_relay()(on_plain, (own := _view(self, _PLAIN), other))
+        if is_large and is_product and self.size >= LARGE // 4:
+            blas_lender.note_product()
         if type(result) is _PLAIN:
             return self if result is own else _view(result, own_kind)
         return ours(result) if type(result) is tuple else result

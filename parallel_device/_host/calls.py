@@ -21,6 +21,7 @@ from parallel_device._host.consumers import Role
 from parallel_device._host.expressions import LARGE
 from parallel_device._host.ops import Pending, elementwise, may_be_large, ours, plain
 from parallel_device._host.relays import relay_at
+from parallel_device._kernels.borrowing import blas_lender
 from parallel_device._kernels.code import CLIP, cast, is_numpys_elementwise, where
 from parallel_device._kernels.float_errors import can_defer_errors
 from parallel_device._kernels.threads import pool
@@ -77,6 +78,8 @@ def host_call(function: Function) -> HostCall:
     numpys = numpys_own(function.via(saving.save) if canonical is np.save else function)
     if is_numpys_elementwise(fn) or canonical in _OF_THREE:
         return _fused(_OF_THREE.get(canonical, fn), numpys)
+    if canonical in (np.dot, np.matmul, np.tensordot) or function.family is Family.LINALG:
+        return _waking_blas(numpys)
     if canonical is np.roll:
         return _rolling(numpys)
     if canonical is np.copyto:
@@ -151,6 +154,16 @@ def _reducing(name: str, numpys: HostCall) -> HostCall:
         if args and type(args[0]) is _PLAIN and args[0].size >= LARGE:
             args = _view(args[0], Hosted._public), *args[1:]
         return numpys(args, kwargs, frame)
+
+    return call
+
+
+def _waking_blas(numpys: HostCall) -> HostCall:
+    def call(args: tuple[Any, ...], kwargs: dict[str, Any], frame: FrameType) -> Any:
+        result = numpys(args, kwargs, frame)
+        if any(isinstance(x, _PLAIN) and x.size >= LARGE // 4 for x in args):
+            blas_lender.note_product()
+        return result
 
     return call
 

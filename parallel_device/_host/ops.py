@@ -23,6 +23,7 @@ from parallel_device._host.consumers import (
 )
 from parallel_device._host.expressions import LARGE, Expression, computed, owns_memory
 from parallel_device._host.relays import Relay, callers_frame, relay_at
+from parallel_device._kernels.borrowing import blas_lender
 from parallel_device._kernels.code import (
     cast,
     is_numpys_elementwise,
@@ -245,7 +246,9 @@ def _pending_operator(name: str, ufunc: np.ufunc | None, is_reflected: bool = Fa
         frame, operands = callers_frame(), operands[::-1] if is_reflected else operands
         result = NotImplemented if ufunc is None else of_operator(ufunc, operands, frame)
         if result is NotImplemented:
-            return ours(relay_at(frame)(numpys, tuple(map(plain, operands))))
+            result = ours(relay_at(frame)(numpys, tuple(map(plain, operands))))
+            if ufunc is None:
+                blas_lender.note_product()
         return result
 
     return method

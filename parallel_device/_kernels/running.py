@@ -18,6 +18,7 @@ from typing import Any
 import numpy as np
 
 from parallel_device._base.arrays import Array, Shape
+from parallel_device._kernels.borrowing import blas_lender
 from parallel_device._kernels.compiler import compiler
 from parallel_device._kernels.float_errors import KEYWORDS, Modes, status_flags
 from parallel_device._kernels.kernel import FloatErrors, Interpreter, Kernel
@@ -148,11 +149,11 @@ class _Runtime:
         header = plan.address, shares, -(-claim * plan.tiles // size), shares - 1, watched
         job = array.array("q", [*[0] * shares, *header, *map(id, arrays), *[0] * len(kernel.code)])
         address = job.buffer_info()[0] + shares * job.itemsize
-        if shares > 1:
+        if shares == 1:
+            self._work(address, 0)
+        elif not blas_lender.run(self._take_share, address, shares):
             pool.send_to_board(self._serve, shares - 1)
             self._launch(pool.board, address)
-        else:
-            self._work(address, 0)
         if any(raised := job[-len(kernel.code) :]):
             for (place, flags), (words, flag) in itertools.product(
                 enumerate(raised), status_flags().items()
@@ -171,6 +172,7 @@ class _Runtime:
         self._launch = ctypes.CFUNCTYPE(None, board, word)(functions["launch"])
         self._serve = ctypes.CFUNCTYPE(None, board, word, word, word)(functions["serve"])
         self._work = ctypes.CFUNCTYPE(None, word, word)(functions["work"])
+        self._take_share = functions["take_share"]
         self._copy = Loop(functions["copy"])
         return True
 

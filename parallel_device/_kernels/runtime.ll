@@ -93,6 +93,15 @@ done:
   ret void
 }
 
+; For a thread of another pool, which passes one argument: the job, and the thread's share.
+define void @take_share(ptr %pair) {
+  %job = load ptr, ptr %pair
+  %own.at = getelementptr i64, ptr %pair, i64 1
+  %own = load i64, ptr %own.at
+  call void @work(ptr %job, i64 %own)
+  ret void
+}
+
 define internal i1 @is_job(ptr %board, ptr %posted) {
   %is_taken = icmp ne ptr %posted, null
   %is_shown = icmp ne ptr %posted, %board

@@ -66,7 +66,7 @@ def call(
         return tracing.tracer.call(function.call, args, kwargs, ndarrays=True)
     if standard_packages and (asked := placement_for_caller()) is not None:
         with using_placement(asked):
-            return for_caller(call(wrapper, function, own, args, kwargs), *args, depth=2)
+            return for_caller(call(wrapper, function, own, args, kwargs), *args, depth=3)
     args = tuple([x.array() if type(x) is Pending else x for x in args])
     if kwargs and "device" in kwargs and not _is_cpu(device := kwargs.pop("device")):
         if (placement := Placement.for_argument(device)).is_named:
@@ -78,7 +78,7 @@ def call(
     else:
         is_where = function.call is np.where
         result = apply(describe(np.where, len(args)) if is_where else function, args, kwargs)
-    return for_caller(result, *args, depth=2) if standard_packages else result
+    return for_caller(result, *args, depth=3) if standard_packages else result
 
 
 def call_gathering(fn: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import importlib
+import inspect
 import operator
 import pkgutil
 import sys
@@ -64,6 +65,9 @@ class Wrapper(TrustedFunction):
                 if size < LARGE:
                     result = callers_relay()(self._fn, given)
                     return _view(result, public) if type(result) is _PLAIN else result
+        return self._call(args, kwargs, callers_frame())
+
+    def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any], frame: types.FrameType) -> Any:
         if self._extension and (result := self._extension(self, *args, **kwargs)) is not None:
             return result
         if running.context is not None:
@@ -72,7 +76,7 @@ class Wrapper(TrustedFunction):
         elif not (
             (this_process.has_had_devices or tracing.under_way) and involves_device(args, kwargs)
         ):
-            return self._on_host(args, kwargs, callers_frame())
+            return self._on_host(args, kwargs, frame)
         return device_side().call(self, self._function, self._on_devices, args, kwargs)
 
     @property
@@ -125,10 +129,30 @@ class _Ufunc(Wrapper):
         return np.ufunc
 
 
+class _Draw(Wrapper):
+    """For a method of NumPy's global generator, which programs call in their innermost loops."""
+
+    def __init__(self, fn: Call, *options: Any, **named: Any) -> None:
+        super().__init__(fn, *options, **named)
+        names = list(inspect.signature(fn).parameters)
+        self._before_size = names.index("size") if "size" in names else 0
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if not kwargs and len(args) <= self._before_size:
+            for x in args:
+                if type(x) is not int and type(x) is not float:
+                    break
+            else:
+                return self._fn(*args)
+        return self._call(args, kwargs, callers_frame())
+
+
 def wrap(fn: Call, *options: Any, **named: Any) -> Any:
     """The `Wrapper` for one of NumPy's functions, or another library's ufunc."""
     if isinstance(fn, np.ufunc):
         return _Ufunc(fn)
+    if type(getattr(fn, "__self__", None)).__name__ == "RandomState":
+        return _Draw(fn, *options, **named)
     is_binding = hasattr(type(fn), "__get__") and not isinstance(fn, types.MethodType)
     return (_Binding if is_binding else Wrapper)(fn, *options, **named)
 

@@ -1,16 +1,20 @@
 """Large calls that run on all cores give NumPy's values, layouts, warnings and errors."""
 
+import math
 import threading
 import warnings
 
 import numpy
 import pytest
+import threadpoolctl
 
 import parallel_device as pdev
 import parallel_device.numpy as np
+from parallel_device._kernels import borrowing
 from parallel_device._kernels.threads import pool
 
 PARALLEL = [
+    *["np.extract(a > 0.3, a)", "np.extract(v > 2, v)", "np.place(a, a > 0.5, v), a"],
     *["np.copy(a)", "np.array(a[::2, 1:])", "a.copy()", "np.array([a, a])", "ints.copy()"],
     *["np.concatenate([a, a[:1], a])", "np.concatenate((a, a[:, :1]), -1)", "np.stack([a, a], 2)"],
     *["np.vstack([v, v])", "np.hstack((v, v[1:]))", "np.hstack([a, a])", "np.pad(a, 1)"],
@@ -60,6 +64,7 @@ FUSED = [
     " + ".join(f"np.roll(cube, ({n}, {n}, {n}), (0, 1, 2))" for n in range(1, 6)),
 ]
 NUMPYS = [
+    *["np.extract(ints, a)", "np.place(a, a > 0.1, v), a", "np.place(v, v > 0.5, v[::-1]), v"],
     *["np.copy(a.T)", "a.T.copy()", "np.concatenate([a, ints])", "np.concatenate([a.T, a.T])"],
     *["np.concatenate([a, v])", "np.concatenate([a, a], 5)", "np.concatenate([a, a], None)"],
     *[
@@ -188,3 +193,22 @@ def test_threads_may_fill_one_array_under_masks_of_their_own():
     for thread in threads:
         thread.join()
     assert x.min() == 10
+
+
+def test_a_pass_after_a_product_runs_on_the_threads_of_blas(compiled, monkeypatch):
+    if borrowing._numpys_openblas() is None:
+        pytest.skip("This NumPy has another BLAS.")
+    lender, lent = borrowing._Lender(), []
+    lender._spins_until = math.inf
+    monkeypatch.setattr(pool, "cores", 2)
+    monkeypatch.setattr(borrowing, "is_only_thread", lambda: True)
+    monkeypatch.setattr(
+        borrowing.blas_lender, "run", lambda *args: lent.append(lender.run(*args)) or lent[-1]
+    )
+    a = np.arange(10.0**6)
+    with threadpoolctl.threadpool_limits(2, "blas"):
+        results = [np.sqrt(a * a) + 1 for _ in range(4)]
+    with threadpoolctl.threadpool_limits(1, "blas"):
+        results.append(np.sqrt(a * a) + 1)
+    assert lent[-2:] == [True, False]
+    numpy.testing.assert_array_equal(results, [numpy.arange(10.0**6) + 1] * 5)

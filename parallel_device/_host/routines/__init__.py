@@ -1,7 +1,7 @@
 """NumPy's functions on large host arrays, on all cores. Each gives NumPy's values and layout.
 
 A routine gets NumPy's own arrays. It takes only the usual forms of its call, and for any other, or
-at any error, NumPy does the whole call itself. So it must change none of its arguments.
+at any error, NumPy does the whole call itself. So none may fail after it has written.
 """
 
-from parallel_device._host.routines import copies, draws, slabs  # noqa: F401  They register.
+from parallel_device._host.routines import copies, draws, masks, slabs  # noqa: F401  They register.

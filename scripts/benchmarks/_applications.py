@@ -81,12 +81,12 @@ def classifier(x, y, first, second):
 
 
 def begin_springs(rng):
-    return rng.random(500), np.zeros(500)
+    return rng.random(500) / 10, np.zeros(500)
 
 
 def springs(place, speed):
     """Oscillators in arrays so small that the time is Python's."""
-    speed = speed - 0.01 * (np.sin(place) + 0.1 * (place - place.mean()))
+    speed = 0.9999 * speed - 0.01 * (np.sin(place) + 0.1 * (place - place.mean()))
     return place + 0.01 * speed, speed
 
 

@@ -3,18 +3,19 @@
 import importlib
 import os
 import pickle
-import resource
+import re
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
+from pathlib import Path
 
 import _applications
 import numpy
 from _applications import APPLICATIONS
 
-RUNS = 3
+RUNS = 2
 MODULES = {"NumPy": "numpy", "Ours": "parallel_device.numpy", "JAX": "jax.numpy", "Numba": "numpy"}
 
 
@@ -31,7 +32,13 @@ def run(contender, name):
     for _ in range(turns):
         state = step(*state, rng.random(noise)) if noise else step(*state)
     state = list(map(numpy.asarray, state))
-    return time.perf_counter() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, state
+    seconds = time.perf_counter() - start
+    # `getrusage` would count what the parent held when it forked.
+    return (
+        seconds,
+        int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]),
+        state,
+    )
 
 
 def measure(contender, name):

@@ -13,6 +13,7 @@ import numpy as np
 import xxhash
 
 from parallel_device._base.arrays import Shape
+from parallel_device.errors import DataLossError
 
 
 class _Escaped:
@@ -23,6 +24,10 @@ class _Escaped:
 
     def __repr__(self) -> str:
         return ascii(self._value)
+
+
+class TruncatedError(DataLossError, ValueError):
+    """NumPy raises a `ValueError` for such a file."""
 
 
 def npy_header(descr: Any, shape: Shape, is_fortran: bool = False, version: int = 1) -> bytes:

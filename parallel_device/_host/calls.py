@@ -16,11 +16,11 @@ from parallel_device._base.watch import Outcome, watched
 from parallel_device._functions.description import Family, Function
 from parallel_device._functions.names import place_of_out
 from parallel_device._functions.registry import entry_of
-from parallel_device._host import ops, routines, saving  # noqa: F401  They register themselves.
-from parallel_device._host.consumers import Role
+from parallel_device._host import files, ops, routines  # noqa: F401  They register themselves.
 from parallel_device._host.expressions import LARGE
 from parallel_device._host.ops import Pending, elementwise, may_be_large, ours, plain
 from parallel_device._host.relays import relay_at
+from parallel_device._host.scopes import Role
 from parallel_device._kernels.borrowing import blas_lender
 from parallel_device._kernels.code import CLIP, cast, is_numpys_elementwise, where
 from parallel_device._kernels.float_errors import can_defer_errors
@@ -33,6 +33,7 @@ LEAST_FOR_A_ROUTINE = 4 * LARGE
 _PLAIN, _view = np.ndarray, np.ndarray.view
 _REDUCTIONS = {getattr(np, name): name for name in ops.REDUCTIONS}
 _OF_THREE = {np.where: where, np.clip: CLIP}
+_OF_FILES: dict[Any, Any] = {np.load: files.load, np.save: files.save}
 _VIEWS = Family.TRANSPOSE, Family.RESHAPE, Family.VIEW
 # These are written in terms of ufuncs, and so gain from ours.
 _MADE_OF_UFUNCS = {*_REDUCTIONS, np.std, np.var, np.ptp, np.average, np.diff, np.gradient, np.clip}
@@ -75,7 +76,7 @@ def most_plain_operands(function: Function) -> int:
 def host_call(function: Function) -> HostCall:
     """The way in which calls of this function go."""
     fn, canonical = function.call, function.canonical
-    numpys = numpys_own(function.via(saving.save) if canonical is np.save else function)
+    numpys = numpys_own(function.via(_OF_FILES.get(canonical, fn)))
     if is_numpys_elementwise(fn) or canonical in _OF_THREE:
         return _fused(_OF_THREE.get(canonical, fn), numpys)
     if canonical in (np.dot, np.matmul, np.tensordot) or function.family is Family.LINALG:

@@ -12,7 +12,7 @@ import numpy as np
 
 from parallel_device._functions.description import Function
 from parallel_device._functions.registry import creator, handler
-from parallel_device._host import saving
+from parallel_device._host import files
 from parallel_device._sharding.files import npy, reading, sliced, writing
 from parallel_device._sharding.files.store import Store
 from parallel_device._sharding.fusion.recording import check_fits_device
@@ -49,7 +49,7 @@ def load(file: Any, mmap_mode: Any = None, *args: Any, **kwargs: Any) -> Any:
 @creator(np.save)
 def save(file: Any, arr: Any, allow_pickle: bool = True) -> None:
     if not (is_split(x := as_ours(arr)) and x.ndim):
-        return saving.save(file, gathered(x), allow_pickle)
+        return files.save(file, gathered(x), allow_pickle)
 
     def write(opened: BinaryIO) -> None:
         with _lent(x, x.flags.fnc) as tiled:
@@ -59,7 +59,7 @@ def save(file: Any, arr: Any, allow_pickle: bool = True) -> None:
         with _lent(x, x.flags.fnc) as tiled:
             npy.write_to_path(tiled, x.flags.fnc, draft, name)
 
-    saving.save_by(file, write, fill)
+    files.save_by(file, write, fill)
 
 
 def store(x: Any, target: Any) -> None:

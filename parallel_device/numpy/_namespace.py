@@ -22,9 +22,9 @@ from parallel_device._functions.description import Function
 from parallel_device._functions.table import describe
 from parallel_device._host.array import SCALARS
 from parallel_device._host.calls import host_call, most_plain_operands, role_of
-from parallel_device._host.consumers import TrustedFunction
 from parallel_device._host.expressions import LARGE
 from parallel_device._host.relays import callers_frame, callers_relay
+from parallel_device._host.scopes import TrustedFunction
 from parallel_device.numpy._standard import EXTENSIONS
 
 Call = Callable[..., Any]

@@ -13,9 +13,9 @@ import numpy as np
 
 from parallel_device._base.arrays import Array, Hosted, Split, host_value_of
 from parallel_device._host.array import HostArray
-from parallel_device._host.consumers import trust_arrays_of
 from parallel_device._host.ops import ours
 from parallel_device._host.relays import callers_frame
+from parallel_device._host.scopes import trust_arrays_of
 from parallel_device.numpy._gathering import is_library
 from parallel_device.numpy._namespace import device_side
 

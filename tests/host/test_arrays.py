@@ -329,3 +329,10 @@ def test_a_program_that_names_no_device_imports_none(tmp_path):
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=60)
     assert (done.stdout, done.stderr) == ("(1000000,) False\n", "")
     assert (tmp_path / "last.npy").exists()
+
+
+def test_a_truncated_file_is_lost_data(tmp_path):
+    np.save(path := tmp_path / "x.npy", np.ones(100))
+    path.write_bytes(path.read_bytes()[:-9])
+    with pytest.raises(pdev.errors.DataLossError, match=r"x\.npy is truncated"):
+        np.load(path)

@@ -11,14 +11,11 @@ import numpy as np
 
 from parallel_device._base.arrays import Array, Shape, blocks_of
 from parallel_device._base.boxes import Box, shape_of, slices_of
+from parallel_device._base.disk import TruncatedError
 from parallel_device._sharding.files.store import Store, stamp_of
 from parallel_device.errors import DataLossError
 
 _COPIED_BYTES = 1024 * 1024  # What has to be cast or put in order on its way stays in the cache.
-
-
-class TruncatedError(DataLossError, ValueError):
-    """NumPy raises a `ValueError` for such a file."""
 
 
 class OpenFile(Store):

@@ -9,8 +9,8 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from parallel_device._base.disk import npy_header
-from parallel_device._sharding.files.flat import NamedFile, OpenFile, TruncatedError
+from parallel_device._base.disk import TruncatedError, npy_header
+from parallel_device._sharding.files.flat import NamedFile, OpenFile
 from parallel_device._sharding.files.store import Store
 from parallel_device._sharding.files.writing import write
 from parallel_device._sharding.tiled import Tiled

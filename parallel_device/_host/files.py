@@ -1,4 +1,4 @@
-"""`np.save`, which replaces a file only once the new one is whole."""
+"""`np.load`, and an `np.save` that replaces a file only once the new one is whole."""
 
 from __future__ import annotations
 
@@ -9,7 +9,16 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from parallel_device._base.disk import replace_file
+from parallel_device._base.disk import TruncatedError, replace_file
+
+
+def load(file: Any, *args: Any, **kwargs: Any) -> Any:
+    try:
+        return np.load(file, *args, **kwargs)
+    except ValueError as error:
+        if str(error).startswith(("Failed to read all data", "EOF: reading array data")):
+            raise TruncatedError(f"{getattr(file, 'name', file)} is truncated. {error}") from None
+        raise
 
 
 def save(file: Any, arr: Any, allow_pickle: bool = True) -> None:

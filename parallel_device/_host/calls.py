@@ -12,6 +12,7 @@ import numpy as np
 
 from parallel_device._base.arrays import Hosted
 from parallel_device._base.running import running
+from parallel_device._base.signals import HeldSignals
 from parallel_device._base.watch import Outcome, watched
 from parallel_device._functions.description import Family, Function
 from parallel_device._functions.names import place_of_out
@@ -29,7 +30,7 @@ from parallel_device._kernels.threads import pool
 # It takes the arguments, the keywords and the caller's frame.
 HostCall = Callable[[tuple[Any, ...], dict[str, Any], FrameType], Any]
 
-LEAST_FOR_A_ROUTINE = 4 * LARGE
+LEAST_FOR_A_ROUTINE, _MOST_JOINED = 4 * LARGE, 32
 _PLAIN, _view = np.ndarray, np.ndarray.view
 _REDUCTIONS = {getattr(np, name): name for name in ops.REDUCTIONS}
 _OF_THREE = {np.where: where, np.clip: CLIP}
@@ -198,7 +199,11 @@ def _by_routine(routine: Callable[..., Any], numpys: HostCall) -> HostCall:
         size = 0
         for x in args:
             if type(x) is list or type(x) is tuple:
-                size += x[0].size * len(x) if x and isinstance(x[0], _PLAIN) else 0
+                size += (
+                    x[0].size * len(x)
+                    if 0 < len(x) <= _MOST_JOINED and isinstance(x[0], _PLAIN)
+                    else 0
+                )
             elif isinstance(x, _PLAIN):
                 size += x.size
         if size >= LEAST_FOR_A_ROUTINE:
@@ -219,7 +224,10 @@ def try_routine(routine: Callable[..., Any], args: tuple[Any, ...], kwargs: dict
 
     if running.context is not None or pool.size == 1 or not can_defer_errors():
         return NotImplemented
-    try:
-        return ours(routine(*map(as_plain, args), **{k: as_plain(x) for k, x in kwargs.items()}))
-    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError):
-        return NotImplemented
+    with HeldSignals():  # A handler's exception must not be taken for a refusal.
+        try:
+            return ours(
+                routine(*map(as_plain, args), **{k: as_plain(x) for k, x in kwargs.items()})
+            )
+        except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError):
+            return NotImplemented

@@ -79,36 +79,34 @@ def assignment_target(frame: FrameType) -> Array | None:
 
     The value can then be computed straight into it, and NumPy's assignment finds nothing to copy.
     """
-    if (term := term_at(frame)) is None or (store := term.consumer) is None:
-        return None
-    if store.form is not Form.STORE or store.operands[0] is not term:
-        return None
-    scope = Scope(frame)
     with contextlib.suppress(NotInertError):
-        scope.value_of(term)
-        if scope.roles[term] is Role.GIVES_PENDING:
-            exact = Scope(frame, scope, is_exact=True)
-            container, index = map(exact.value_of, store.operands[1:])
-            view = subscript(container, index) if is_array(container) else None
+        if (others := _rest_of_store(frame, 0)) is not None:
+            view = subscript(others[0], others[1]) if is_array(others[0]) else None
             return view if is_array(view) else None
     return None
 
 
 def masked_assignment(frame: FrameType) -> tuple[Array, Any] | None:
     """`x` and the number, if `frame` is sure to be computing the mask of `x[mask] = number`."""
+    with contextlib.suppress(NotInertError):
+        if (others := _rest_of_store(frame, 2)) is not None:
+            value, container = others
+            is_number = value is not RESULT and id(type(value)) in NUMBER_TYPES
+            return (container, value) if is_number and is_array(container) else None
+    return None
+
+
+def _rest_of_store(frame: FrameType, place: int) -> list[Any] | None:
+    """If the op that `frame` is running gives that operand of an assignment: the other two."""
     if (term := term_at(frame)) is None or (store := term.consumer) is None:
         return None
-    if store.form is not Form.STORE or store.operands[2] is not term:
+    if store.form is not Form.STORE or store.operands[place] is not term:
         return None
-    scope = Scope(frame)
-    with contextlib.suppress(NotInertError):
-        scope.value_of(term)
-        exact = Scope(frame, scope, is_exact=True)
-        value, container = map(exact.value_of, store.operands[:2])
-        is_number = value is not RESULT and id(type(value)) in NUMBER_TYPES
-        if scope.roles[term] is Role.GIVES_PENDING and is_number and is_array(container):
-            return container, value
-    return None
+    (scope := Scope(frame)).value_of(term)
+    if scope.roles[term] is not Role.GIVES_PENDING:
+        return None
+    exact = Scope(frame, scope, is_exact=True)
+    return [exact.value_of(own) for own in store.operands if own is not term]
 
 
 def asks_for_an_array(frame: FrameType) -> bool:

@@ -45,6 +45,8 @@ class Lease(np.ndarray[Any, Any]):
 
 def allocate(shape: Shape, dtype: DType, steps: Strides) -> Array:
     """A new array with no gaps, whose strides in elements are `steps`."""
+    if dtype.hasobject:
+        raise TypeError("Old bytes would be taken for references.")
     nbytes = math.prod(shape) * dtype.itemsize
     unit = 1 << max(nbytes.bit_length() - 5, 0)  # Sizes that are close together share memory.
     nbytes += -nbytes % unit

@@ -27,7 +27,7 @@ from parallel_device._kernels.threads import Task, in_parallel, pool
 UFUNCS = frozenset({np.add, np.maximum, np.minimum, np.logical_or, np.logical_and})
 SMALLEST = 512 * 1024  # In elements. Waking a thread takes as long as adding fewer.
 _SLAB, _LARGEST_FUSED_SLAB = 128 * 1024, 2 * 1024 * 1024
-_ENOUGH_SLABS, _SHORTEST_RUN, _PARTIALS_SHARE, _SHORT_AXIS = 8, 1024, 16, 16
+_ENOUGH_SLABS, _SHORTEST_RUN, _PARTIALS_SHARE, _SHORT_AXIS = 8, 1024, 16, 15
 
 
 def reduce(
@@ -84,7 +84,8 @@ class _Reduction:
         self._partials = np.empty((count, *result.shape), result.dtype) if cut in axes else None
         steps = x.steps if isinstance(x, Expression) else x.strides
         is_last = len(axes) == 1 and abs(steps[axes[0]]) == min(map(abs, steps)) and cut not in axes
-        self._is_short = is_last and 1 < x.shape[axes[0]] <= _SHORT_AXIS and x.dtype == result.dtype
+        longest = 3 if x.dtype.kind == "c" else _SHORT_AXIS
+        self._is_short = is_last and 1 < x.shape[axes[0]] <= longest and x.dtype == result.dtype
         self.input_errors: FloatErrors = set()
         self.errors: set[str] = set()
         if isinstance(x, Expression):
@@ -133,6 +134,9 @@ class _Reduction:
 def _fold(ufunc: np.ufunc, x: Array, axis: int, out: Array) -> None:
     """Along a short axis, NumPy's reduction spends its time on starting each row."""
     first, *others = (x[along(axis, slice(n, n + 1))] for n in range(x.shape[axis]))
+    if ufunc is np.add and x.dtype.kind == "f" and len(others) >= 7:  # NumPy pairs the first eight.
+        b, c, d, e, f, g, h, *others = others
+        first = ((first + b) + (c + d)) + ((e + f) + (g + h))
     ufunc(first, first if ufunc.identity is None else out.dtype.type(ufunc.identity), out=out)
     for each in others:
         ufunc(out, each, out=out)

@@ -31,6 +31,7 @@ Call = Callable[..., Any]
 
 _PLAIN, _view = np.ndarray, np.ndarray.view
 _SIMPLE = {*SCALARS, type, str, type(None)}
+_WARNS = "random_integers"  # So it needs a relay.
 _UFUNC_METHODS = "reduce", "accumulate", "reduceat", "outer", "at"
 
 
@@ -151,7 +152,7 @@ def wrap(fn: Call, *options: Any, **named: Any) -> Any:
     """The `Wrapper` for one of NumPy's functions, or another library's ufunc."""
     if isinstance(fn, np.ufunc):
         return _Ufunc(fn)
-    if type(getattr(fn, "__self__", None)).__name__ == "RandomState":
+    if type(getattr(fn, "__self__", None)).__name__ == "RandomState" and fn.__name__ != _WARNS:
         return _Draw(fn, *options, **named)
     is_binding = hasattr(type(fn), "__get__") and not isinstance(fn, types.MethodType)
     return (_Binding if is_binding else Wrapper)(fn, *options, **named)

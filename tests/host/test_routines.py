@@ -14,6 +14,16 @@ from parallel_device._kernels import borrowing
 from parallel_device._kernels.threads import pool
 
 PARALLEL = [
+    *[
+        "np.fft.fft2(cube, axes=None)",
+        "np.histogram(a, 9, weights=a * a)",
+        "a.reshape(-1, 9).sum(1)",
+    ],
+    *[
+        "np.sum(a.reshape(-1, 15).astype('f4'), -1)",
+        "holes.reshape(-1, 3).max(1)",
+        "(-0.0 * a.reshape(-1, 2)).sum(1)",
+    ],
     *["np.extract(a > 0.3, a)", "np.extract(v > 2, v)", "np.place(a, a > 0.5, v), a"],
     *["np.copy(a)", "np.array(a[::2, 1:])", "a.copy()", "np.array([a, a])", "ints.copy()"],
     *["np.concatenate([a, a[:1], a])", "np.concatenate((a, a[:, :1]), -1)", "np.stack([a, a], 2)"],
@@ -64,6 +74,8 @@ FUSED = [
     " + ".join(f"np.roll(cube, ({n}, {n}, {n}), (0, 1, 2))" for n in range(1, 6)),
 ]
 NUMPYS = [
+    *["np.cumsum(ints, 0, object)", "np.cumsum(a + 1j, 0, float)", "np.fft.rfftn(a, axes=(1, 1))"],
+    "np.fft.fft(a.reshape(1, -1).T[::2], n=4)",
     *["np.extract(ints, a)", "np.place(a, a > 0.1, v), a", "np.place(v, v > 0.5, v[::-1]), v"],
     *["np.copy(a.T)", "a.T.copy()", "np.concatenate([a, ints])", "np.concatenate([a.T, a.T])"],
     *["np.concatenate([a, v])", "np.concatenate([a, a], 5)", "np.concatenate([a, a], None)"],
@@ -170,13 +182,6 @@ def test_a_statement(line):
     assert_alike(outcome(code, ours), outcome(code, theirs))
     for name in "a", "ints", "cube", "holes":
         numpy.testing.assert_array_equal(ours[name], theirs[name])
-
-
-def test_a_weighted_histogram():
-    a, v = numpy.random.default_rng(0).random((2, 500_000))
-    numpy.testing.assert_allclose(
-        np.histogram(a, 9, weights=v)[0], numpy.histogram(a, 9, weights=v)[0]
-    )
 
 
 def test_threads_may_fill_one_array_under_masks_of_their_own():

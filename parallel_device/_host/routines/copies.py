@@ -25,6 +25,10 @@ def are_row_major(*arrays: Any) -> bool:
     return is_ordered and all(is_usual(x.dtype) and is_compilable(x.dtype) for x in arrays)
 
 
+def _can_join(arrays: Any) -> bool:
+    return type(arrays) in (list, tuple) and are_row_major(*arrays)
+
+
 @routine(np.copy, np.array)
 def _copy(function: Function, a: Any) -> Any:
     if type(a) in (list, tuple):
@@ -36,7 +40,7 @@ def _copy(function: Function, a: Any) -> Any:
 
 @routine(np.concatenate)
 def _concatenate(function: Function, arrays: Sequence[Array], /, axis: Any = 0) -> Any:
-    if not are_row_major(*arrays) or len(arrays) > 64:
+    if not _can_join(arrays):
         return NotImplemented
     axis = normalize_axis_index(axis, arrays[0].ndim)
     [(before, after)] = {(x.shape[:axis], x.shape[axis + 1 :]) for x in arrays if x.ndim > axis}
@@ -54,14 +58,14 @@ def _concatenate(function: Function, arrays: Sequence[Array], /, axis: Any = 0) 
 
 @routine(np.stack)
 def _stack(function: Function, arrays: Sequence[Array], axis: Any = 0) -> Any:
-    if not are_row_major(*arrays):
+    if not _can_join(arrays):
         return NotImplemented
     return _concatenate(function, [np.expand_dims(x, axis) for x in arrays], axis)
 
 
 @routine(np.vstack, np.hstack)
 def _stack_along(function: Function, tup: Sequence[Array]) -> Any:
-    if not are_row_major(*tup):
+    if not _can_join(tup):
         return NotImplemented
     if function.canonical is np.vstack:
         return _concatenate(function, list(map(np.atleast_2d, tup)))

@@ -23,6 +23,8 @@ def _extract(function: Function, condition: Any, arr: Any) -> Any:
     if not _go_together(arr, condition):
         return NotImplemented
     total, for_each = _slabs_of(condition)
+    if not total:
+        return NotImplemented
     flat, out = arr.reshape(-1), new_array((total,), arr.dtype)
     for_each(lambda slab, mask, span: flat[slab].take(mask.nonzero()[0], None, out[span], "wrap"))
     return out

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 from numpy import fft
-from numpy.lib.array_utils import normalize_axis_index
+from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from parallel_device._base.arrays import Array, along
 from parallel_device._functions.description import Function
@@ -42,7 +42,7 @@ def for_each_slab(task: Callable[[slice], object], length: int, count: int) -> N
 def _along_axis(function: Function, *args: Any, **kwargs: Any) -> Any:
     options = signature_of(function.canonical).bind(*args, **kwargs).arguments
     a, fn = options.pop("a"), function.canonical
-    is_plain = options.keys() <= {"axis", "kind", "stable", "n", "norm", "dtype"}
+    is_plain = options.keys() <= {"axis", "kind", "stable", "n", "norm"}
     if not (is_plain and are_row_major(a)):
         return NotImplemented
     if fn is np.sort and a.ndim == 1 and not options:
@@ -60,7 +60,7 @@ def _across(fn: Callable[..., Array], a: Array, axis: int) -> Any:
         if other != axis
     }
     cut = max(counts, key=lambda other: min(counts[other], 4 * pool.size), default=None)
-    if cut is None or counts[cut] < 2:
+    if cut is None or counts[cut] < 2 or a.shape[axis] == 1:
         return NotImplemented
     empty = fn(a[along(cut, slice(0))], axis=axis)
     place = cut - (empty.ndim < a.ndim and axis < cut)
@@ -90,11 +90,12 @@ def _sorted(a: Array) -> Any:
 
 
 @routine(*_ONE_AXIS_AT_A_TIME)
-def _transform(function: Function, a: Any, *, axes: Any = None, norm: Any = None) -> Any:
+def _transform(function: Function, a: Any, *, axes: Any = ..., norm: Any = None) -> Any:
     if not are_row_major(a) or a.ndim < 2:
         return NotImplemented
-    usual = (-2, -1) if function.name.endswith("2") and axes is None else range(a.ndim)
-    *others, last = usual if axes is None else axes
+    if axes is ...:
+        axes = (-2, -1) if function.name.endswith("2") else None
+    *others, last = normalize_axis_tuple(tuple(range(a.ndim) if axes is None else axes), a.ndim)
     of_last, of_others = _ONE_AXIS_AT_A_TIME[function.canonical]
     # The order is NumPy's, since it decides the rounding.
     steps = [(of_last, last), *((of_others, axis) for axis in reversed(others))]
@@ -135,7 +136,7 @@ def _histogram(
 ) -> Any:
     arrays = [x for x in (a, weights) if x is not None]
     is_plain = all(are_row_major(x) and x.flags.c_contiguous and x.shape == a.shape for x in arrays)
-    if not is_plain or type(bins) is not int or bins > _SLAB // 4 or a.dtype.kind != "f":
+    if not is_plain or type(bins) is not int or bins > _SLAB // 16 or a.dtype.kind != "f":
         return NotImplemented
     if weights is not None and weights.dtype != float:
         return NotImplemented
@@ -143,8 +144,9 @@ def _histogram(
     limits = (flat.min(), flat.max()) if range is None else range
 
     def task(span: slice) -> None:
-        own = None if weights is None else weights.reshape(-1)[span]
-        parts[span.start] = np.histogram(flat[span], bins, limits, weights=own)
+        block = slice(span.start * _SLAB, span.stop * _SLAB)  # NumPy's own, so the sums are too.
+        own = None if weights is None else weights.reshape(-1)[block]
+        parts[span.start] = np.histogram(flat[block], bins, limits, weights=own)
 
-    for_each_slab(task, flat.size, min(flat.size // _SLAB, 32))
+    for_each_slab(task, count := -(-flat.size // _SLAB), count)
     return sum(parts[start][0] for start in sorted(parts)), parts[0][1]

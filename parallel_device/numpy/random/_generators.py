@@ -9,8 +9,9 @@ from __future__ import annotations
 import copy
 import functools
 import inspect
+import math
 from types import FrameType
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -19,7 +20,7 @@ from parallel_device._base.lifetime import this_process
 from parallel_device._base.running import running
 from parallel_device._functions.registry import entry_of
 from parallel_device._functions.table import describe
-from parallel_device._host.calls import numpys_own, try_routine
+from parallel_device._host.calls import LEAST_FOR_A_ROUTINE, numpys_own, try_routine
 from parallel_device._host.relays import callers_frame
 from parallel_device.numpy._gathering import gathered, is_library
 from parallel_device.numpy._namespace import device_side, involves_device
@@ -49,8 +50,12 @@ def _drawing(numpys: Any) -> Any:
         if running.context is not None:
             return _on_host(numpys, parent, args, kwargs)
         if not involves_device(args, kwargs):
+            size = kwargs.get("size", args[place : place + 1])
+            is_large = routine is not None and _count(size) >= LEAST_FOR_A_ROUTINE
             drawn = (
-                NotImplemented if routine is None else try_routine(routine, (parent, *args), kwargs)
+                NotImplemented
+                if not is_large
+                else try_routine(cast(Any, routine), (parent, *args), kwargs)
             )
             if drawn is NotImplemented:
                 return on_host((parent, *args), kwargs, callers_frame())
@@ -68,6 +73,11 @@ def _drawing(numpys: Any) -> Any:
 
     method.__module__ = _PUBLIC  # So that it pickles.
     return method
+
+
+def _count(size: Any) -> int:
+    """The elements in a size, which may be nested. Anything odd is left to NumPy."""
+    return math.prod(map(_count, size)) if type(size) is tuple else size if type(size) is int else 0
 
 
 def _passing_on(numpys: Any) -> Any:

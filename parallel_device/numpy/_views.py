@@ -223,7 +223,8 @@ def _reshaped(x: Any, shape: Shape, copy: bool | None) -> Any:
             forward = operator.methodcaller("reshape", shape)
             return _view_like(stand_in, x, Derivation(x._view, forward))
     result = x.copy().reshape(shape)
-    result._base = None
+    if is_split(result):
+        result._base = None
     return result
 
 

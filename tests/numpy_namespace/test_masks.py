@@ -189,3 +189,14 @@ def test_it_compares_with_what_is_no_number(splitting):
 
 def fail(*args):
     raise RuntimeError("boom")
+
+
+def test_a_masked_update_from_arrays_that_are_broadcast(splitting):
+    def run(module):
+        x, row = module.zeros((6, 2)), module.arange(2.0) + 1
+        rows, mask = module.broadcast_to(row, x.shape), module.broadcast_to(row > 1, x.shape)
+        x[x < 1] = x[x < 1] + rows[x < 1]
+        x[mask] = x[mask] * rows[mask]
+        return x.tolist()
+
+    assert run(np) == run(numpy)

@@ -139,3 +139,9 @@ def test_a_first_ctrl_c_lets_the_batch_finish(devices, monkeypatch):
             patch.setattr(execution, "_run_task", interrupting)
             x.tolist()
     assert x.tolist() == [0, 1, 1, 1]
+
+
+def test_a_small_view_of_a_split_array_can_be_copied_by_a_reshape(devices):
+    with pdev.default_device(devices("threads", 2), min_shard_bytes=100):
+        corner = np.arange(40.0).reshape(8, 5)[:2, :2]
+        assert corner.reshape(4).tolist() == corner.flatten().tolist() == [0, 1, 5, 6]

@@ -1,5 +1,6 @@
 """The profile of a program with the changed import."""
 
+import re
 import subprocess
 import sys
 
@@ -52,4 +53,6 @@ def test_the_command_prints_one_even_if_the_script_exits(tmp_path):
     program = "import sys; from parallel_device._cli import main; sys.exit(main())"
     command = [sys.executable, "-c", program, "run", "--profile", script]
     done = subprocess.run(command, capture_output=True, text=True, timeout=60)
-    assert (done.returncode, done.stdout) == (3, "") and "job.py:2  NumPy's own" in done.stderr
+    assert (done.returncode, done.stdout) == (3, "") and re.search(
+        r"job.py:2 +NumPy's own", done.stderr
+    )

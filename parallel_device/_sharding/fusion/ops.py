@@ -1,4 +1,4 @@
-"""What a statement may do to a block, besides the instructions that every kernel has."""
+"""What a node may do to a block, besides the instructions that every kernel has."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -44,7 +44,8 @@ class UnderMask:
     calls: Any  # A ufunc followed by the same for each of its operands, or None for the next leaf.
     __name__ = "setitem"
 
-    def __call__(self, mask: Array, old: Any, *leaves: Any, out: Array) -> None:
+    def __call__(self, mask: Array, old: Any, *given: Any, out: Array) -> None:
+        mask, *leaves = (np.broadcast_to(x, out.shape) if np.ndim(x) else x for x in (mask, *given))
         mask = mask.copy() if np.may_share_memory(mask, out) else mask
         index = masks.index_for(mask)
         chosen = (masks.take(x, mask, index) if type(x) is np.ndarray else x for x in leaves)

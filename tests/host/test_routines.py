@@ -16,7 +16,7 @@ from parallel_device._kernels.threads import pool
 PARALLEL = [
     *[
         "np.fft.fft2(cube, axes=None)",
-        "np.histogram(a, 9, weights=a * a)",
+        "np.histogram(a, 9, weights=ints / 4)",
         "a.reshape(-1, 9).sum(1)",
     ],
     *[

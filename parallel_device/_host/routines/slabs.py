@@ -144,9 +144,8 @@ def _histogram(
     limits = (flat.min(), flat.max()) if range is None else range
 
     def task(span: slice) -> None:
-        block = slice(span.start * _SLAB, span.stop * _SLAB)  # NumPy's own, so the sums are too.
-        own = None if weights is None else weights.reshape(-1)[block]
-        parts[span.start] = np.histogram(flat[block], bins, limits, weights=own)
+        own = None if weights is None else weights.reshape(-1)[span]
+        parts[span.start] = np.histogram(flat[span], bins, limits, weights=own)
 
-    for_each_slab(task, count := -(-flat.size // _SLAB), count)
+    for_each_slab(task, flat.size, min(flat.size // _SLAB, 32))
     return sum(parts[start][0] for start in sorted(parts)), parts[0][1]

@@ -26,12 +26,10 @@ class _UfuncBase(np.ndarray[Any, Any]):
     __slots__ = ()
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: Any, *args: Any, **kwargs: Any) -> Any:
-        if "out" in kwargs:
+        if type(kwargs.get("out")) is tuple:
             kwargs["out"] = tuple(map(host_value_of, kwargs["out"]))
-        args, kwargs = (
-            tuple(map(host_value_of, args)),
-            {k: host_value_of(x) for k, x in kwargs.items()},
-        )
+        kwargs = {name: host_value_of(x) for name, x in kwargs.items()}
+        args = tuple(map(host_value_of, args))
         return ours(super().__array_ufunc__(ufunc, method, *args, **kwargs))
 
 

@@ -20,6 +20,9 @@ Array = NDArray[Any]
 Block = Array
 DType = np.dtype[Any]
 Shape = tuple[int, ...]
+SCALARS = frozenset({bool, int, float, complex, *np.sctypeDict.values()})
+# An argument of one of these types is sure to hold no array.
+SIMPLE_TYPES = SCALARS | {type, str, type(None)}
 
 # Small enough to be still in the cache when it is hashed.
 _HASH_BYTES = 1024 * 1024

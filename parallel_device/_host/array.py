@@ -10,7 +10,7 @@ from typing import Any, cast
 
 import numpy as np
 
-from parallel_device._base.arrays import Array, Hosted
+from parallel_device._base.arrays import SCALARS, Array, Hosted
 from parallel_device._functions.registry import entry_of
 from parallel_device._functions.table import describe
 from parallel_device._host import ops, reductions
@@ -21,8 +21,6 @@ from parallel_device._host.memory import Lease
 from parallel_device._host.ops import Method, Pending, of_operator, ours, plain
 from parallel_device._host.relays import callers_frame, callers_relay
 from parallel_device._kernels.borrowing import blas_lender
-
-SCALARS = frozenset({bool, int, float, complex, *np.sctypeDict.values()})
 
 _MAY_WARN = np.cumsum, np.cumprod
 _PLAIN, _view = np.ndarray, np.ndarray.view

@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 
 from parallel_device._base import nests
+from parallel_device._base.arrays import SCALARS
 from parallel_device._functions.description import Family, Function
 from parallel_device._functions.names import is_ufunc_method, place_of_out
 from parallel_device._sharding.composing import arrayed
 from parallel_device.numpy._placing import is_split
 
-SCALARS = {bool, int, float, complex, *np.sctypeDict.values()}
 ATOMS = {
     *SCALARS,
     str,

@@ -6,12 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from parallel_device._base.arrays import Hosted, host_value_of
+from parallel_device._base.arrays import SCALARS, Hosted, host_value_of
 from parallel_device._functions.description import Function
 from parallel_device._functions.operand import Operand
 from parallel_device._sharding.placement import NO_DEVICE
 from parallel_device.numpy import _indexing
-from parallel_device.numpy._arguments import SCALARS
 from parallel_device.numpy._calls import apply
 from parallel_device.numpy._ndarray import ndarray
 from parallel_device.numpy._operators import operators

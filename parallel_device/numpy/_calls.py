@@ -11,7 +11,14 @@ from typing import Any
 import numpy as np
 
 from parallel_device._base import nests
-from parallel_device._base.arrays import Array, Hosted, host_value_of, is_array_like, value_of
+from parallel_device._base.arrays import (
+    SCALARS,
+    Array,
+    Hosted,
+    host_value_of,
+    is_array_like,
+    value_of,
+)
 from parallel_device._base.running import running
 from parallel_device._base.traced import tracing
 from parallel_device._base.watch import Outcome, watched
@@ -28,7 +35,6 @@ from parallel_device._sharding.tiled import Tiled
 from parallel_device.errors import InvalidArgumentError, UnimplementedError
 from parallel_device.numpy._arguments import (
     ATOMS,
-    SCALARS,
     is_plain_tuple,
     only_reads,
     with_lists_stacked,

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from parallel_device._base import nests
-from parallel_device._base.arrays import Shape
+from parallel_device._base.arrays import SCALARS, Shape
 from parallel_device._functions.description import Family, Function
 from parallel_device._functions.registry import handler
 from parallel_device._kernels.code import (
@@ -30,7 +30,6 @@ from parallel_device._sharding.fusion.recording import Order
 from parallel_device._sharding.fusion.tape import NodeTape
 from parallel_device._sharding.placement import Placement
 from parallel_device._sharding.views import StridedView
-from parallel_device.numpy._arguments import SCALARS
 from parallel_device.numpy._calls import placement_among
 from parallel_device.numpy._gathering import gathered
 from parallel_device.numpy._placing import (

@@ -14,13 +14,12 @@ from typing import Any
 
 import numpy as np
 
-from parallel_device._base.arrays import Hosted
+from parallel_device._base.arrays import SIMPLE_TYPES, Hosted
 from parallel_device._base.lifetime import this_process
 from parallel_device._base.running import running
 from parallel_device._base.traced import tracing
 from parallel_device._functions.description import Function
 from parallel_device._functions.table import describe
-from parallel_device._host.array import SCALARS
 from parallel_device._host.calls import host_call, most_plain_operands, role_of
 from parallel_device._host.expressions import LARGE
 from parallel_device._host.relays import callers_frame, callers_relay
@@ -30,7 +29,6 @@ from parallel_device.numpy._standard import EXTENSIONS
 Call = Callable[..., Any]
 
 _PLAIN, _view = np.ndarray, np.ndarray.view
-_SIMPLE = {*SCALARS, type, str, type(None)}
 _WARNS = "random_integers"  # So it needs a relay.
 _UFUNC_METHODS = "reduce", "accumulate", "reduceat", "outer", "at"
 
@@ -59,7 +57,7 @@ class Wrapper(TrustedFunction):
             for x in args:
                 if (kind := type(x)) is public:
                     size, x = size * x.size, _view(x, _PLAIN)
-                elif kind not in _SIMPLE:
+                elif kind not in SIMPLE_TYPES:
                     break
                 given.append(x)
             else:

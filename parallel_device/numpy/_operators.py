@@ -8,12 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from parallel_device._base.arrays import Hosted, host_value_of
+from parallel_device._base.arrays import SCALARS, Hosted, host_value_of
 from parallel_device._functions.operand import Operand
 from parallel_device._functions.table import describe
 from parallel_device._host.ops import ARITHMETIC, COMPARISONS
 from parallel_device._host.relays import callers_relay
-from parallel_device.numpy._arguments import SCALARS
 from parallel_device.numpy._calls import apply
 from parallel_device.numpy._elementwise import record_plainly
 from parallel_device.numpy._gathering import gathered

@@ -12,13 +12,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from parallel_device._base.arrays import SCALARS
 from parallel_device._functions.description import Family, Function
 from parallel_device._functions.registry import handler
 from parallel_device._kernels.float_errors import can_defer_errors
 from parallel_device._sharding.fusion.nodes import Origin, Reduction
 from parallel_device._sharding.fusion.ops import UnderMask, picked
 from parallel_device.errors import DataLossError, FailedPreconditionError
-from parallel_device.numpy._arguments import SCALARS
 from parallel_device.numpy._calls import ON_SELECTIONS, placement_among
 from parallel_device.numpy._elementwise import is_numeric, record_elementwise, simplest
 from parallel_device.numpy._placing import (

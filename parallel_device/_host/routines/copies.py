@@ -77,8 +77,6 @@ def _pad(function: Function, array: Any, pad_width: Any, mode: Any = "constant")
     widths = np.broadcast_to(pad_width, (array.ndim, 2))
     if mode != "constant" or not are_row_major(array) or widths.dtype != int or widths.min() < 0:
         return NotImplemented
-    if array.flags.fnc:
-        return NotImplemented
     out = new_array(tuple((array.shape + widths.sum(1)).tolist()), array.dtype)
     inside = [slice(before, before + n) for (before, _), n in zip(widths, array.shape, strict=True)]
     for axis, span in enumerate(inside):

@@ -13,7 +13,7 @@ from parallel_device._functions.description import Function
 from parallel_device._functions.registry import routine
 from parallel_device._host.expressions import new_array, owns_memory
 from parallel_device._host.routines.copies import are_row_major
-from parallel_device._host.routines.slabs import for_each_slab
+from parallel_device._host.routines.slabs import for_each
 
 _SLAB = 128 * 1024
 
@@ -22,11 +22,11 @@ _SLAB = 128 * 1024
 def _extract(function: Function, condition: Any, arr: Any) -> Any:
     if not _go_together(arr, condition):
         return NotImplemented
-    total, for_each = _slabs_of(condition)
+    total, for_slabs = _slabs_of(condition)
     if not total:
         return NotImplemented
     flat, out = arr.reshape(-1), new_array((total,), arr.dtype)
-    for_each(lambda slab, mask, span: flat[slab].take(mask.nonzero()[0], None, out[span], "wrap"))
+    for_slabs(lambda slab, mask, span: flat[slab].take(mask.nonzero()[0], None, out[span], "wrap"))
     return out
 
 
@@ -36,11 +36,11 @@ def _place(function: Function, arr: Any, mask: Any, vals: Any) -> Any:
     if not (_go_together(arr, mask) and are_row_major(arr, vals) and vals.ndim == 1):
         return NotImplemented
     is_apart = not (np.may_share_memory(arr, vals) or np.may_share_memory(arr, mask))
-    total, for_each = _slabs_of(mask)
+    total, for_slabs = _slabs_of(mask)
     if not (is_apart and arr.flags.writeable and owns_memory(arr) and 0 < total <= len(vals)):
         return NotImplemented
     flat = arr.reshape(-1)
-    for_each(lambda slab, own, span: flat[slab].__setitem__(own, vals[span]))
+    for_slabs(lambda slab, own, span: flat[slab].__setitem__(own, vals[span]))
     return None
 
 
@@ -55,11 +55,7 @@ def _slabs_of(mask: Array) -> tuple[int, Callable[..., None]]:
     slabs = [slice(start, start + _SLAB) for start in range(0, flat.size, _SLAB)]
     ends = [0, *itertools.accumulate(int(np.count_nonzero(flat[slab])) for slab in slabs)]
 
-    def for_each(task: Callable[[slice, Array, slice], object]) -> None:
-        def numbered(span: slice) -> None:
-            number = span.start
-            task(slabs[number], flat[slabs[number]], slice(*ends[number : number + 2]))
+    def for_slabs(task: Callable[[slice, Array, slice], object]) -> None:
+        for_each(lambda n: task(slabs[n], flat[slabs[n]], slice(ends[n], ends[n + 1])), len(slabs))
 
-        for_each_slab(numbered, len(slabs), len(slabs))
-
-    return ends[-1], for_each
+    return ends[-1], for_slabs

@@ -27,14 +27,15 @@ _ONE_AXIS_AT_A_TIME |= dict.fromkeys([fft.rfft2, fft.rfftn], (fft.rfft, fft.fft)
 _ONE_AXIS_AT_A_TIME |= dict.fromkeys([fft.irfft2, fft.irfftn], (fft.irfft, fft.ifft))
 
 
+def for_each(task: Callable[[int], object], count: int) -> None:
+    """Divide `range(count)` among the threads. A floating-point error raises."""
+    strict = np.errstate(all="raise", under="ignore")(task)
+    in_parallel(lambda: strict, count, min(pool.size, pool.cores))
+
+
 def for_each_slab(task: Callable[[slice], object], length: int, count: int) -> None:
-    """Divide `range(length)` among the threads. A floating-point error raises."""
-
-    @np.errstate(all="raise", under="ignore")
-    def numbered(number: int) -> None:
-        task(slice(length * number // count, length * (number + 1) // count))
-
-    in_parallel(lambda: numbered, count, min(pool.size, pool.cores))
+    """As `for_each`, with that many even parts of `range(length)`."""
+    for_each(lambda n: task(slice(length * n // count, length * (n + 1) // count)), count)
 
 
 @routine(np.sort, np.argsort, np.cumsum, np.cumprod, np.argmax, np.argmin, np.median)
@@ -79,13 +80,13 @@ def _sorted(a: Array) -> Any:
         return NotImplemented
     pieces = [out := copy_into(new_array(a.shape, a.dtype), a)]
 
-    def halve(span: slice) -> None:
-        pieces[span.start].partition(len(pieces[span.start]) // 2)
+    def halve(number: int) -> None:
+        pieces[number].partition(len(pieces[number]) // 2)
 
     while len(pieces) < min(pool.size, pool.cores, len(a) // _SLAB):
-        for_each_slab(halve, len(pieces), len(pieces))
+        for_each(halve, len(pieces))
         pieces = [half for piece in pieces for half in np.split(piece, [len(piece) // 2])]
-    for_each_slab(lambda span: pieces[span.start].sort(), len(pieces), len(pieces))
+    for_each(lambda number: pieces[number].sort(), len(pieces))
     return out
 
 

@@ -8,9 +8,8 @@ from typing import Any
 import numpy as np
 
 from parallel_device._base import nests
-from parallel_device._base.arrays import Shape
+from parallel_device._base.arrays import SIMPLE_TYPES, Shape
 from parallel_device._sharding.placement import Placement, default_placement, using_placement
-from parallel_device.numpy._arguments import SCALARS
 from parallel_device.numpy._calls import as_ours, placement_among
 from parallel_device.numpy._conversion import asarray
 from parallel_device.numpy._gathering import gathered
@@ -28,8 +27,6 @@ _OPTIONS = {"dtype", "endpoint", "method"}  # Any other parameter takes arrays.
 # Where one sample is a vector: the parameter that is as long.
 _VECTORS = {"dirichlet": "alpha", "multinomial": "pvals"}
 
-_are_simple = {*SCALARS, type, str, type(None)}.issuperset  # It takes the arguments' types.
-
 
 def sample(parent: Any, name: str, /, size: Any = None, out: Any = None, **given: Any) -> Any:
     """`parent`, here and in the other files, is one of NumPy's own generators."""
@@ -37,7 +34,7 @@ def sample(parent: Any, name: str, /, size: Any = None, out: Any = None, **given
         return _into(out, parent, name, size, given)
     if not _can_be_cut(name, given):
         return by_numpy(parent, name, size=size, **given)
-    if _are_simple(map(type, given.values())) and _is_little(
+    if SIMPLE_TYPES.issuperset(map(type, given.values())) and _is_little(
         size, placement := default_placement()
     ):
         result = getattr(parent, name)(**given, size=size)

@@ -15,7 +15,7 @@ from typing import Any, cast
 
 import numpy as np
 
-from parallel_device._base.arrays import Split
+from parallel_device._base.arrays import SIMPLE_TYPES, Split
 from parallel_device._base.lifetime import this_process
 from parallel_device._base.running import running
 from parallel_device._functions.registry import entry_of
@@ -26,7 +26,6 @@ from parallel_device.numpy._gathering import gathered, is_library
 from parallel_device.numpy._namespace import device_side, involves_device
 
 _ORDERINGS = {"choice", "permutation", "permuted", "shuffle"}
-_SIMPLE = {bool, int, float, complex, *np.sctypeDict.values(), type, str, type(None)}
 _PUBLIC = "parallel_device.numpy.random"
 _WITH_LENGTHS = {"rand": "random_sample", "randn": "standard_normal"}
 
@@ -44,7 +43,7 @@ def _drawing(numpys: Any) -> Any:
     def method(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         parent = self._plain
         if not kwargs and (
-            not args or (len(args) <= place and _SIMPLE.issuperset(map(type, args)))
+            not args or (len(args) <= place and SIMPLE_TYPES.issuperset(map(type, args)))
         ):
             return numpys(parent, *args)
         if running.context is not None:

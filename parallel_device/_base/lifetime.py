@@ -19,14 +19,15 @@ class Closable(Protocol):
 _open: weakref.WeakKeyDictionary[Closable, int] = weakref.WeakKeyDictionary()
 
 
-# Every op asks for the id, and the system call would be a good part of its cost.
-this_process = types.SimpleNamespace(pid=os.getpid(), has_had_devices=False)
+# Every op asks for the id, and the system call would be a good part of its cost. Until there has
+# been a device, a worker or a trace, NumPy's functions need not look for their arrays.
+this_process = types.SimpleNamespace(pid=os.getpid(), may_use_devices=False)
 os.register_at_fork(after_in_child=lambda: setattr(this_process, "pid", os.getpid()))
 
 
 def close_eventually(owner: Closable, free: Callable[[], None]) -> weakref.finalize[Any, Any]:
     """Call `free` once `owner` is collected, or `owner.close` at exit. Never in a forked child."""
-    _open[owner], this_process.has_had_devices = os.getpid(), True
+    _open[owner], this_process.may_use_devices = os.getpid(), True
     # Exit hooks run last first, and this one must come before Ray's.
     atexit.unregister(_close_all)
     atexit.register(_close_all)

@@ -16,6 +16,7 @@ from autograd.core import JVPNode, VJPNode, backward_pass, vspace
 
 from parallel_device._base import nests
 from parallel_device._base.arrays import as_array
+from parallel_device._base.lifetime import this_process
 from parallel_device._base.running import running
 from parallel_device._base.traced import tracing
 from parallel_device._driver.distributed import WholeArray
@@ -43,6 +44,7 @@ class _Levels:
     @contextlib.contextmanager
     def new_trace(self) -> Iterator[int]:
         level = next(self._levels)
+        this_process.may_use_devices = True
         tracing.under_way.add(level)
         outer = innermost.set(level)
         try:

@@ -17,11 +17,15 @@ from parallel_device._host import ops, reductions
 from parallel_device._host.calls import LEAST_FOR_A_ROUTINE, try_routine
 from parallel_device._host.expressions import LARGE
 from parallel_device._host.flags import Flags
+from parallel_device._host.index_hooks import index_hooks
 from parallel_device._host.memory import Lease
 from parallel_device._host.ops import Method, Pending, of_operator, ours, plain
-from parallel_device._host.relays import callers_frame, callers_relay
+from parallel_device._host.relays import callers_frame, callers_relay, relay_at
+from parallel_device._host.routines import masks
 from parallel_device._kernels.borrowing import blas_lender
 
+_LEAST_TABLE_BYTES = 4 * 1024 * 1024  # From the cache, one thread reads as fast as it stores.
+_take = functools.partial(cast(Method, entry_of(describe(np.take)).routine), describe(np.take))
 _MAY_WARN = np.cumsum, np.cumprod
 _PLAIN, _view = np.ndarray, np.ndarray.view
 _real_base, _real_flags = _PLAIN.base.__get__, _PLAIN.flags.__get__
@@ -33,35 +37,42 @@ def _binary(name: str, ufunc: Any, form: str = "") -> Method:
     numpys = getattr(_PLAIN, own_name)
     # Python itself then lets a subclass, such as a matrix, go first, as it would before NumPy's.
     on_plain = getattr(operator, own_name, numpys) if not form and name != "divmod" else numpys
-    is_product = name == "matmul"
-    is_fusable, is_reflected, is_in_place = ufunc is not None, form == "r", form == "i"
+    is_reflected, is_in_place = form == "r", form == "i"
 
-    def method(self: Any, other: Any, *modulus: Any) -> Any:
-        kind, own_kind = type(other), type(self)
-        if own_kind is not Hosted._public or modulus:  # A user's subclass has named our class.
-            return numpys(self, other, *modulus)
-        if kind is own_kind or kind is _PLAIN:
-            size, other = self.size, _view(other, _PLAIN)
+    def method(self: Any, other: Any, modulus: Any = None, /) -> Any:
+        kind, public = type(other), Hosted._public
+        if modulus is not None:
+            return numpys(self, other, modulus)
+        if type(self) is not public:  # A user's subclass has named our class.
+            return numpys(self, other)
+        if kind is public or kind is _PLAIN:
+            size, other = self.size, other.view(_PLAIN)
             is_large = size * other.size >= LARGE and (size >= LARGE or self.shape != other.shape)
         elif kind in SCALARS:
             is_large = self.size >= LARGE
         else:
-            is_large = kind is Pending
+            return in_general(self, other, kind is Pending, callers_frame())
         if is_large:
-            if is_fusable:
-                operands = (other, self) if is_reflected else (self, other)
-                result = of_operator(
-                    ufunc, operands, callers_frame(), self if is_in_place else None
-                )
-                if result is not NotImplemented:
-                    return result
-            other = plain(other)
-        result = callers_relay()(on_plain, (own := _view(self, _PLAIN), other))
-        if is_large and is_product and self.size >= LARGE // 4:
+            return in_general(self, other, True, callers_frame())
+        # The short way, for small arrays, where each call and test of ours would show.
+        result = callers_relay()(on_plain, (self.view(_PLAIN), other))
+        if is_in_place:
+            return self
+        return result.view(public) if type(result) is _PLAIN else ours(result)
+
+    def in_general(self: Any, other: Any, is_large: bool, frame: FrameType) -> Any:
+        if is_large and ufunc is not None:
+            operands = (other, self) if is_reflected else (self, other)
+            result = of_operator(ufunc, operands, frame, self if is_in_place else None)
+            if result is not NotImplemented:
+                return result
+        other = plain(other) if is_large else other
+        result = relay_at(frame)(on_plain, (own := self.view(_PLAIN), other))
+        if is_large and ufunc is np.matmul and self.size >= LARGE // 4:
             blas_lender.note_product()
-        if type(result) is _PLAIN:
-            return self if result is own else _view(result, own_kind)
-        return ours(result) if type(result) is tuple else result
+        if result is own:
+            return self
+        return ours(result) if type(result) in (_PLAIN, tuple) else result
 
     method.__name__ = method.__qualname__ = own_name
     return method
@@ -134,7 +145,7 @@ def _with_routine(fn: Any) -> Method:
 
 
 class HostArray(Hosted):
-    """Elements and slices are NumPy's own code, with nothing of ours in their way.
+    """Elements and slices are NumPy's own code, with nothing in their way but `index_hooks`.
 
     Most of these arrays are views of the plain array that NumPy returned. `base`, `flags` and
     `resize` keep that out of sight.
@@ -145,7 +156,7 @@ class HostArray(Hosted):
     # Below a plain array's, so that any other subclass decides the type of a result.
     __array_priority__ = -sys.float_info.min
 
-    for _name, _ufunc in (ops.ARITHMETIC | {"matmul": None, "divmod": None}).items():
+    for _name, _ufunc in (ops.ARITHMETIC | {"matmul": np.matmul, "divmod": None}).items():
         for _form in ["", "r"] + ["i"] * (_name != "divmod"):
             locals()[f"__{_form}{_name}__"] = _binary(_name, _ufunc, _form)
     for _name, _ufunc in ops.COMPARISONS.items():
@@ -159,11 +170,12 @@ class HostArray(Hosted):
     nonzero, searchsorted = _on_plain("nonzero", True), _on_plain("searchsorted", True)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: Any, *args: Any, **kwargs: Any) -> Any:
-        if not isinstance(self, Hosted):
+        if type(self) is not Hosted._public and not isinstance(self, Hosted):
             return _PLAIN.__array_ufunc__(self, ufunc, method, *args, **kwargs)
-        is_scalar_first = len(args) == 2 and type(args[0]) in SCALARS and method == "__call__"
+        is_scalar_first = type(args[0]) in SCALARS and len(args) == 2 and method == "__call__"
         if is_scalar_first and not kwargs and self.size < LARGE:  # As in `scalar * array`.
-            return ours(callers_relay()(ufunc, (args[0], _view(self, _PLAIN))))
+            result = callers_relay()(ufunc, (args[0], self.view(_PLAIN)))
+            return result.view(Hosted._public) if type(result) is _PLAIN else ours(result)
         return ops.of_ufunc(ufunc, method, args, kwargs, callers_frame())
 
     def __array_wrap__(self, array: Any, context: Any = None, return_scalar: Any = None, /) -> Any:
@@ -213,6 +225,22 @@ class HostArray(Hosted):
         if self.base is None and not _real_flags(self).owndata and _is_other_size(self, shape):
             _take_ownership(self)
         _PLAIN.resize(self, *shape, refcheck=False)
+
+
+def _read(x: Array, index: Array) -> Any:
+    """`x[index]` for a large index, or NotImplemented."""
+    if index.dtype == bool:
+        return try_routine(masks.select, (x, index), {})
+    is_worth_it = index.dtype.kind == "i" and x.nbytes >= _LEAST_TABLE_BYTES
+    return try_routine(_take, (x, index, 0), {}) if is_worth_it else NotImplemented
+
+
+def _write(x: Array, index: Array, value: Any) -> Any:
+    is_array = isinstance(value, _PLAIN)
+    return try_routine(masks.assign, (x, index, value), {}) if is_array else NotImplemented
+
+
+index_hooks.read, index_hooks.write = _read, _write
 
 
 def _is_other_size(x: Array, shape: tuple[Any, ...]) -> bool:

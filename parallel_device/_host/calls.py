@@ -33,6 +33,7 @@ HostCall = Callable[[tuple[Any, ...], dict[str, Any], FrameType], Any]
 LEAST_FOR_A_ROUTINE, _MOST_JOINED = 4 * LARGE, 32
 _PLAIN, _view = np.ndarray, np.ndarray.view
 _REDUCTIONS = {getattr(np, name): name for name in ops.REDUCTIONS}
+_PRODUCTS = np.dot, np.matmul
 _OF_THREE = {np.where: where, np.clip: CLIP}
 _OF_FILES: dict[Any, Any] = {np.load: files.load, np.save: files.save}
 _VIEWS = Family.TRANSPOSE, Family.RESHAPE, Family.VIEW
@@ -56,7 +57,7 @@ def role_of(function: Function) -> tuple[Role, int]:
     fn = function.canonical
     if is_numpys_elementwise(fn) or fn in _OF_THREE or fn is np.roll:
         return Role.GIVES_PENDING, getattr(fn, "nin", 3)
-    if fn in _REDUCTIONS:
+    if fn in _REDUCTIONS or fn in _PRODUCTS:
         return Role.TAKES_PENDING, 2
     is_known = function.family not in _NOT_NUMERIC or fn in _ONLY_READ
     if not is_known or fn is np.nan_to_num or fn is not function.call:
@@ -80,7 +81,9 @@ def host_call(function: Function) -> HostCall:
     numpys = numpys_own(function.via(_OF_FILES.get(canonical, fn)))
     if is_numpys_elementwise(fn) or canonical in _OF_THREE:
         return _fused(_OF_THREE.get(canonical, fn), numpys)
-    if canonical in (np.dot, np.matmul, np.tensordot) or function.family is Family.LINALG:
+    if canonical in _PRODUCTS:
+        return _multiplying(_waking_blas(numpys))
+    if canonical is np.tensordot or function.family is Family.LINALG:
         return _waking_blas(numpys)
     if canonical is np.roll:
         return _rolling(numpys)
@@ -113,7 +116,7 @@ def numpys_own(function: Function) -> HostCall:
             for place, x in enumerate(given):
                 if x is result and (type(args[place]) is public or not is_conversion):
                     return ours(x) if type(args[place]) is Pending else args[place]
-            return result if kwargs and _is_out(result, kwargs) else _view(result, public)
+            return result if kwargs and _is_out(result, kwargs) else ours(result)
         if not isinstance(result, (tuple, list)):
             return result
         originals = {id(own): x for own, x in zip(given, args, strict=True) if type(own) is _PLAIN}
@@ -156,6 +159,15 @@ def _reducing(name: str, numpys: HostCall) -> HostCall:
         if args and type(args[0]) is _PLAIN and args[0].size >= LARGE:
             args = _view(args[0], Hosted._public), *args[1:]
         return numpys(args, kwargs, frame)
+
+    return call
+
+
+def _multiplying(numpys: HostCall) -> HostCall:
+    def call(args: tuple[Any, ...], kwargs: dict[str, Any], frame: FrameType) -> Any:
+        is_plain = len(args) == 2 and not kwargs
+        result = ops.product(args[0], args[1], frame) if is_plain else NotImplemented
+        return numpys(args, kwargs, frame) if result is NotImplemented else result
 
     return call
 

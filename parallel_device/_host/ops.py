@@ -22,6 +22,7 @@ from parallel_device._host.consumers import (
     permit_to_wait,
 )
 from parallel_device._host.expressions import LARGE, Expression, computed, owns_memory
+from parallel_device._host.index_hooks import LEAST_INDEX, index_hooks
 from parallel_device._host.relays import Relay, callers_frame, relay_at
 from parallel_device._kernels.borrowing import blas_lender
 from parallel_device._kernels.code import (
@@ -100,7 +101,7 @@ def elementwise(
             return target
         if result.dtype == bool and _fills_under_mask(result, frame):
             return False  # As an index, it leaves NumPy's assignment nothing to do.
-    return result.compute().view(Hosted._public)
+    return result.array()
 
 
 def _fills_under_mask(mask: Pending, frame: FrameType) -> bool:
@@ -139,6 +140,8 @@ def rolled(frame: FrameType, a: Any, shift: Any, axis: Any = None) -> Any:
 
 def of_operator(ufunc: np.ufunc, operands: Sequence[Any], frame: FrameType, out: Any = None) -> Any:
     """As `elementwise`, for the ufunc behind an operator."""
+    if ufunc is np.matmul:
+        return product(operands[0], operands[1], frame) if out is None else NotImplemented
     if ufunc is np.power and type(operands[1]) in (int, float):
         if (dtype := getattr(operands[0], "dtype", None)) is None or dtype.kind == "b":
             return NotImplemented
@@ -150,6 +153,14 @@ def of_operator(ufunc: np.ufunc, operands: Sequence[Any], frame: FrameType, out:
             if _is_reused(*pair):
                 return elementwise(ufunc, pair, frame, like=pair[0])
     return elementwise(ufunc, operands, frame, out)
+
+
+def product(left: Any, right: Any, frame: FrameType) -> Any:
+    """That of a pending matrix and a vector, in either order. NotImplemented for any other."""
+    for matrix, vector, axis in (left, right, 1), (right, left, 0):
+        if type(matrix) is Pending and matrix.value is None and isinstance(vector, _PLAIN):
+            return ours(reductions.multiply(matrix, plain(vector), axis, relay_at(frame)))
+    return NotImplemented
 
 
 def _is_reused(x: Any, other: Any) -> bool:
@@ -216,6 +227,8 @@ def plain(x: Any) -> Any:
 def ours(result: Any) -> Any:
     """What NumPy returned, with our arrays for its own."""
     if (kind := type(result)) is _PLAIN:
+        if result.size >= LEAST_INDEX and result.dtype.kind in "bi":
+            index_hooks.install()
         return result.view(Hosted._public)
     if kind is tuple or kind is list:
         return kind(map(ours, result)) if _has_arrays(result) else result
@@ -239,15 +252,14 @@ def _reduce(ufunc: np.ufunc, x: Any, options: dict[str, Any], relay: Relay) -> A
     return ours(reductions.reduce(ufunc, x, relay, **given))
 
 
-def _pending_operator(name: str, ufunc: np.ufunc | None, is_reflected: bool = False) -> Method:
+def _pending_operator(name: str, ufunc: np.ufunc, is_reflected: bool = False) -> Method:
     numpys = getattr(operator, f"__{name}__")
 
     def method(*operands: Any) -> Any:
         frame, operands = callers_frame(), operands[::-1] if is_reflected else operands
-        result = NotImplemented if ufunc is None else of_operator(ufunc, operands, frame)
-        if result is NotImplemented:
+        if (result := of_operator(ufunc, operands, frame)) is NotImplemented:
             result = ours(relay_at(frame)(numpys, tuple(map(plain, operands))))
-            if ufunc is None:
+            if ufunc is np.matmul:
                 blas_lender.note_product()
         return result
 
@@ -282,7 +294,7 @@ class Pending(Expression):
 
     permit: Permit
 
-    for _name, _ufunc in ARITHMETIC.items() | {("matmul", None)}:
+    for _name, _ufunc in ARITHMETIC.items() | {("matmul", np.matmul)}:
         locals()[f"__{_name}__"] = _pending_operator(_name, _ufunc)
         locals()[f"__r{_name}__"] = _pending_operator(_name, _ufunc, is_reflected=True)
     for _name, _ufunc in (COMPARISONS | UNARY | {"pos": np.positive}).items():
@@ -297,7 +309,7 @@ class Pending(Expression):
 
     def array(self) -> Any:
         """Its value, as one of our arrays."""
-        return self.compute().view(Hosted._public)
+        return ours(self.compute())
 
     def astype(self, *args: Any, **kwargs: Any) -> Any:
         result = converted(self, args, kwargs, frame := callers_frame())

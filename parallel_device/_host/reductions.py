@@ -1,4 +1,4 @@
-"""Sums and extremes of host arrays, a slab on each thread, and fused with what they reduce.
+"""Sums, extremes and products with a vector, a slab on each thread, fused with what they reduce.
 
 The slabs depend on the array's shape and order alone, so the result is the same on any threads.
 """
@@ -18,7 +18,7 @@ from parallel_device._base.watch import Outcome, watched
 from parallel_device._host.expressions import Expression, computed
 from parallel_device._host.relays import Relay
 from parallel_device._kernels.code import is_compilable
-from parallel_device._kernels.float_errors import is_reported, mild_modes
+from parallel_device._kernels.float_errors import Modes, is_reported, mild_modes
 from parallel_device._kernels.kernel import FloatErrors, words_of
 from parallel_device._kernels.running import run_kernel
 from parallel_device._kernels.threads import Task, in_parallel, pool
@@ -27,6 +27,7 @@ from parallel_device._kernels.threads import Task, in_parallel, pool
 UFUNCS = frozenset({np.add, np.maximum, np.minimum, np.logical_or, np.logical_and})
 SMALLEST = 512 * 1024  # In elements. Waking a thread takes as long as adding fewer.
 _SLAB, _LARGEST_FUSED_SLAB = 128 * 1024, 2 * 1024 * 1024
+_LARGEST_PRODUCT = 3 * _SLAB  # For more, BLAS would start threads of its own beside ours.
 _ENOUGH_SLABS, _SHORTEST_RUN, _PARTIALS_SHARE, _SHORT_AXIS = 8, 1024, 16, 15
 
 
@@ -52,14 +53,28 @@ def reduce(
     if x.size // count > _LARGEST_FUSED_SLAB or getattr(x, "shifts", None):
         x = computed(x)
     work = _Reduction(ufunc, x, axes, cut, count, np.empty_like(like, shape=shape))
-    result = work.run()
-    if isinstance(x, Expression):
-        x.warn_of(work.input_errors)
-    for message in sorted(work.errors, reverse=True):
-        if is_reported(message, modes):
-            relay(warnings.warn, (message, RuntimeWarning))
+    result = work.run(relay, modes)
     result = result if keepdims else result.squeeze(axes)
     return result if result.ndim else result[()]
+
+
+def multiply(matrix: Expression, vector: Array, axis: int, relay: Relay) -> Any:
+    """The product along that axis of the matrix, which is never stored whole. Or NotImplemented."""
+    is_plain = type(vector) is np.ndarray and vector.dtype == matrix.dtype and not matrix.shifts
+    if not is_plain or matrix.dtype.char not in "fdFD" or matrix.size < SMALLEST:
+        return NotImplemented
+    shape = tuple(1 if own == axis else length for own, length in enumerate(matrix.shape))
+    vectors = (length := matrix.size // math.prod(shape),), ((1, length), (length, 1))[axis]
+    if len(shape) != 2 or vector.shape not in vectors:
+        return NotImplemented
+    order = sorted(range(2), key=lambda own: -matrix.steps[own])
+    cut, count = _choose_slabs(matrix.shape, order, (axis,), math.prod(shape))
+    if count < 2 or matrix.size // count > _LARGEST_PRODUCT:
+        return NotImplemented
+    work = _Product(np.add, matrix, (axis,), cut, count, np.empty(shape, matrix.dtype))
+    work.vector = np.ascontiguousarray(vector).reshape(-1)
+    result = work.run(relay, matrix.modes)
+    return result if vector.ndim == 2 else result.reshape(-1)
 
 
 def _choose_slabs(shape: Shape, order: list[int], axes: Shape, kept: int) -> tuple[int, int]:
@@ -75,6 +90,8 @@ def _choose_slabs(shape: Shape, order: list[int], axes: Shape, kept: int) -> tup
 
 
 class _Reduction:
+    name = "reduce"  # In warnings.
+
     def __init__(
         self, ufunc: np.ufunc, x: Any, axes: Shape, cut: int, count: int, result: Array
     ) -> None:
@@ -86,23 +103,28 @@ class _Reduction:
         is_last = len(axes) == 1 and abs(steps[axes[0]]) == min(map(abs, steps)) and cut not in axes
         longest = 3 if x.dtype.kind == "c" else _SHORT_AXIS
         self._is_short = is_last and 1 < x.shape[axes[0]] <= longest and x.dtype == result.dtype
-        self.input_errors: FloatErrors = set()
-        self.errors: set[str] = set()
+        self._input_errors: FloatErrors = set()
+        self._errors: set[str] = set()
         if isinstance(x, Expression):
             self._inputs = [np.broadcast_to(own, x.shape) if own.ndim else own for own in x.inputs]
 
     @watched(Outcome.PARALLEL)
-    def run(self) -> Array:
+    def run(self, relay: Relay, modes: Modes) -> Array:
         threads = 1 if running.context is not None else min(pool.size, len(self._slabs) // 2)
         in_parallel(self._make_task, len(self._slabs), threads)
         if self._partials is not None:
             with np.errstate(all="log", under="ignore", call=self):
                 self._ufunc.reduce(self._partials, 0, self._result.dtype, out=self._result)
+        if isinstance(self._x, Expression):
+            self._x.warn_of(self._input_errors)
+        for message in sorted(self._errors, reverse=True):
+            if is_reported(message, modes):
+                relay(warnings.warn, (message, RuntimeWarning))
         return self._result
 
     def write(self, message: str) -> None:
         """NumPy calls this to log a floating-point error."""
-        self.errors.add(words_of(message).rpartition(" ")[0] + " reduce")
+        self._errors.add(f"{words_of(message).rpartition(' ')[0]} {self.name}")
 
     def _make_task(self) -> Task:
         x, cut = self._x, self._cut
@@ -116,19 +138,31 @@ class _Reduction:
             if is_fused:
                 slab = scratch[along(cut, slice(index[-1].stop - index[-1].start))]
                 inputs = [own[index] if own.ndim else own for own in self._inputs]
-                self.input_errors.update(
+                self._input_errors.update(
                     run_kernel(x.formula.kernel, inputs, [slab], modes=x.modes)
                 )
             else:
                 slab = x[index]
             out = self._result[index] if self._partials is None else self._partials[number]
             with np.errstate(all="log", under="ignore", call=self):
-                if self._is_short:
-                    _fold(self._ufunc, slab, self._axes[0], out)
-                else:
-                    self._ufunc.reduce(slab, self._axes, out.dtype, out=out, keepdims=True)
+                self._reduce(slab, index[-1], out)
 
         return task
+
+    def _reduce(self, slab: Array, span: slice, out: Array) -> None:
+        if self._is_short:
+            _fold(self._ufunc, slab, self._axes[0], out)
+        else:
+            self._ufunc.reduce(slab, self._axes, out.dtype, out=out, keepdims=True)
+
+
+class _Product(_Reduction):
+    name = "matmul"
+    vector: Array
+
+    def _reduce(self, slab: Array, span: slice, out: Array) -> None:
+        vector = self.vector[span] if self._cut in self._axes else self.vector
+        np.matmul(slab if self._axes[0] else slab.T, vector, out=out.reshape(-1))
 
 
 def _fold(ufunc: np.ufunc, x: Array, axis: int, out: Array) -> None:

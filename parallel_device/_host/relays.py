@@ -16,15 +16,15 @@ from parallel_device._base.watch import Outcome, watch, watched
 Relay = Callable[..., Any]
 
 _MOST_RELAYS = 8192
-# Each holds on to its caller's code, whose id could otherwise be used again.
-_relays: dict[tuple[int, int], tuple[Relay, CodeType]] = {}
+# A code object has its instructions within it, so its id plus an offset names one of them.
+_relays: dict[int, Relay] = {}
 
 
 def callers_relay() -> Relay:
     """A relay at the line that called the calling function."""
     try:
         frame = _getframe(2)
-        return _relays[id(frame.f_code), frame.f_lasti][0]
+        return _relays[id(frame.f_code) + frame.f_lasti]
     except KeyError:
         pass
     except ValueError:  # C code has called it, as it calls an exit handler.
@@ -41,15 +41,16 @@ def callers_frame() -> FrameType:
 def relay_at(frame: FrameType) -> Relay:
     """A function that seems to be on the line that this frame is running."""
     code = frame.f_code
-    if (known := _relays.get(key := (id(code), frame.f_lasti))) is None:
+    if (relay := _relays.get(key := id(code) + frame.f_lasti)) is None:
         if len(_relays) >= _MOST_RELAYS:
             _relays.clear()
         own = _TEMPLATE.replace(co_filename=code.co_filename, co_firstlineno=frame.f_lineno or 0)
         namespace = _namespace(code.co_filename, str(frame.f_globals.get("__name__")))
-        relay: Relay = FunctionType(own, namespace, argdefs=({},))
+        relay = FunctionType(own, namespace, argdefs=(None,))
         relay = relay if watch.timer is None else watched(Outcome.NUMPYS)(relay)
-        known = _relays[key] = relay, code
-    return known[0]
+        vars(relay)["caller"] = code  # Its id must not be used again.
+        _relays[key] = relay
+    return relay
 
 
 def forget_relays() -> None:
@@ -65,7 +66,8 @@ def _namespace(filename: str, module: str) -> dict[str, Any]:
 
 def _template() -> CodeType:
     """It has no columns, or a traceback would underline some arbitrary part of the user's line."""
-    tree = ast.parse("def numpy_call(fn, args, kwargs): return fn(*args, **kwargs)")
+    call = "fn(*args, **kwargs) if kwargs else fn(*args)"
+    tree = ast.parse(f"def numpy_call(fn, args, kwargs): return {call}")
     for node in ast.walk(tree):
         vars(node).update(col_offset=-1, end_col_offset=-1)
     return next(c for c in compile(tree, "", "exec").co_consts if isinstance(c, CodeType))

@@ -121,8 +121,11 @@ class Scope:
         sign, is_in_place = term.detail, False
         if sign not in _FUSED and (is_in_place := sign[-1] == "="):
             sign, term.consumer = sign[:-1], None  # It writes, so the expression ends with it.
-        role = Role.TAKES_PENDING if is_in_place else Role.GIVES_PENDING
-        self._note(term, role if sign in _FUSED else Role.READS, term.operands)
+        if sign in _FUSED:
+            role = Role.TAKES_PENDING if is_in_place else Role.GIVES_PENDING
+        else:
+            role = Role.TAKES_PENDING if term.detail == "@" else Role.READS
+        self._note(term, role, term.operands)
         if self._is_exact and sign in _OF_INDICES and all(map(_is_index, operands)):
             with contextlib.suppress(ZeroDivisionError):
                 return _OF_INDICES[sign](*map(int, operands))

@@ -16,7 +16,7 @@ from parallel_device._kernels.float_errors import can_defer_errors
 
 OUTSIDE = (
     "The time is in Python, in indexing or a method that is NumPy's own, or in another library. "
-    "In place of a loop, work on whole arrays; in place of x[mask], try np.where."
+    "In place of a loop, work on whole arrays."
 )
 _GATHERED = "A split array is copied to the driver. docs/numpy.md lists what does not gather."
 _BLAS = "BLAS does this, and already uses all cores. Only float32 or less work is faster."

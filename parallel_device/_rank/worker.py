@@ -5,6 +5,7 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
+from parallel_device._base.lifetime import this_process
 from parallel_device._base.numpy_settings import call_with
 from parallel_device._base.running import running
 from parallel_device._rank.commands import Command, Settings
@@ -33,6 +34,7 @@ class Worker:
         self.component = component
         self.context: StepContext | None = None
         self._runner: _Runner | None = None
+        this_process.may_use_devices = True
 
     def begin(self, number: int, transport: Transport, report: Tell) -> StepContext:
         self.discard()

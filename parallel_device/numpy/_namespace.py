@@ -28,7 +28,7 @@ from parallel_device.numpy._standard import EXTENSIONS
 
 Call = Callable[..., Any]
 
-_PLAIN, _view = np.ndarray, np.ndarray.view
+_PLAIN = np.ndarray
 _WARNS = "random_integers"  # So it needs a relay.
 _UFUNC_METHODS = "reduce", "accumulate", "reduceat", "outer", "at"
 
@@ -50,21 +50,21 @@ class Wrapper(TrustedFunction):
         self.role, self.most_operands = role_of(self._function)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        is_usual = not (kwargs or this_process.has_had_devices or tracing.under_way)
-        if is_usual and len(args) <= self._most_plain and running.context is None:
-            # The short way, for scalars and small arrays, where each call of ours would show.
-            public, given, size = Hosted._public, [], 1
-            for x in args:
-                if (kind := type(x)) is public:
-                    size, x = size * x.size, _view(x, _PLAIN)
-                elif kind not in SIMPLE_TYPES:
-                    break
-                given.append(x)
-            else:
-                if size < LARGE:
-                    result = callers_relay()(self._fn, given)
-                    return _view(result, public) if type(result) is _PLAIN else result
-        return self._call(args, kwargs, callers_frame())
+        if kwargs or len(args) > self._most_plain or this_process.may_use_devices:
+            return self._call(args, kwargs, callers_frame())
+        # The short way, for scalars and small arrays, where each call of ours would show.
+        public, given, size = Hosted._public, [], 1
+        for x in args:
+            if (kind := type(x)) is public:
+                size, x = size * x.size, x.view(_PLAIN)
+            elif kind not in SIMPLE_TYPES:
+                size = LARGE
+                break
+            given.append(x)
+        if size >= LARGE:
+            return self._call(args, kwargs, callers_frame())
+        result = callers_relay()(self._fn, given)
+        return result.view(public) if type(result) is _PLAIN else result
 
     def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any], frame: types.FrameType) -> Any:
         if self._extension and (result := self._extension(self, *args, **kwargs)) is not None:
@@ -72,9 +72,7 @@ class Wrapper(TrustedFunction):
         if running.context is not None:
             if not (tracing.under_way and tracing.tracer.sees(args, kwargs)):
                 return device_side().in_step(self._fn, args, kwargs)
-        elif not (
-            (this_process.has_had_devices or tracing.under_way) and involves_device(args, kwargs)
-        ):
+        elif not (this_process.may_use_devices and involves_device(args, kwargs)):
             return self._on_host(args, kwargs, frame)
         return device_side().call(self, self._function, self._on_devices, args, kwargs)
 
@@ -158,8 +156,7 @@ def wrap(fn: Call, *options: Any, **named: Any) -> Any:
 
 def involves_device(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     """Whether a call's result belongs on a named device, or one of its arguments is there."""
-    may_have = this_process.has_had_devices or tracing.under_way
-    return bool(may_have and device_side().involves_device(args, kwargs))
+    return bool(this_process.may_use_devices and device_side().involves_device(args, kwargs))
 
 
 @functools.cache

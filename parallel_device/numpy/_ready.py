@@ -10,6 +10,6 @@ T = TypeVar("T")
 
 def block_until_ready(nest: T) -> T:
     """Finish the work behind the arrays and tensors in `nest`, raise its error, and return it."""
-    if this_process.has_had_devices:
+    if this_process.may_use_devices:
         device_side().finish(nest)
     return nest

@@ -24,7 +24,10 @@ PARALLEL = [
         "holes.reshape(-1, 3).max(1)",
         "(-0.0 * a.reshape(-1, 2)).sum(1)",
     ],
-    *["np.extract(a > 0.3, a)", "np.extract(v > 2, v)", "np.place(a, a > 0.5, v), a"],
+    *["np.extract(a > 0.3, a)", "np.place(a, a > 0.5, v), a"],
+    *["a[a > 0.3]", "a[ints < 50]"],
+    *["np.histogram(ints / 7, 98)", "np.histogram(a, 3, (-1, 2))", "np.histogram(ints * 0.1, 49)"],
+    "np.arange(600_000.0)[ints - 50]",
     *["np.copy(a)", "np.array(a[::2, 1:])", "a.copy()", "np.array([a, a])", "ints.copy()"],
     *["np.concatenate([a, a[:1], a])", "np.concatenate((a, a[:, :1]), -1)", "np.stack([a, a], 2)"],
     *["np.vstack([v, v])", "np.hstack((v, v[1:]))", "np.hstack([a, a])", "np.pad(a, 1)"],
@@ -74,6 +77,7 @@ FUSED = [
     " + ".join(f"np.roll(cube, ({n}, {n}, {n}), (0, 1, 2))" for n in range(1, 6)),
 ]
 NUMPYS = [
+    *["np.extract(v > 2, v)", "a[a.T > 0.5]", "np.arange(600_000.0)[ints * 10**4]", "(2 * a) @ v"],
     *["np.cumsum(ints, 0, object)", "np.cumsum(a + 1j, 0, float)", "np.fft.rfftn(a, axes=(1, 1))"],
     "np.fft.fft(a.reshape(1, -1).T[::2], n=4)",
     *["np.extract(ints, a)", "np.place(a, a > 0.1, v), a", "np.place(v, v > 0.5, v[::-1]), v"],
@@ -108,6 +112,8 @@ NUMPYS = [
     ],
 ]
 STATEMENTS = [
+    *["m = a > 0.5; a[m] = holes[m]", "m = a > 0.5; a[m] = v", "m = a > 0.5; ints[m] = 9 * a[m]"],
+    "m = a > 0.5; a[m] = a.ravel()[: m.sum()]",
     *[
         "a[a > 0.5] = 2",
         "a[1:][ints[1:] == 3] = half",
@@ -182,6 +188,26 @@ def test_a_statement(line):
     assert_alike(outcome(code, ours), outcome(code, theirs))
     for name in "a", "ints", "cube", "holes":
         numpy.testing.assert_array_equal(ours[name], theirs[name])
+
+
+@pytest.mark.parametrize(
+    "line",
+    ["2 * a @ a[0]", "a[:, 0] @ (a + 1)", "np.dot(a.T * 3, a[:, :1])", "np.matmul(a[:1], -a.T)"],
+)
+def test_a_product_with_a_vector_is_fused(line):
+    with pdev.profile() as report:
+        ours = eval(line, names_for(np))
+    assert type(ours) is np.ndarray
+    numpy.testing.assert_allclose(ours, eval(line, names_for(numpy)), rtol=1e-13, strict=True)
+    assert "parallel" in {way for each in report.lines for way in each.ways}
+
+
+def test_a_loop_over_elements_gets_numpys_own_indexing_back():
+    x = np.arange(10.0**6)
+    mask = x > 5
+    assert np.ndarray.__getitem__ is not numpy.ndarray.__getitem__
+    assert sum(mask[index] for index in range(1000)) == 994
+    assert np.ndarray.__getitem__ is numpy.ndarray.__getitem__
 
 
 def test_threads_may_fill_one_array_under_masks_of_their_own():

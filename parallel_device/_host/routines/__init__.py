@@ -4,4 +4,4 @@ A routine gets NumPy's own arrays. It takes only the usual forms of its call, an
 at any error, NumPy does the whole call itself. So none may fail after it has written.
 """
 
-from parallel_device._host.routines import copies, draws, masks, slabs  # noqa: F401  They register.
+from parallel_device._host.routines import copies, draws, histograms, masks, slabs  # noqa: F401  They register.

@@ -15,38 +15,61 @@ from parallel_device._host.expressions import new_array, owns_memory
 from parallel_device._host.routines.copies import are_row_major
 from parallel_device._host.routines.slabs import for_each
 
-_SLAB = 128 * 1024
+_SLAB, _SAMPLES, _SHORT_RUN = 128 * 1024, 256, 16
+_LEAST_SMOOTH_BYTES = 24 * 1024 * 1024  # Under a mask of long runs, NumPy is as quick with less.
 
 
 @routine(np.extract)
 def _extract(function: Function, condition: Any, arr: Any) -> Any:
-    if not _go_together(arr, condition):
+    return select(arr, condition)
+
+
+def select(x: Any, mask: Any) -> Any:
+    """`x[mask]`, or NotImplemented."""
+    if not _go_together(x, mask):
         return NotImplemented
-    total, for_slabs = _slabs_of(condition)
+    total, for_slabs = _slabs_of(mask)
     if not total:
         return NotImplemented
-    flat, out = arr.reshape(-1), new_array((total,), arr.dtype)
-    for_slabs(lambda slab, mask, span: flat[slab].take(mask.nonzero()[0], None, out[span], "wrap"))
+    flat, out = x.reshape(-1), new_array((total,), x.dtype)
+    for_slabs(lambda slab, own, span: flat[slab].take(own.nonzero()[0], None, out[span], "wrap"))
     return out
 
 
 @routine(np.place)
 def _place(function: Function, arr: Any, mask: Any, vals: Any) -> Any:
-    """It writes only once nothing can go wrong."""
-    if not (_go_together(arr, mask) and are_row_major(arr, vals) and vals.ndim == 1):
+    return assign(arr, mask, vals, may_be_longer=True)
+
+
+def assign(x: Any, mask: Any, values: Any, may_be_longer: bool = False) -> Any:
+    """`x[mask] = values`, or NotImplemented. It writes only once nothing can go wrong."""
+    if not (_go_together(x, mask) and are_row_major(x, values) and values.ndim == 1):
         return NotImplemented
-    is_apart = not (np.may_share_memory(arr, vals) or np.may_share_memory(arr, mask))
+    is_apart = not (np.may_share_memory(x, values) or np.may_share_memory(x, mask))
     total, for_slabs = _slabs_of(mask)
-    if not (is_apart and arr.flags.writeable and owns_memory(arr) and 0 < total <= len(vals)):
+    is_fit = 0 < total <= len(values) and (may_be_longer or total == len(values))
+    if not (is_apart and is_fit and x.flags.writeable and owns_memory(x)):
         return NotImplemented
-    flat = arr.reshape(-1)
-    for_slabs(lambda slab, own, span: flat[slab].__setitem__(own, vals[span]))
+    flat = x.reshape(-1)
+
+    def task(slab: slice, own: Array, span: slice) -> None:
+        flat[slab][own.nonzero() if _is_ragged(own) else own] = values[span]
+
+    for_slabs(task)
     return None
 
 
 def _go_together(x: Any, mask: Any) -> bool:
     are_plain = all(are_row_major(own) and own.flags.c_contiguous for own in (x, mask))
-    return are_plain and mask.dtype == bool and mask.shape == x.shape
+    if not (are_plain and mask.dtype == bool and mask.shape == x.shape):
+        return False
+    return x.nbytes >= _LEAST_SMOOTH_BYTES or _is_ragged(mask.reshape(-1))
+
+
+def _is_ragged(mask: Array) -> bool:
+    """NumPy copies a run of elements at a time, which is slow if runs are short. A sample tells."""
+    step = len(mask) // _SAMPLES | 1
+    return bool(np.count_nonzero(mask[:-1:step] != mask[1::step]) > _SAMPLES // _SHORT_RUN)
 
 
 def _slabs_of(mask: Array) -> tuple[int, Callable[..., None]]:

@@ -18,7 +18,7 @@ from parallel_device._host.expressions import copy_into, new_array
 from parallel_device._host.routines.copies import are_row_major
 from parallel_device._kernels.threads import in_parallel, pool
 
-_SLAB, _SHORTEST_RUN = 64 * 1024, 128
+SLAB, _SHORTEST_RUN = 64 * 1024, 128
 # For each function of many elements: the argument that has them.
 _LOOK_UPS: dict[Any, str] = {np.interp: "x", np.searchsorted: "v", np.take: "indices"}
 _ONE_AXIS_AT_A_TIME: dict[Any, Any] = dict.fromkeys([fft.fft2, fft.fftn], (fft.fft, fft.fft))
@@ -56,7 +56,7 @@ def _across(fn: Callable[..., Array], a: Array, axis: int) -> Any:
     """`fn(a, axis=axis)`, in slabs of another axis."""
     axis = normalize_axis_index(axis, a.ndim)
     counts = {
-        other: min(n, a.size // _SLAB, int(np.prod(a.shape[other:])) // _SHORTEST_RUN)
+        other: min(n, a.size // SLAB, int(np.prod(a.shape[other:])) // _SHORTEST_RUN)
         for other, n in enumerate(a.shape)
         if other != axis
     }
@@ -83,7 +83,7 @@ def _sorted(a: Array) -> Any:
     def halve(number: int) -> None:
         pieces[number].partition(len(pieces[number]) // 2)
 
-    while len(pieces) < min(pool.size, pool.cores, len(a) // _SLAB):
+    while len(pieces) < min(pool.size, pool.cores, len(a) // SLAB):
         for_each(halve, len(pieces))
         pieces = [half for piece in pieces for half in np.split(piece, [len(piece) // 2])]
     for_each(lambda number: pieces[number].sort(), len(pieces))
@@ -115,11 +115,11 @@ def _look_up(function: Function, *args: Any, **kwargs: Any) -> Any:
     # Each slab's call must find the tables ready, or it would convert them anew.
     dtype = {np.searchsorted: getattr(many, "dtype", None), np.interp: np.dtype(float)}.get(fn)
     is_ready = all(are_row_major(x) and x.flags.c_contiguous for x in (many, *tables))
-    if not is_ready or many.size < 4 * _SLAB or {"out", "period", "sorter"} & options.keys():
+    if not is_ready or many.size < 4 * SLAB or {"out", "period", "sorter"} & options.keys():
         return NotImplemented
     if options.get("axis") not in (None, 0) or any(dtype and x.dtype != dtype for x in tables):
         return NotImplemented
-    flat, count = many.reshape(-1), many.size // _SLAB
+    flat, count = many.reshape(-1), many.size // SLAB
     empty = fn(**options, **{name: flat[:0]})
     out = new_array(many.shape + empty.shape[1:], empty.dtype)
     rows = out.reshape(flat.size, *empty.shape[1:])
@@ -129,24 +129,3 @@ def _look_up(function: Function, *args: Any, **kwargs: Any) -> Any:
 
     for_each_slab(task, flat.size, count)
     return out
-
-
-@routine(np.histogram)
-def _histogram(
-    function: Function, a: Any, bins: Any = 10, range: Any = None, *, weights: Any = None
-) -> Any:
-    arrays = [x for x in (a, weights) if x is not None]
-    is_plain = all(are_row_major(x) and x.flags.c_contiguous and x.shape == a.shape for x in arrays)
-    if not is_plain or type(bins) is not int or bins > _SLAB // 16 or a.dtype.kind != "f":
-        return NotImplemented
-    if weights is not None and weights.dtype != float:
-        return NotImplemented
-    flat, parts = a.reshape(-1), {}
-    limits = (flat.min(), flat.max()) if range is None else range
-
-    def task(span: slice) -> None:
-        own = None if weights is None else weights.reshape(-1)[span]
-        parts[span.start] = np.histogram(flat[span], bins, limits, weights=own)
-
-    for_each_slab(task, flat.size, min(flat.size // _SLAB, 32))
-    return sum(parts[start][0] for start in sorted(parts)), parts[0][1]

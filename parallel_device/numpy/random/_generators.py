@@ -82,7 +82,7 @@ def _count(size: Any) -> int:
 def _passing_on(numpys: Any) -> Any:
     @functools.wraps(numpys)
     def method(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if this_process.has_had_devices:
+        if this_process.may_use_devices:
             args, kwargs = device_side().with_leaves_gathered((args, kwargs))
         return numpys(self._plain, *args, **kwargs)
 

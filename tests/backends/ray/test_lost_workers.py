@@ -27,6 +27,28 @@ def test_recover_finds_a_worker_that_died_while_idle(dev):
     assert_usable(dev)
 
 
+@pytest.mark.parametrize(("where", "is_busy"), [("ray", True), ("two nodes", False)])
+def test_a_worker_that_is_told_to_terminate_is_lost(devices, signal, where, is_busy):
+    dev, running, never = devices(where, 2), signal(), signal()
+    worker = psutil.Process(lists(dev, dev.run(os.getpid))[1])
+
+    def step():
+        if pdev.rank():
+            running.set()
+            never.wait()
+        collectives.barrier()
+
+    if is_busy:
+        outcome = in_thread(dev.run, step)
+        running.wait()
+    worker.terminate()
+    worker.wait(30)
+    with pytest.raises(errors.UnavailableError, match=r"rank 1: .* is dead"):
+        outcome.result(30) if is_busy else dev.run(step)
+    assert dev.recover() == [1]
+    assert_usable(dev)
+
+
 def test_a_worker_that_holds_the_gil_for_good_counts_as_dead(dev, signal, monkeypatch):
     holding = signal()
 

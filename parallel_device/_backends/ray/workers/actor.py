@@ -6,6 +6,7 @@ Commands run in order. `abort` and `deliver` have their own threads, so they arr
 import functools
 import pickle
 import queue
+import signal
 import sys
 import threading
 from collections.abc import Callable, Hashable
@@ -58,6 +59,8 @@ def _command(method: F) -> F:
 
 class WorkerActor:
     def __init__(self, rank: int, layout: Layout, generation: int) -> None:
+        # Ray's handler would wait for `await_death`, so the worker would neither end nor answer.
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
         self._worker = Worker(rank, layout, generation, Component())
         self._recorder = Recorder()
         self._mirror, self._inspector = Mirror(), Inspector()

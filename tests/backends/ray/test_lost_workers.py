@@ -28,7 +28,7 @@ def test_recover_finds_a_worker_that_died_while_idle(dev):
 
 
 @pytest.mark.parametrize(("where", "is_busy"), [("ray", True), ("two nodes", False)])
-def test_a_worker_that_is_told_to_terminate_is_lost(devices, signal, where, is_busy):
+def test_a_worker_that_is_told_to_terminate_is_lost(cluster, devices, signal, where, is_busy):
     dev, running, never = devices(where, 2), signal(), signal()
     worker = psutil.Process(lists(dev, dev.run(os.getpid))[1])
 

@@ -40,7 +40,7 @@ class Examiner:
             if content_hash(array) != before:
                 raise FailedPreconditionError(
                     f"The step at {self._waits.driver_line} wrote to a read-only input, "
-                    f"{array.dtype}{list(array.shape)}, behind NumPy's back, as ufunc.at and "
+                    f"{array.dtype}{list(array.shape)}, behind NumPy's back, as ctypes and "
                     f"torch.from_numpy can. No failed step undoes such a write. Copy it first."
                 )
 

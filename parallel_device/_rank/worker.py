@@ -16,6 +16,7 @@ from parallel_device._rank.holdings import Holdings
 from parallel_device._rank.layout import Layout
 from parallel_device._rank.news import Died, Finished, Outputs, Tell
 from parallel_device._rank.transport import Transport
+from parallel_device._rank.ufunc_at import guard_ufunc_at
 from parallel_device._rank.waits import Waits
 from parallel_device.errors import CollectiveMismatchError
 
@@ -35,6 +36,7 @@ class Worker:
         self.context: StepContext | None = None
         self._runner: _Runner | None = None
         this_process.may_use_devices = True
+        guard_ufunc_at()
 
     def begin(self, number: int, transport: Transport, report: Tell) -> StepContext:
         self.discard()

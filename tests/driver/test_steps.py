@@ -65,6 +65,26 @@ def test_inputs_are_read_only(dev):
         dev.run(lambda x: x.setflags(write=True), dev.replicate(np.ones(2)) + 1)
 
 
+def test_ufunc_at_writes_to_no_input(dev):
+    host = np.ones(3)
+    tensor, variable = dev.replicate(host), pdev.Variable(host, device=dev)
+    for step in [
+        lambda x, host: np.add.at(x, [0, 0], 1),
+        lambda x, host: np.negative.at(host[1:], 0),
+        lambda x, host: np.maximum.at(variable.read().reshape(1, 3), (0, 1), 5),
+        lambda x, host: np.multiply.at(np.asarray(tensor), slice(None), 2),
+    ]:
+        with pytest.raises(ValueError, match="read-only"):
+            dev.run(step, tensor, host)
+    assert [host.tolist()] * 2 == lists(dev, tensor) == lists(dev, variable) == [[1, 1, 1]] * 2
+
+    def count(x):
+        np.add.at(x := x.copy(), [0, 0], 1)
+        return x
+
+    assert dev.run(count, tensor).tolist() == [3, 1, 1]
+
+
 @pytest.mark.parametrize(
     ("fn", "cause"),
     [

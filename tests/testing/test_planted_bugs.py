@@ -1,6 +1,7 @@
 """Each program has a bug unless it `is_fixed`, and the tools must find just those."""
 
 import contextlib
+import ctypes
 import functools
 import threading
 
@@ -137,7 +138,12 @@ def recovery_that_forgets_a_variable(dev, is_fixed, folder):
 @planted(errors.FailedPreconditionError, "read-only input")
 def write_behind_numpys_back(dev, is_fixed, folder):
     counts = dev.replicate(np.zeros(4))
-    under_schedules(dev, lambda: np.add.at(np.array(counts, copy=is_fixed), [1], 1))
+
+    def step():
+        own = np.array(counts, copy=is_fixed)
+        ctypes.memset(own.ctypes.data, 1, 1)
+
+    under_schedules(dev, step)
 
 
 @planted(AssertionError)

@@ -78,7 +78,8 @@ def test_says_so_itself():
 
 @pytest.mark.spmd
 def test_writes(table):
-    np.add.at(table, 0, 1)
+    import ctypes
+    ctypes.memset(table.ctypes.data, 255, 1)
 
 kept = []
 

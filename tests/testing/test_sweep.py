@@ -1,3 +1,5 @@
+import ctypes
+
 import numpy as np
 import pytest
 from helpers import assert_usable, in_thread, make_device, notes
@@ -157,7 +159,7 @@ def test_a_write_behind_numpys_back_fails_the_step(dev, way):
     whole = pdev.shard(np.zeros(4), dev)
 
     def poke(array):
-        np.add.at(array, [0], 1)
+        ctypes.memset(array.ctypes.data, 1, 1)
         return array
 
     run = {

@@ -141,8 +141,7 @@ def post(
         waits.fail(error)  # It may be half way there.
         raise
     # The message is on its way before we look for the line, which takes a while.
-    turn, line = waits.sent.get(channel, (0,))[0], waits.line()
-    waits.sent[channel] = turn + 1, line
+    turn = waits.sent[channel.to].add(channel, line := waits.line())
     if context.on_point:
         waits.sleeper.give_way()
     if (pending := receipt or loan) is None:

@@ -8,7 +8,7 @@ from typing import Any
 from parallel_device._base.text import shorten
 from parallel_device._rank.context import StepContext, current
 from parallel_device._rank.lanes import Job
-from parallel_device._rank.mail import Pending, Receive
+from parallel_device._rank.mail import Message, Pending, Receive
 from parallel_device._rank.waits import Event
 from parallel_device.errors import FailedPreconditionError, InvalidArgumentError
 
@@ -82,7 +82,26 @@ def withdraw(request: Request) -> bool:
     waits, pending = request._context.waits, request._pending  # noqa: SLF001
     if is_withdrawn := isinstance(pending, Receive) and waits.mail.withdraw(pending):
         del waits.untaken[pending]
+        request._finish = request._value = None  # noqa: SLF001
     return is_withdrawn
+
+
+def detach(request: Request, then: Callable[[Message | None], None]) -> None:
+    """Have a send or a receive forgotten once it is done. A collective stays as it is.
+
+    The thread that finishes it calls `then`, with the message of a receive.
+    """
+    untaken, pending = request._context.waits.untaken, request._pending  # noqa: SLF001
+
+    def forget() -> None:
+        pending.on_done = None
+        if untaken.pop(pending, None):  # Both threads may get here, and only one finds it.
+            then(pending.message if isinstance(pending, Receive) else None)
+
+    if not isinstance(pending, Job):
+        pending.on_done = forget
+        if pending.is_done:
+            forget()
 
 
 def finished(context: StepContext, name: str, value: Any, line: str = "") -> Request:

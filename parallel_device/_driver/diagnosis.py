@@ -9,10 +9,10 @@ from collections import defaultdict
 from collections.abc import Collection, Hashable, Mapping, Sequence
 
 from parallel_device._driver import verdicts
-from parallel_device._rank.news import Call, Channel, Pattern, Progress, Wait
+from parallel_device._rank.news import Call, Channel, Pattern, Progress, Sent, Wait
 from parallel_device.errors import CollectiveMismatchError, DeadlockError, ParallelDeviceError
 
-_NO_PROGRESS = Progress({}, {}, {}, (), ())
+_NO_PROGRESS = Progress({}, {}, {}, {}, (), ())
 
 
 class WaitGraph:
@@ -31,7 +31,7 @@ class WaitGraph:
             for rank, report in reports.items()
         }
         self._returned = returned
-        self._unmatched = _unmatched(reports)
+        self._on_the_way = _on_the_way(reports)
         self._parties: dict[Hashable, dict[int, Wait]] = defaultdict(dict)
         self._waiters: dict[Hashable, list[int]] = defaultdict(list)
         for rank, report in sorted(reports.items()):
@@ -82,11 +82,16 @@ class WaitGraph:
             running = (r for r in on.group.ranks if self._stand_ins[r] == r)
             return [r for r in running if self._of(r).entered.get(key, 0) <= turn]
         if isinstance(on, Pattern):
-            return [] if any(map(on.fits, self._unmatched.get(rank, ()))) else sorted(on.sources)
+            # Once a message has arrived, whatever its tag, the rank reports again.
+            held, is_coming = self._of(rank).held, not on.sources.isdisjoint(self._on_the_way[rank])
+            is_here = on.only in held if on.only else any(map(on.fits, held))
+            return [] if is_coming or is_here else sorted(on.sources)
         theirs = self._of(on.to)
-        posted = [w.on for w in (*theirs.waits, *theirs.underway) if isinstance(w.on, Pattern)]
-        is_due = theirs.received.get(on, 0) > turn or any(pattern.fits(on) for pattern in posted)
-        return [] if is_due else [on.to]
+        is_held = on in theirs.held and theirs.held[on][1] <= turn
+        if theirs.arrived.get(rank, 0) > turn and not is_held:
+            return []
+        posted = (w.on for w in (*theirs.waits, *theirs.underway) if isinstance(w.on, Pattern))
+        return [] if any(pattern.fits(on) for pattern in posted) else [on.to]
 
     def _of(self, rank: int) -> Progress:
         return self._reports.get(rank, _NO_PROGRESS)
@@ -130,25 +135,39 @@ class WaitGraph:
             events = [(wait, _event(rank, wait)) for wait in waits]
             hopes[rank] = [(wait, culprits[event]) for wait, event in events if event in doomed]
         returned = {r for ranks in culprits.values() for r in ranks if r in self._returned}
-        concerned = (self._unmatched.get(rank, {}) for rank in {*hopes, *returned})
-        unmatched = {channel: left for own in concerned for channel, left in own.items()}
+        unmatched = _unmatched(self._reports, {*hopes, *returned})
         return verdicts.deadlock(hopes, returned, unmatched)
 
 
 def unreceived_messages(reports: Mapping[int, Progress]) -> CollectiveMismatchError | None:
     """For use once every rank has returned."""
-    left = {channel: n for own in _unmatched(reports).values() for channel, n in own.items()}
+    left = _unmatched(reports, reports)
     return verdicts.never_received(left) if left else None
 
 
-def _unmatched(reports: Mapping[int, Progress]) -> dict[int, dict[Channel, tuple[int, str]]]:
-    """By receiver: how many messages are left on each channel, and the line of the last."""
-    found: dict[int, dict[Channel, tuple[int, str]]] = {}
-    for report in reports.values():
-        for channel, (sent, line) in report.sent.items():
-            left = sent - reports.get(channel.to, _NO_PROGRESS).received.get(channel, 0)
-            if left > 0:
-                found.setdefault(channel.to, {})[channel] = left, line
+def _on_the_way(reports: Mapping[int, Progress]) -> dict[int, set[int]]:
+    """By receiver: the senders of messages that it had not seen by its report."""
+    found = defaultdict(set)
+    for rank, report in reports.items():
+        for to, sent in report.sent.items():
+            if sent.count > reports.get(to, _NO_PROGRESS).arrived.get(rank, 0):
+                found[to].add(rank)
+    return found
+
+
+def _unmatched(reports: Mapping[int, Progress], receivers: Collection[int]) -> verdicts.Unmatched:
+    found: dict[Channel, tuple[int, str]] = {}
+    for to in receivers:
+        for channel, (count, first) in reports.get(to, _NO_PROGRESS).held.items():
+            sent = reports.get(channel.source, _NO_PROGRESS).sent.get(to) or Sent()
+            if first < sent.count:
+                found[channel] = count, sent.latest.get(channel, (0, 0, "an earlier line"))[2]
+    for rank, report in reports.items():
+        for to in filter(receivers.__contains__, report.sent):
+            turn = reports.get(to, _NO_PROGRESS).arrived.get(rank, 0)
+            for channel, (count, last, line) in report.sent[to].latest.items():
+                if (late := min(count, last + 1 - turn)) > 0:
+                    found[channel], turn = (found.get(channel, (0,))[0] + late, line), turn + late
     return found
 
 

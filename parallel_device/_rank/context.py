@@ -60,9 +60,15 @@ class StepContext:
         self.holdings.writes, self.meter, self.on_point, self.guest = {}, None, None, None
 
     def lane(self, key: int) -> Lane:
-        if key not in self.lanes:
-            self.lanes[key] = Lane(self.waits, self.transport.sleeper(self.rank, is_lane=True))
-        return self.lanes[key]
+        """That of a group. It takes over an idle one, so that threads do not pile up."""
+        lanes = self.lanes
+        if key not in lanes:
+            idle = next((other for other, lane in lanes.items() if not lane.is_busy()), None)
+            if idle is None:
+                lanes[key] = Lane(self.waits, self.transport.sleeper(self.rank, is_lane=True))
+            else:
+                lanes[key] = lanes.pop(idle)
+        return lanes[key]
 
 
 def current(caller: str) -> StepContext:

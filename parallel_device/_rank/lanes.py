@@ -1,6 +1,7 @@
 """Collectives that go on while their rank computes.
 
-Each group has a lane of its own, since ranks may start those of different groups in any order.
+A group keeps a lane to itself while it has work, since ranks may start those of different
+groups in any order.
 """
 
 import collections
@@ -19,7 +20,7 @@ class Job(Pending):
 
 
 class Lane(Waiter):
-    """A thread that performs one group's collectives in order, until the step ends."""
+    """A thread that performs collectives in order, until the step ends."""
 
     def __init__(self, waits: Waits, sleeper: Sleeper) -> None:
         super().__init__(waits.rank, sleeper, waits.mail, waits.patience)
@@ -41,7 +42,7 @@ class Lane(Waiter):
             self._waits.fail(error)
 
     def report_waiting(self) -> None:
-        self._reported = self.mail.matches
+        self._reported = self.mail.changes
         self._waits.report()
 
     def _restate(self, call: Call) -> None:

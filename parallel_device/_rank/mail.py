@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import collections
+import itertools
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
@@ -14,7 +14,8 @@ from parallel_device._base.arrays import Array, Shape
 from parallel_device._base.background import Bell
 from parallel_device._base.nests import Structure
 from parallel_device._base.text import show_bytes
-from parallel_device._rank.news import Call, Channel, Pattern
+from parallel_device._rank.matching import Key, Queues, Wildcards, key_for, key_of
+from parallel_device._rank.news import Call, Channel, Held, Pattern
 from parallel_device.errors import ResourceExhaustedError
 
 # Once this much waits for a rank to receive it, one more message fails the step.
@@ -27,6 +28,7 @@ class Pending:
 
     is_done = False
     time = 0.0  # On a simulator: when it began, and then when it ended.
+    on_done: Callable[[], None] | None = None  # Called by the thread that finishes it.
 
     def __init__(self, on: Call | Pattern | Channel | None, turn: int = 0, line: str = "") -> None:
         self.on = on  # What it needs of other ranks' programs; None once it is sure to finish.
@@ -34,14 +36,18 @@ class Pending:
 
     def finish(self) -> None:
         self.on, self.is_done = None, True
+        if (on_done := self.on_done) is not None:
+            on_done()
 
 
 class Receive(Pending):
     message: Message
+    key: Key
     into: Array | None = None  # Bytes of the receiver's, where a message of bytes may land.
 
 
 class Message:
+    turn = 0  # Among all that its sender has sent to this rank in the step.
     is_abstract = False
     is_lent = False  # Its one array stays as it is until the send's request is done.
     is_whole = True  # False while its arrays are being filled.
@@ -79,29 +85,36 @@ class Mail:
 
     def __init__(self, lock: AbstractContextManager[Any] | None = None) -> None:
         self.lock = lock or threading.RLock()
-        self._posted: collections.deque[Receive] = collections.deque()
-        self._waiting: collections.OrderedDict[Message, None] = collections.OrderedDict()
-        self._by_channel: dict[Channel, collections.deque[Message]] = {}
+        self._posted: dict[Receive, int] = {}  # Each with its place in the order of posting.
+        self._waiting: dict[Message, None] = {}
+        self._receives, self._messages = Queues[Receive](), Queues[Message]()
+        # A message is filed, and looks for a receive, only in the ways that have been asked for.
+        self._wildcards: list[Wildcards] = []
+        self._places = itertools.count()
         self._held_bytes = 0
+        self.changes = 0  # Arrivals and matches, each of which may alter what the rank waits for.
         self.begin_step(Bell())
 
     def begin_step(self, bell: Bell) -> None:
         """A step that succeeds leaves no message, so those that are here came early."""
-        self._bell = bell
-        self.received: dict[Channel, int] = {}
-        self.matches = 0
+        with self.lock:
+            self.bell = bell
+            self.arrived: dict[int, int] = {}  # By the sender.
+            for message in self._waiting:
+                self._count(message)
 
     def deliver(self, message: Message) -> None:
         with self.lock:
-            if receive := self._receive_for(message):
-                self._posted.remove(receive)
+            if self._posted and (receive := self._receive_for(message)):
+                self._unpost(receive)
                 is_whole = self._match(receive, message)
             else:
                 is_whole = False
                 self._hold(message)
+            self._count(message)
         if is_whole:
             hand_over(message)
-        self._bell.ring()
+        self.bell.ring()
 
     def complete(self, message: Message) -> None:
         """A message that was delivered before its arrays had been filled is now whole."""
@@ -109,13 +122,17 @@ class Mail:
             message.is_whole, is_matched = True, message.receive is not None
         if is_matched:
             hand_over(message)
-            self._bell.ring()
+            self.bell.ring()
 
     def post(self, receive: Receive, pattern: Pattern) -> None:
+        receive.key, wildcards = key_of(pattern)
         with self.lock:
-            message = self._message_for(pattern)
+            if wildcards not in self._wildcards:
+                self._file_by(wildcards)
+            message = self._message_for(pattern) if self._waiting else None
             if message is None:
-                self._posted.append(receive)
+                self._posted[receive] = next(self._places)
+                self._receives.add(receive.key, receive)
                 return
             self._release(message)
             is_whole = self._match(receive, message)
@@ -126,34 +143,65 @@ class Mail:
         """Returns False if it has been matched."""
         with self.lock:
             if is_open := receive in self._posted:
-                self._posted.remove(receive)
+                self._unpost(receive)
         return is_open
 
     def on_offer(self, pattern: Pattern) -> list[Message]:
-        """What a new receive could take: the oldest message that fits from each sender."""
+        """What a new receive could take."""
         with self.lock:
-            return list(self._oldest_of_each(pattern))
+            return list(itertools.islice(self._oldest_of_each(pattern), 1))
+
+    def unmatched(self) -> dict[Channel, Held]:
+        """The caller holds the lock."""
+        found: dict[Channel, Held] = {}
+        for message in self._waiting:
+            count, first = found.get(message.channel) or (0, message.turn)
+            found[message.channel] = count + 1, first
+        return found
 
     def _receive_for(self, message: Message) -> Receive | None:
         return self._oldest_fitting(message)
 
     def _oldest_fitting(self, message: Message) -> Receive | None:
-        for receive in self._posted:
-            if receive.on.fits(message.channel):  # type: ignore[union-attr]
-                return receive
-        return None
+        oldest, channel = None, message.channel
+        for wildcards in self._wildcards:
+            for receive in self._receives[key_for(channel, wildcards)]:
+                # Groups that share a space may have different members.
+                if not wildcards[0] or receive.on.fits(channel):  # type: ignore[union-attr]
+                    if oldest is None or self._posted[receive] < self._posted[oldest]:
+                        oldest = receive
+                    break
+        return oldest
 
     def _message_for(self, pattern: Pattern) -> Message | None:
-        return next(self._oldest_of_each(pattern), None) if self._waiting else None
+        return next(self._oldest_of_each(pattern), None)
 
     def _oldest_of_each(self, pattern: Pattern) -> Iterator[Message]:
-        seen = set()
-        for message in self._by_channel.get(pattern.only, ()) if pattern.only else self._waiting:
-            if message.channel.source not in seen and pattern.fits(message.channel):
-                seen.add(message.channel.source)
+        """The oldest message that fits, from each sender."""
+        (key, wildcards), seen = key_of(pattern), set()
+        if wildcards not in self._wildcards:
+            self._file_by(wildcards)
+        for message in self._messages[key]:
+            if (source := message.channel.source) not in seen and source in pattern.sources:
+                seen.add(source)
                 yield message
                 if len(seen) == len(pattern.sources):
                     return
+
+    def _file_by(self, wildcards: Wildcards) -> None:
+        self._wildcards.append(wildcards)
+        for message in self._waiting:
+            self._messages.add(key_for(message.channel, wildcards), message)
+
+    def _unpost(self, receive: Receive) -> None:
+        del self._posted[receive]
+        self._receives.remove(receive.key, receive)
+
+    def _count(self, message: Message) -> None:
+        source = message.channel.source
+        message.turn = self.arrived.get(source, 0)
+        self.arrived[source] = message.turn + 1
+        self.changes += 1
 
     def _hold(self, message: Message) -> None:
         channel = message.channel
@@ -166,21 +214,19 @@ class Mail:
             )
         self._held_bytes += _weight(message)
         self._waiting[message] = None
-        self._by_channel.setdefault(channel, collections.deque()).append(message)
+        for wildcards in self._wildcards:
+            self._messages.add(key_for(channel, wildcards), message)
 
     def _release(self, message: Message) -> None:
         self._held_bytes -= _weight(message)
         del self._waiting[message]
-        queue = self._by_channel[message.channel]
-        queue.popleft()
-        if not queue:
-            del self._by_channel[message.channel]
+        for wildcards in self._wildcards:
+            self._messages.remove(key_for(message.channel, wildcards), message)
 
     def _match(self, receive: Receive, message: Message) -> bool:
         """Returns whether the message is whole. If not, `complete` will hand it over."""
         receive.on, message.receive = None, receive
-        self.received[message.channel] = self.received.get(message.channel, 0) + 1
-        self.matches += 1
+        self.changes += 1
         return message.is_whole
 
 
@@ -192,7 +238,7 @@ def hand_over(message: Message) -> None:
         receive.time = message.time
     if message.on_receipt is not None:
         message.on_receipt(receive.time)
-    receive.is_done = True
+    receive.finish()
 
 
 def _weight(message: Message) -> int:

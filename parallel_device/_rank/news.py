@@ -2,7 +2,7 @@
 
 import enum
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from parallel_device._base.nests import Structure
@@ -10,6 +10,8 @@ from parallel_device._base.text import rank_table
 from parallel_device._rank.layout import Group, Layout
 from parallel_device._rank.trials import Passage
 from parallel_device.errors import UnavailableError
+
+_MOST_CHANNELS = 64
 
 
 class Call(NamedTuple):
@@ -66,9 +68,9 @@ class MpiLine(str):
 
 
 class Wait(NamedTuple):
-    """For a group's `turn`-th collective, a message, or the receipt of a channel's `turn`-th.
+    """For a group's `turn`-th collective, a message, or the receipt of one on a channel.
 
-    Turns count from 0 in each step.
+    Turns count from 0 in each step. A message's counts all that went to the same rank before it.
     """
 
     on: Call | Pattern | Channel
@@ -76,12 +78,37 @@ class Wait(NamedTuple):
     line: str
 
 
+@dataclass(slots=True)
+class Sent:
+    """What a rank has sent to one other. A program may use any number of tags, so few are kept."""
+
+    count: int = 0
+    # For the wording of errors: each channel's count, and the turn and line of its last.
+    latest: dict[Channel, tuple[int, int, str]] = field(default_factory=dict)
+
+    def copy(self) -> "Sent":
+        return Sent(self.count, self.latest.copy())
+
+    def add(self, channel: Channel, line: str) -> int:
+        """Returns the message's turn."""
+        turn, latest = self.count, self.latest
+        latest[channel] = latest.pop(channel, (0,))[0] + 1, turn, line
+        if len(latest) > _MOST_CHANNELS:
+            del latest[next(iter(latest))]
+        self.count = turn + 1
+        return turn
+
+
+Held = tuple[int, int]  # How many messages of a channel wait for a receive, and the first's turn.
+
+
 class Progress(NamedTuple):
     """How far one rank has come in a step. Its counts only ever grow."""
 
     entered: dict[int, int]  # By the group's key.
-    sent: dict[Channel, tuple[int, str]]  # How many, and the line of the last.
-    received: dict[Channel, int]
+    sent: dict[int, Sent]  # By the receiver.
+    arrived: dict[int, int]  # By the sender.
+    held: dict[Channel, Held]
     waits: Sequence[Wait]  # It is blocked until any one of these ends.
     underway: Sequence[Wait]  # Its requests.
 

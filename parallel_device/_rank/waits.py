@@ -1,5 +1,6 @@
 """How one rank of a step waits for the others, and how it is woken, watched and cancelled."""
 
+import collections
 import os
 import time
 from collections.abc import Callable, Sequence
@@ -9,7 +10,7 @@ from parallel_device._base.background import Bell
 from parallel_device._base.text import user_line
 from parallel_device._rank.layout import Layout
 from parallel_device._rank.mail import Mail, Message, Pending
-from parallel_device._rank.news import Call, Channel, Progress, Wait, Waiting
+from parallel_device._rank.news import Call, Progress, Sent, Wait, Waiting
 from parallel_device._rank.trials import Passage
 from parallel_device.errors import CancelledError, FailedPreconditionError
 
@@ -48,7 +49,7 @@ class Waiter:
     def __init__(self, rank: int, sleeper: Sleeper, mail: Mail, patience: float) -> None:
         self.rank, self.sleeper, self.mail, self.patience = rank, sleeper, mail, patience
         self.cancelled = False
-        # The matches that the driver has heard of, since each may change what this rank waits for.
+        # The changes to the mail that the driver has heard of.
         self._reported: int | None = None
 
     def cancel(self) -> None:
@@ -68,7 +69,7 @@ class Waiter:
         report_at = None
         while not is_over():
             self.check_cancelled()
-            if self._reported == self.mail.matches:
+            if self._reported == self.mail.changes:
                 self.sleeper.sleep(None)
                 continue
             now = time.monotonic()
@@ -126,7 +127,7 @@ class Waits(Waiter):
         self.progress_when_interrupted: Progress | None = None
 
         self.entered: dict[int, int] = {}
-        self.sent: dict[Channel, tuple[int, str]] = {}
+        self.sent: dict[int, Sent] = collections.defaultdict(Sent)
         self.untaken: dict[Pending, str] = {}  # Requests, each with the name of its call.
         # Any one of these ends the wait. A plain tuple is a collective and its turn.
         self._awaited: tuple[Call, int] | list[Pending] | None = None
@@ -199,7 +200,7 @@ class Waits(Waiter):
             self.report()
 
     def report_waiting(self) -> None:
-        self._reported = self.mail.matches
+        self._reported = self.mail.changes
         if self._awaited is not None:
             self._locate()
             self.report()
@@ -221,7 +222,8 @@ class Waits(Waiter):
                 waits = _still_open(awaited, line)
                 waits = waits if len(waits) == len(awaited) else []
             underway = _still_open(list(self.untaken), "") if self.untaken else []
-            counts = dict(self.entered), dict(self.sent), dict(self.mail.received)
+            sent = {to: own.copy() for to, own in self.sent.copy().items()}
+            counts = dict(self.entered), sent, dict(self.mail.arrived), self.mail.unmatched()
             return Progress(*counts, waits, underway)
 
     def line(self) -> str:

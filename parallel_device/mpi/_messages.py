@@ -85,9 +85,8 @@ class PointToPoint(Handle):
         if source == PROC_NULL:
             return completed(_FROM_NOBODY)
         target = _room_in(buf)
-        return underway(
-            self._receive(target, source, tag, False), functools.partial(_landed, target)
-        )
+        ours = self._receive(target, source, tag, False)
+        return underway(ours, functools.partial(_landed, target), target)
 
     def recv(
         self,
@@ -219,7 +218,8 @@ class Message:
         self.Irecv(buf).wait(status)
 
     def Irecv(self, buf: Any) -> Request:
-        return self._take(functools.partial(_landed, _room_in(buf)))
+        target = _room_in(buf)
+        return self._take(functools.partial(_landed, target), target)
 
     def recv(self, status: Status | None = None) -> Any:
         return self.irecv().wait(status)
@@ -233,11 +233,11 @@ class Message:
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Message) and self._ours == other._ours
 
-    def _take(self, finish: Callable[[Any], Outcome]) -> Request:
+    def _take(self, finish: Callable[[Any], Outcome], target: Array | None = None) -> Request:
         if (ours := self._ours) is None:
             raise failure(ERR_REQUEST, "The message is null.")
         self._ours = ours if self is MESSAGE_NO_PROC else None
-        return completed(_FROM_NOBODY) if ours == PROC_NULL else underway(ours, finish)
+        return completed(_FROM_NOBODY) if ours == PROC_NULL else underway(ours, finish, target)
 
 
 MESSAGE_NULL, MESSAGE_NO_PROC = Message(), Message(PROC_NULL)

@@ -6,7 +6,9 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from parallel_device import collectives
-from parallel_device.collectives._requests import withdraw
+from parallel_device._base.arrays import Array
+from parallel_device._rank.mail import Message
+from parallel_device.collectives._requests import detach, withdraw
 from parallel_device.mpi._constants import ANY_SOURCE, ANY_TAG, ERR_REQUEST, SUCCESS, UNDEFINED
 from parallel_device.mpi._datatypes import BYTE, Datatype
 from parallel_device.mpi._errors import failure, lacking, located
@@ -83,10 +85,11 @@ class _Operation:
 
     outcome = EMPTY
 
-    def __init__(self, ours: collectives.Request | None, finish: Any) -> None:
-        self.ours, self._finish = ours, finish
+    def __init__(self, ours: collectives.Request | None, finish: Any, target: Array | None) -> None:
+        self.ours, self._finish, self._target = ours, finish, target
         if ours is not None:
-            session().unfinished[self] = None
+            self._unfinished = session().unfinished
+            self._unfinished[ours] = finish
 
     def is_done(self) -> bool:
         return self.ours is None or self.ours.done()
@@ -103,21 +106,33 @@ class _Operation:
             self._let_go()
             self.outcome = Outcome(is_cancelled=True)
 
-    def abandon(self) -> None:
-        self.cancel()
-        self.settle()
+    def __del__(self) -> None:
+        """Its requests have been freed or dropped. The call goes on, and leaves nothing behind."""
+        if (ours := self.ours) is None:
+            return
+        target, unfinished = self._target, self._unfinished
+
+        def forget(message: Message | None) -> None:
+            unfinished.pop(ours, None)
+            if message is not None and target is not None:
+                target[: message.nbytes] = message.arrays[0][: target.size]
+
+        detach(ours, forget)
 
     def _let_go(self) -> None:
         """Of the user's buffer too, which cannot be resized while we have a view of it."""
-        self.ours = self._finish = None
-        del session().unfinished[self]
+        self._unfinished.pop(self.ours, None)  # type: ignore[arg-type]
+        self.ours = self._finish = self._target = None
 
 
 def underway(
-    ours: collectives.Request | None, finish: Callable[[Any], Outcome | None] | None = None
+    ours: collectives.Request | None,
+    finish: Callable[[Any], Outcome | None] | None = None,
+    target: Array | None = None,
 ) -> Request:
+    """A receive fills its `target` even if the request is freed, when `finish` is not called."""
     request = Request()
-    request._operation = _Operation(ours, finish)
+    request._operation = _Operation(ours, finish, target)
     return request
 
 

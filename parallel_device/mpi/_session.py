@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import pickle
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
@@ -13,6 +13,7 @@ from parallel_device._base.arrays import Array
 from parallel_device._base.running import running
 from parallel_device._rank.context import StepContext
 from parallel_device._rank.layout import Group, digest
+from parallel_device.collectives._requests import Request, withdraw
 from parallel_device.errors import FailedPreconditionError
 from parallel_device.mpi._errors import find_line
 
@@ -35,10 +36,6 @@ class Place:
         return Place(digest((key, tuple(ranks))), ranks, self.group.ranks[self.rank])
 
 
-class Unfinished(Protocol):
-    def abandon(self) -> None: ...
-
-
 class Session:
     def __init__(self, context: StepContext) -> None:
         context.layout.refuse_if_alike("MPI")
@@ -48,7 +45,7 @@ class Session:
             name: Place(digest((name, ranks)), ranks, context.rank, name)
             for name, ranks in members.items()
         }
-        self.unfinished: dict[Unfinished, None] = {}
+        self.unfinished: dict[Request, Callable[[Any], Any] | None] = {}  # With what follows.
         self.sends_are_synchronous = self.is_finalized = False
         self.attached: Any = None
         self.unpaced_bytes: collections.Counter[int] = collections.Counter()  # By receiver.
@@ -67,8 +64,12 @@ class Session:
 
     def finish(self) -> None:
         """Many programs never wait for some requests."""
-        for operation in list(self.unfinished):
-            operation.abandon()
+        while self.unfinished:
+            request, finish = self.unfinished.popitem()
+            if not withdraw(request):
+                value = request.result()
+                if finish is not None:
+                    finish(value)
 
 
 def session() -> Session:

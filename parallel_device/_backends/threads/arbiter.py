@@ -173,7 +173,7 @@ class ArbitratedMail(Mail):
 
     def on_offer(self, pattern: Pattern) -> list[Message]:
         with self.lock:
-            return [m for m in super().on_offer(pattern) if not self._oldest_fitting(m)]
+            return [m for m in self._oldest_of_each(pattern) if not self._oldest_fitting(m)]
 
     def options(self) -> Iterator[Option]:
         for receive in self._posted:
@@ -196,10 +196,10 @@ class ArbitratedMail(Mail):
             for other in list(self._posted):
                 if following := self._message_for(cast(Pattern, other.on)):
                     self._pair(other, following)
-        self._bell.ring()
+        self.bell.ring()
 
     def _pair(self, receive: Receive, message: Message) -> None:
-        self._posted.remove(receive)
+        self._unpost(receive)
         self._release(message)
         if self._match(receive, message):
             hand_over(message)

@@ -100,7 +100,7 @@ class ProcessTransport(Transport):
         self._board.check(waits)
 
     def flush(self, waits: Waits) -> None:
-        if waits.sent or waits.entered or waits.mail.received:
+        if waits.sent or waits.entered or waits.mail.arrived:
             wires, letters = [peer.wire for peer in self._board.peers.values()], self._letters
             self.wait(waits, lambda: not letters.unreceipted and all(w.is_flushed() for w in wires))
 

@@ -77,7 +77,7 @@ def decode_reply(encoded: Payload) -> Reply:
     rank, entered, arrays = marshal.loads(encoded.removeprefix(_PLAIN))
     parts = [Described(shape, np.dtype(code), math.prod(shape)) for shape, code in arrays]
     result = Outputs(parts, nests.of_count(len(parts)))
-    return Reply(Finished(rank, Progress(entered, {}, {}, (), ()), None, result), None, [], [])
+    return Reply(Finished(rank, Progress(entered, {}, {}, {}, (), ()), None, result), None, [], [])
 
 
 def _is_usual(news: Finished) -> bool:

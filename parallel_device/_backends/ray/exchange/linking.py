@@ -5,12 +5,11 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple, cast
 
-import ray
-
 from parallel_device._backends.ray.exchange.peer_memory import PeerMemory
+from parallel_device._backends.ray.exchange.site import Done, Site
 from parallel_device._backends.ray.exchange.switchboard import Switchboard
 from parallel_device._backends.ray.exchange.transport import ProcessTransport
 from parallel_device._backends.ray.exchange.wires import handshake
@@ -47,12 +46,12 @@ class Linker:
         self._listener: handshake.Listener | None = None
         self._segment: OpenFile | None = None
         self._unlink: Callable[[], None] = lambda: None
-        self._remote_wires: tuple[int, dict[int, RemoteWire]] = 0, {}
 
-    def meet(self, rank: int, actors: Sequence[Any], nodes: Sequence[str], direct: bool) -> None:
-        self._rank, self._actors, self._nodes, self._node = rank, actors, nodes, nodes[rank]
+    def meet(self, site: Site) -> None:
+        rank, nodes = site.rank, site.nodes
+        self.site, self._rank, self._nodes, self._node = site, rank, nodes, nodes[rank]
         self.neighbours = [other for other, node in enumerate(nodes) if node == self._node]
-        self._is_direct = direct and len(self.neighbours) < len(nodes)
+        self._is_direct = site.host is not None and len(self.neighbours) < len(nodes)
 
     def offer(self, limits: Limits) -> Offer:
         self.withdraw_offer()
@@ -64,7 +63,7 @@ class Linker:
                 self._segment = Segment.create(len(self.neighbours))
         if any(other > self._rank for other in self._far_peers(limits)):
             with contextlib.suppress(OSError):
-                self._listener = handshake.Listener(cast(Any, ray.util).get_node_ip_address())
+                self._listener = handshake.Listener(cast(str, self.site.host))
         address = self._listener.address if self._listener else None
         return Offer(self._segment, self._doorbell.address, PeerMemory.own(), address)
 
@@ -79,23 +78,20 @@ class Linker:
         missed = {(min(self._rank, r), max(self._rank, r)) for r in far if r not in wires}
         peers = len(self._nodes) - 1
         remote = {
-            other: RemoteWire(peers, self._delivery(other, epoch), self._doorbell.ring)
+            other: RemoteWire(
+                peers, functools.partial(self._send, other, epoch), self._doorbell.ring
+            )
             for other in range(peers + 1)
             if other != self._rank and other not in wires
         }
-        self._remote_wires = epoch, remote
+        self.site.inboxes.clear()
+        self.site.inboxes[epoch] = lambda source, *record: remote[source].arrive(*record)
         board = Switchboard({**wires, **remote}, self._doorbell, flag)
         capacity = (tcp_capacity if self._is_direct else remote_capacity)(max(peers, 1))
-        self.transport = ProcessTransport(self._rank, self._nodes, board, capacity)
+        self.transport = ProcessTransport(self.site, board, capacity)
         board.open()
         self._unlink = board.close
         return failures._replace(unreachable=frozenset(missed))
-
-    def deliver(self, epoch: int, source: int, *record: Any) -> None:
-        """From any thread. What was sent on earlier wires is dropped."""
-        current, wires = self._remote_wires
-        if epoch == current:
-            wires[source].arrive(*record)
 
     def withdraw_offer(self) -> None:
         self._stop_listening()
@@ -119,8 +115,8 @@ class Linker:
             and (min(self._rank, other), max(self._rank, other)) not in limits.unreachable
         ]
 
-    def _delivery(self, other: int, epoch: int) -> Any:
-        return functools.partial(self._actors[other].deliver.remote, epoch, self._rank)
+    def _send(self, other: int, epoch: int, record: tuple[Any, ...], done: Done) -> None:
+        self.site.send(other, epoch, (self._rank, *record), done)
 
     def _link_near(
         self, offers: Mapping[int, Offer], limits: Limits

@@ -11,6 +11,7 @@ import numpy as np
 from parallel_device._backends.ray.exchange import folds, routes
 from parallel_device._backends.ray.exchange.letters import Letters
 from parallel_device._backends.ray.exchange.repeats import RepeatedFold, RepeatedRoute
+from parallel_device._backends.ray.exchange.site import Site
 from parallel_device._backends.ray.exchange.switchboard import Switchboard
 from parallel_device._backends.ray.exchange.teams import form_teams
 from parallel_device._backends.ray.pickling import between_ranks
@@ -28,11 +29,10 @@ class ProcessTransport(Transport):
     # A report costs a Ray call, which a rank that is only a little late should not cause.
     patience = 0.01
 
-    def __init__(
-        self, rank: int, nodes: Sequence[str], board: Switchboard, far_capacity: int
-    ) -> None:
+    def __init__(self, site: Site, board: Switchboard, far_capacity: int) -> None:
         """`far_capacity` is a size of frame that every wire between nodes can carry."""
-        self.repeats, self._nodes = {}, nodes
+        rank, nodes = site.rank, site.nodes
+        self.repeats, self.site, self._nodes = {}, site, nodes
         self._rank, self._board, self._letters = rank, board, Letters(rank, board)
         form = functools.partial(form_teams, board, rank, nodes, far_capacity)
         self._teams = functools.cache(form)  # Repeats hold on to teams, so none may be made twice.

@@ -17,7 +17,6 @@ from typing import Any, NamedTuple, NoReturn, cast
 
 import cloudpickle
 import numpy as np
-import ray
 
 from parallel_device._backends.ray.pickling import users_code
 from parallel_device._backends.ray.pickling.identity import (
@@ -142,7 +141,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return getattr, (module, obj.__name__)  # Not a copy, which `seed` would miss.
         if kind is ModuleType:
             self._note_import(obj.__name__)
-        if isinstance(obj, ray.ObjectRef | ray.actor.ActorHandle):
+        ray = sys.modules.get("ray")  # A rank of an MPI job does without it.
+        if ray is not None and isinstance(obj, ray.ObjectRef | ray.actor.ActorHandle):
             if self._layout is None:
                 raise pickle.PicklingError("Ray's objects travel only from the driver.")
             self._ray_objects.append(obj)

@@ -14,7 +14,9 @@ from typing import Any, TypeVar, cast
 
 import ray
 
+from parallel_device._backends.ray.calls import cause_of, when_done
 from parallel_device._backends.ray.exchange.linking import Limits, Linker, Offer
+from parallel_device._backends.ray.exchange.site import Done, Site
 from parallel_device._backends.ray.open_files import OpenFile
 from parallel_device._backends.ray.parity.advice import Advice, Claims, Inspector
 from parallel_device._backends.ray.parity.children import prepare_for_children
@@ -57,6 +59,11 @@ def _command(method: F) -> F:
     return cast(F, in_turn)
 
 
+def _send(actors: list[Any], to: int, epoch: int, record: tuple[Any, ...], done: Done) -> None:
+    call = actors[to].deliver.remote(epoch, *record)
+    when_done(call, lambda error: done(None if error is None else cause_of(error)))
+
+
 class WorkerActor:
     def __init__(self, rank: int, layout: Layout, generation: int) -> None:
         # Ray's handler would wait for `await_death`, so the worker would neither end nor answer.
@@ -95,7 +102,8 @@ class WorkerActor:
         self, rank: int, layout: Layout, actors: list[Any], nodes: list[str], request: Request
     ) -> None:
         self._worker.rank, self._worker.layout = rank, layout
-        self._linker.meet(rank, actors, nodes, request.direct)
+        host = cast(Any, ray.util).get_node_ip_address() if request.direct else None
+        self._linker.meet(Site(rank, nodes, host, functools.partial(_send, actors), {}))
         cpus, sharing = request.resources.get("CPU"), len(self._linker.neighbours)
         self._blas_share = max(1, int(min(cpus or sys.maxsize, core_count() / sharing)))
 
@@ -196,7 +204,7 @@ class WorkerActor:
 
     @ray.method(concurrency_group="mail")
     def deliver(self, *record: Any) -> None:
-        self._linker.deliver(*record)
+        self._linker.site.deliver(*record)
 
     def _commit(self, committed: int) -> None:
         with self._lock:

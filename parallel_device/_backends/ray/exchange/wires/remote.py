@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from parallel_device._backends.ray.calls import cause_of, when_done
 from parallel_device._backends.ray.exchange.frames import fill, frame_bytes
 from parallel_device._backends.ray.exchange.wires.wire import Head, Record, Wire
 from parallel_device._base.arrays import Array
@@ -27,11 +26,11 @@ def remote_capacity(peers: int) -> int:
 
 
 class RemoteWire(Wire):
-    def __init__(self, peers: int, call: Callable[..., Any], ring: Callable[[], None]) -> None:
-        """`call` leads to the other end's `arrive`, and `ring` wakes this worker's courier."""
+    def __init__(self, peers: int, send: Callable[..., None], ring: Callable[[], None]) -> None:
+        """`send` leads to the other end's `arrive`, and `ring` wakes this worker's courier."""
         super().__init__()
         self.capacity = remote_capacity(peers)
-        self._call, self._ring = call, ring
+        self._send, self._ring = send, ring
         self._turns, self._next_turn = itertools.count(), 0
         self._arrived: dict[int, Record] = {}
         self._undelivered: set[int] = set()
@@ -60,12 +59,12 @@ class RemoteWire(Wire):
             starts = range(0, body.size, _ARGUMENT_BYTES)
             pieces = [body[at : at + _ARGUMENT_BYTES].tobytes() for at in starts]
         self._undelivered.add(turn := next(self._turns))
-        when_done(self._call(turn, key, check, *pieces), functools.partial(self._delivered, turn))
+        self._send((turn, key, check, *pieces), functools.partial(self._delivered, turn))
         return True
 
-    def _delivered(self, turn: int, error: Any) -> None:
-        if error is None:
+    def _delivered(self, turn: int, fault: str | None) -> None:
+        if fault is None:
             self._undelivered.discard(turn)
         else:
-            self.fault = cause_of(error)
+            self.fault = fault
         self._ring()

@@ -27,6 +27,12 @@ class BackendOptions(ABC):
         """`given` has the components that the user listed, by rank."""
 
 
+class Handover:
+    """Whether a resize has taken effect. It is None for as long as Ctrl-C may still undo that."""
+
+    is_final: bool | None = None
+
+
 class Backend(ABC):
     """Steps come one at a time: `settle`, `start`, perhaps `abort`, and `commit` or `discard`."""
 
@@ -36,6 +42,7 @@ class Backend(ABC):
     dead: dict[int, str]
     steps = 0  # How many have been numbered, by any of the devices that it has served.
     heir: Callable[..., Any] = lambda self: None  # The engine that the last resize made, if any.
+    holder: Layout | None = None  # That of the device which is to close it, until it has.
 
     @abstractmethod
     def prepare(self, command: Command, settings: Settings) -> Any:
@@ -106,11 +113,16 @@ class Backend(ABC):
         """What stands for `parts` once their workers have other ranks, for as long as those do."""
         return picked
 
-    def forget_before(self, number: int) -> None:
-        """The device that made the outputs of earlier steps has closed."""
+    @abstractmethod
+    def leave_behind(self, number: int, handover: Handover) -> None:
+        """Free the idle workers, and the outputs of the steps before `number`.
+
+        Until the `handover` is final, it must still be possible to seat those workers again.
+        """
 
     @abstractmethod
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """If this is interrupted, another call does the rest."""
 
     def now(self) -> float:
         """The time on the clock that the ranks' meters use."""

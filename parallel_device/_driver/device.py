@@ -95,10 +95,16 @@ class ParallelDevice(Nestable):
                 "A device with a ParallelDevice as a component must be synchronous and on threads, "
                 "since its ranks drive the inner devices. Those may be on Ray, or asynchronous."
             )
-        basics = layout, _open_backend(backend, layout, given), timeout, ParallelTensor
-        engine = AsyncEngine(*basics, in_flight_limit=limit) if is_async else Engine(*basics)
-        engine.nested = list(self._inner.values())
-        self._attach(engine)
+        opened = _open_backend(backend, layout, given)
+        try:
+            basics = layout, opened, timeout, ParallelTensor
+            engine = AsyncEngine(*basics, in_flight_limit=limit) if is_async else Engine(*basics)
+            engine.nested = list(self._inner.values())
+            self._attach(engine)
+            engine.hold_backend()
+        except BaseException:
+            opened.close()
+            raise
 
     @property
     def components(self) -> tuple[str, ...]:
@@ -291,10 +297,9 @@ class ParallelDevice(Nestable):
         """Close this device, and return one of `count` ranks with the variables in `keep` on it.
 
         The living workers move over. As for `heal`, their copies of a variable must agree. If it
-        fails, this device is as it was.
+        fails or is interrupted, this device is as it was.
         """
-        engine, nest = mending.resize(usable_engine(self, "resize"), count, keep, mesh)
-        return device_of(engine), nest
+        return mending.resize(usable_engine(self, "resize"), count, keep, mesh, device_of)
 
     def close(self) -> None:
         """Cancel any running step, and free the threads, actors and shared memory."""

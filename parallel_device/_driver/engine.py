@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 import os
 import threading
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, NoReturn, Protocol, TypeVar, cast
 
@@ -99,7 +101,7 @@ class Engine(Owner):
         self._observers: list[Observer] = []
         self._is_plain = backend.is_local and not (layout.has_custom or layout.has_accelerator)
         self._pid = os.getpid()
-        self._close_backend = close_eventually(self, backend.close)
+        self._finalizer: weakref.finalize[Any, Any] | None = None
         self._update_stepless()
 
     def check_usable(self) -> None:
@@ -291,22 +293,24 @@ class Engine(Owner):
         """Raise if an op has failed unseen, unless that was for want of a worker."""
 
     def sibling(self, layout: Layout) -> Engine:
-        """One like this, on the same backend. All but one must then `leave_backend`."""
+        """One like this, on the same backend, which it does not yet hold."""
         return Engine(layout, self.backend, self.timeout, self.tensor_type, self.generation)
 
-    def borrow_backend(self) -> None:
-        """It will outlive this engine."""
-        self._close_backend.detach()
+    def hold_backend(self) -> None:
+        """Become the one engine that closes the backend, at the latest when it is collected."""
+        if self._finalizer is None or not self._finalizer.alive:
+            free = functools.partial(_close_if_held, self.backend, self.layout)
+            self._finalizer = close_eventually(self, free)
+        self.backend.holder = self.layout
 
-    def leave_backend(self) -> None:
-        self.borrow_backend()
-        self.closed, self.deferred = True, lambda: None
+    def set_closed(self, closed: bool) -> None:
+        """Refuse steps, or take them again, and leave the backend as it is."""
+        self.closed = closed
         self._update_stepless()
 
     def close(self) -> None:
         self.check_in_driver()
-        self.closed = True
-        self._update_stepless()
+        self.set_closed(True)
         if (step := self._current) is not None:
             step.interrupt(CancelledError("The device was closed during the step."))
             if self._turn._is_owned():  # type: ignore[attr-defined]
@@ -458,14 +462,25 @@ class Engine(Owner):
     def _shut_down(self) -> None:
         await_all(self.errands)
         with self._turn:
-            if self._close_backend.detach():
-                self.backend.close()
+            try:
+                _close_if_held(self.backend, self.layout)
+            except KeyboardInterrupt:  # Little is left to do, and nobody may ask again.
+                _close_if_held(self.backend, self.layout)
+                raise
+            if self._finalizer is not None:
+                self._finalizer.detach()
 
     def _update_stepless(self) -> None:
         with self._state:
             needs_step = self.closed or self._started or self.testers or self.backend.dead
             is_open = self._is_plain and not (self.is_async or self._observers or needs_step)
             self.stepless_generation = self.generation if is_open else None
+
+
+def _close_if_held(backend: Backend, layout: Layout) -> None:
+    if backend.holder is layout:
+        backend.close()
+        backend.holder = None
 
 
 def engine_of(tensor: Handle) -> Engine:

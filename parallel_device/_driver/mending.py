@@ -1,7 +1,7 @@
 """Handing a device's living workers, and some of its variables, to a device of another size.
 
 One step moves the data. It runs on a *bridge*: the survivors, followed by any new workers. The new
-device is the bridge's first ranks, so until that step has succeeded, nothing is given up.
+device is the bridge's first ranks, and nothing is given up until the caller is sure to get it.
 """
 
 from __future__ import annotations
@@ -10,11 +10,13 @@ import contextlib
 import copy
 import itertools
 import weakref
-from collections.abc import Mapping, Sequence
-from typing import Any, Protocol
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Protocol, TypeVar
 
+from parallel_device._backends.interface import Handover
 from parallel_device._base.background import await_all
 from parallel_device._base.checks import integer
+from parallel_device._base.signals import HeldSignals
 from parallel_device._driver.engine import Engine
 from parallel_device._driver.step import Step
 from parallel_device._rank.handles import Handle, TensorRecord, record_of
@@ -22,6 +24,8 @@ from parallel_device._rank.layout import Layout
 from parallel_device._rank.news import unavailable
 from parallel_device._rank.trials import Trial
 from parallel_device.errors import UnavailableError, UnimplementedError
+
+T = TypeVar("T")
 
 
 class Kept(Protocol):
@@ -43,8 +47,9 @@ def kept(engine: Engine, nest: Any, argument: str) -> Kept:
 
 
 def resize(
-    old: Engine, count: Any, keep: Any, mesh: Mapping[str, int] | None
-) -> tuple[Engine, Any]:
+    old: Engine, count: Any, keep: Any, mesh: Mapping[str, int] | None, wrap: Callable[[Engine], T]
+) -> tuple[T, Any]:
+    """Return `wrap` of the new engine, and the variables. If this raises, `old` is as it was."""
     if old.layout.has_custom or old.layout.has_accelerator:
         raise UnimplementedError(
             "A device with custom or nested components cannot be resized, nor one on accelerators."
@@ -57,11 +62,16 @@ def resize(
     variables, backend = kept(old, keep, "keep"), old.backend
     variables.aim_at(Layout(count, mesh))
 
-    def hand_over() -> tuple[Engine, Any]:
+    handover, heir, deferred = Handover(), backend.heir, old.deferred
+    bridge: Bridge | None = None
+    new: Engine | None = None  # Kept until any undoing, or its collection would close the backend.
+    has_closed = False
+
+    def hand_over() -> tuple[T, Any]:
+        nonlocal bridge, new, has_closed
         await_all(old.errands)
         bridge = Bridge(old, count)
         layout = Layout(bridge.new_names()[:count], mesh)
-        new = None
         try:
             bridge.erect()
             with bridge.under_the_same_tests():
@@ -71,20 +81,37 @@ def resize(
             for record in map(record_of, handles):
                 record.owner = new
                 del record.parts[count:]
-            nest, first_kept = variables.nest_on(new, handles), backend.steps + (not handles)
+            resized = wrap(new), variables.nest_on(new, handles)
+            backend.leave_behind(backend.steps + (not handles), handover)
+            old.deferred, backend.heir = lambda: None, weakref.ref(new)
+            new.hold_backend()
             old.check_usable()
-            backend.heir = weakref.ref(new)
         except BaseException as error:
-            if new is not None:
-                new.leave_backend()
-            bridge.give_back(error)
+            handover.is_final = False
+            undo(error)
             raise
-        old.leave_backend()
-        backend.forget_before(first_kept)
-        backend.dismiss_idle()
-        return new, nest
+        has_closed = old.closed = True  # So no other thread takes a step once the turn is over.
+        return resized
 
-    return old.between_steps(hand_over)
+    def undo(error: BaseException) -> None:
+        assert bridge is not None
+        with HeldSignals():
+            old.hold_backend()
+            old.deferred, backend.heir = deferred, heir
+            bridge.give_back(error)
+            if has_closed:
+                old.set_closed(False)
+
+    try:
+        resized = old.between_steps(hand_over)
+    except BaseException as error:
+        handover.is_final = False
+        if has_closed:
+            undo(error)
+        raise
+    # Python runs a signal's handler only at a call or a loop, and none comes before our caller.
+    handover.is_final = True
+    return resized
 
 
 class Bridge:
@@ -96,7 +123,6 @@ class Bridge:
         self._workers, self._dead = old.backend.workers(), dict(old.backend.dead)
         layout = Layout(self.new_names(), None)
         self.engine = Engine(layout, old.backend, old.timeout, old.tensor_type, old.generation)
-        self.engine.borrow_backend()
 
     def pick(self, by_old_rank: Sequence[Any], for_new_worker: Any = None) -> list[Any]:
         size = self._old.layout.size

@@ -95,7 +95,11 @@ class _Runner:
         self.jobs: queue.SimpleQueue[tuple[StepContext, Loader, Tell] | None]
         self.jobs = queue.SimpleQueue()
         self.thread = threading.Thread(target=self._serve, name=name, daemon=True)
-        self.thread.start()
+        try:
+            self.thread.start()
+        except BaseException:  # After Ctrl-C it may run, though nobody else knows of it.
+            self.jobs.put(None)
+            raise
 
     def _serve(self) -> None:
         while job := self.jobs.get():

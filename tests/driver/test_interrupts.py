@@ -1,14 +1,17 @@
 """Ctrl-C may land anywhere in the driver, and the device must still work."""
 
 import fcntl
+import gc
 import itertools
 import os
+import threading
 
 import pytest
-from helpers import assert_usable, interrupt_at, lists
+from helpers import assert_usable, interrupt_at, kill, lists, make_device
 
 import parallel_device as pdev
 from parallel_device import collectives, variables
+from parallel_device._driver.engine import Engine
 
 pytestmark = pytest.mark.every_backend
 
@@ -74,3 +77,92 @@ def test_at_every_point_of_a_checkpoint(devices, tmp_path, monkeypatch, call):
             break
     os.close(folder)
     assert point > 100
+
+
+def assert_threads_end(before):
+    for thread in set(threading.enumerate()) - before:
+        if "parallel-device" in thread.name:
+            thread.join(30)
+            assert not thread.is_alive(), thread.name
+
+
+@pytest.mark.parametrize("count", [1, 3])
+@pytest.mark.slow
+def test_at_every_point_of_a_resize(count, monkeypatch):
+    monkeypatch.setattr("parallel_device._driver.step.GRACE_SECONDS", 0.01)
+    before, dev = set(threading.enumerate()), pdev.ParallelDevice(2)
+    w, ids = pdev.Variable(7, device=dev), dev.device_ids
+    for point in itertools.count():
+        with interrupt_at(point) as hit:
+            dev, w = dev.resize(count, w)
+        if not hit:
+            break
+        gc.collect(1)  # An engine that was left behind must not close the workers.
+        assert lists(dev, dev.run(collectives.all_reduce, w + ids)) == [15, 15]
+    with dev:
+        assert point > 100 and lists(dev, w) == [7] * count
+    assert_threads_end(before)
+
+
+def test_at_the_last_point_of_a_resize_on_ray(cluster, monkeypatch):
+    def interrupted(engine, work):
+        between_steps(engine, work)
+        raise KeyboardInterrupt
+
+    between_steps = Engine.between_steps
+    with make_device("ray", 2) as dev:
+        w, ids = pdev.Variable(7, device=dev), dev.device_ids
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            patch.setattr(Engine, "between_steps", interrupted)
+            dev.resize(1, w)
+        assert lists(dev, dev.run(collectives.all_reduce, w + ids)) == [15, 15]
+
+
+@pytest.mark.slow
+def test_at_every_point_of_a_recovery(monkeypatch):
+    monkeypatch.setattr("parallel_device._driver.step.GRACE_SECONDS", 0.01)
+    with pdev.ParallelDevice(2) as dev:
+        w = pdev.Variable(7, device=dev)
+        for point in itertools.count():
+            kill(dev, point % 2)
+            with interrupt_at(point) as hit:
+                dev.recover(heal=w)
+            dev.recover(heal=w)
+            assert lists(dev, w) == [7, 7]
+            if not hit:
+                break
+    assert point > 100
+
+
+def test_at_every_point_of_closing():
+    class Counted(pdev.CustomDevice):
+        closings = 0
+
+        def close(self):
+            self.closings += 1
+
+    before = set(threading.enumerate())
+    for point in itertools.count():
+        dev = pdev.ParallelDevice(["CPU:0", counted := Counted()])
+        dev.run(collectives.barrier)
+        with interrupt_at(point) as hit:
+            dev.close()
+        dev.close()
+        assert counted.closings <= 1
+        if not hit:
+            break
+    assert point > 20 and counted.closings == 1
+    assert_threads_end(before)
+
+
+def test_as_a_thread_starts(real_backend, monkeypatch):
+    def interrupted(thread):
+        start(thread)
+        if thread.name in ("parallel-device", "parallel-device rank 0"):
+            raise KeyboardInterrupt
+
+    before, start = set(threading.enumerate()), threading.Thread.start
+    monkeypatch.setattr(threading.Thread, "start", interrupted)
+    with pytest.raises(KeyboardInterrupt), make_device(real_backend, 1) as dev:
+        dev.run(int)
+    assert_threads_end(before)

@@ -7,13 +7,14 @@ import itertools
 import math
 import pickle
 import threading
+import time
 import weakref
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple, cast
 
 import ray
 
-from parallel_device._backends.interface import Answers, Backend, Inbox
+from parallel_device._backends.interface import Answers, Backend, Handover, Inbox
 from parallel_device._backends.ray.calls import cause_of, is_death
 from parallel_device._backends.ray.parity.advice import Claims, Surveyor
 from parallel_device._backends.ray.parity.surroundings import Surroundings, changes_for, look_around
@@ -31,7 +32,7 @@ from parallel_device._backends.ray.workers.messages import StepRequest, Updates,
 from parallel_device._backends.ray.workers.output import Player
 from parallel_device._backends.ray.workers.pool import Member, WorkerPool
 from parallel_device._base.arrays import widest_text
-from parallel_device._base.background import Bell
+from parallel_device._base.background import TICK_SECONDS, Background, Bell
 from parallel_device._functions.names import own_name
 from parallel_device._rank.commands import Command, Run, Settings, Stream
 from parallel_device._rank.custom import CustomDevice, LoggingDevice
@@ -64,7 +65,7 @@ class RayBackend(Backend):
         self._layout = layout
         self._devices = devices
         pickles = {rank: pickle_for_step(d, type(d), layout)[0] for rank, d in devices.items()}
-        self._pool = WorkerPool(layout, request, pickles)
+        self._pool = WorkerPool(request, pickles)
         self.dead = self._pool.dead
         # False from the start of a step until its commit, so also after any that went wrong.
         self._is_settled = False
@@ -82,11 +83,19 @@ class RayBackend(Backend):
         # Handles are collected in any thread at any time, so releasing takes no lock.
         self._released: collections.deque[Hashable] = collections.deque()
         self._updates_due = Bell()
-        self._closing = threading.Event()
+        self._closing, self._is_closing = Bell(), False
         self._updater = threading.Thread(
             target=self._update_if_idle, name="parallel-device", daemon=True
         )
-        self._updater.start()
+        self._clearing: Background[None] | None = None
+        self._has_open_devices = False
+        try:
+            self._pool.seat(layout, [None] * layout.size, {}, generation=0)
+            self._updater.start()
+        except BaseException:
+            self.close()
+            raise
+        self._has_open_devices = bool(devices)
 
     def prepare(self, command: Command, settings: Settings) -> _Prepared:
         self.check_alive()
@@ -119,6 +128,7 @@ class RayBackend(Backend):
     def settle(self, check: Callable[[], None]) -> None:
         self.check_alive()
         if not self._is_settled and not self.dead:
+            self._finish_clearing()
             self.abort()  # In case Ctrl-C came in the way of the first.
             self._pool.relink(self._updates(), self._number, check)
             self._is_settled = not self.dead
@@ -218,6 +228,7 @@ class RayBackend(Backend):
 
     def find_dead(self) -> None:
         self.check_alive()
+        self._finish_clearing()
         if not self._is_settled:
             self.abort()
         updates = self._updates()
@@ -245,20 +256,37 @@ class RayBackend(Backend):
         alias.extend(picked)
         return alias
 
-    def forget_before(self, number: int) -> None:
-        for actor in self._pool.actors.values():
-            actor.forget_before.remote(number)
+    def leave_behind(self, number: int, handover: Handover) -> None:
+        def clear() -> None:
+            # The driver cannot ring a bell, since Ctrl-C might land just after any call.
+            while handover.is_final is None:
+                time.sleep(TICK_SECONDS / 50)
+            if handover.is_final:
+                for actor in self._pool.actors.values() if self._pool.connection.is_open() else ():
+                    actor.forget_before.remote(number)
+                self._pool.dismiss_idle()
+
+        self._clearing = Background("parallel-device resize", clear).start()
 
     def close(self) -> None:
-        self._closing.set()
+        self._is_closing = True
         self._updates_due.ring()
-        if self._updater is not threading.current_thread():
+        self._closing.ring()
+        if self._updater.is_alive() and self._updater is not threading.current_thread():
             self._updater.join()
         try:
-            if self._devices and self._pool.connection.is_open():
+            self._finish_clearing()
+            if self._has_open_devices and self._pool.connection.is_open():
+                self._has_open_devices = False
                 self._close_devices()
         finally:
             self._pool.shut_down()
+
+    def _finish_clearing(self) -> None:
+        if (clearing := self._clearing) is not None:
+            clearing.wait()
+            self._clearing = None
+            clearing.result()
 
     def _expect_new_workers(self) -> None:
         self._is_settled, self._sent_surroundings = False, None
@@ -292,7 +320,8 @@ class RayBackend(Backend):
         while True:
             self._updates_due.sleep(None)
             number = self._number
-            if self._closing.wait(_IDLE_SECONDS):
+            self._closing.sleep(_IDLE_SECONDS)
+            if self._is_closing:
                 return
             if number != self._number:
                 self._updates_due.ring()

@@ -12,6 +12,7 @@ from parallel_device._backends.ray.cluster.forks import check_not_forked
 from parallel_device._backends.ray.cluster.manners import leaving_the_process_alone
 from parallel_device._backends.ray.request import Request
 from parallel_device._base.checks import seconds
+from parallel_device._base.signals import HeldSignals
 from parallel_device._rank.custom import CustomDevice
 from parallel_device._rank.layout import Layout
 from parallel_device.errors import InvalidArgumentError
@@ -63,7 +64,10 @@ class Ray(BackendOptions):
 
     def _open(self, layout: Layout, given: Mapping[int, object]) -> Backend:
         check_not_forked()
-        with contextlib.nullcontext() if "ray" in sys.modules else leaving_the_process_alone():
+        with (
+            HeldSignals(lets_repeats_through=True),  # A half-imported Ray cannot be imported again.
+            contextlib.nullcontext() if "ray" in sys.modules else leaving_the_process_alone(),
+        ):
             from parallel_device._backends.ray.backend import RayBackend
 
         devices = {rank: item for rank, item in given.items() if isinstance(item, CustomDevice)}

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from parallel_device._backends.interface import Answers, Backend, Inbox
+from parallel_device._backends.interface import Answers, Backend, Handover, Inbox
 from parallel_device._backends.threads.arbiter import Arbiter
 from parallel_device._backends.threads.gate import FEW_RANKS, Gate
 from parallel_device._backends.threads.transport import ThreadTransport
@@ -32,6 +32,7 @@ class ThreadBackend(Backend):
         ranks = zip(layout.running, components, strict=True)
         self._workers = [Worker(rank, layout, 0, component) for rank, component in ranks]
         self._idle: set[Worker] = set()
+        self._closed_components: set[Component] = set()
         self._committed = 0
         self._gate: Gate | None = None
         self._arbiter: Arbiter | None = None
@@ -139,9 +140,13 @@ class ThreadBackend(Backend):
         self._workers, self.dead = seated, dict(dead)
 
     def dismiss_idle(self) -> None:
-        for thread in [self._idle.pop().close() for _ in list(self._idle)]:
+        for thread in [worker.close() for worker in self._idle]:
             if thread is not None and thread is not threading.current_thread():
                 thread.join()
+        self._idle = set()
+
+    def leave_behind(self, number: int, handover: Handover) -> None:
+        self.dismiss_idle()  # A worker loses only its thread, and can start another.
 
     def close(self) -> None:
         self.discard()
@@ -149,7 +154,12 @@ class ThreadBackend(Backend):
         self.dismiss_idle()
         with contextlib.ExitStack() as closing:
             for component in {worker.component for worker in self._workers}:
-                closing.callback(component.close)
+                closing.callback(self._close_once, component)
+
+    def _close_once(self, component: Component) -> None:
+        if component not in self._closed_components:
+            self._closed_components |= {component}
+            component.close()
 
     def _new_transport(self, layout: Layout, *helpers: Any) -> ThreadTransport:
         return ThreadTransport(layout.running, *helpers)

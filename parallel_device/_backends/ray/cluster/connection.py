@@ -22,6 +22,7 @@ from ray._private import ray_constants
 from parallel_device._backends.ray.cluster.manners import leaving_the_process_alone
 from parallel_device._base.background import Background
 from parallel_device._base.blas import core_count
+from parallel_device._base.signals import HeldSignals
 from parallel_device.errors import FailedPreconditionError, InvalidArgumentError, UnavailableError
 
 # The CPUs that a private cluster claims to have. Each rank takes one, and may share a core.
@@ -61,7 +62,11 @@ def connect(address: str | None, timeout: float) -> Connection:
             _check_connected_to(address)
             return Connection()
         address = address or os.environ.get("RAY_ADDRESS") or "local"
-        with leaving_the_process_alone(), _constants(RAY_DISABLE_FAILURE_SIGNAL_HANDLER=True):
+        with (
+            HeldSignals(lets_repeats_through=True),  # Nothing can shut down a half-started Ray.
+            leaving_the_process_alone(),
+            _constants(RAY_DISABLE_FAILURE_SIGNAL_HANDLER=True),
+        ):
             start_private() if address == "local" else _join(address, timeout)
         return Connection()
 

@@ -12,6 +12,7 @@ from ray.util.scheduling_strategies import (
 )
 
 from parallel_device._backends.ray.request import Request
+from parallel_device._base.signals import HeldSignals
 from parallel_device._rank.layout import Place
 from parallel_device.errors import InvalidArgumentError, ResourceExhaustedError
 
@@ -51,11 +52,13 @@ class Placement:
         missing = sum(place.task is None for place in places) - len({*self._bundles} - {*taken})
         if missing > 0:
             bundles = [self._resources or _TOKEN_BUNDLE] * missing
-            try:
-                group = placement_group(bundles, strategy=self._request.placement.upper())
-            except ValueError as error:
-                raise InvalidArgumentError(f"Ray refuses these resources: {error}") from error
-            self._bundles += [Slot(group, index) for index in range(missing)]
+            # A group that is made but not noted would stay reserved until the program ends.
+            with HeldSignals(lets_repeats_through=True):
+                try:
+                    group = placement_group(bundles, strategy=self._request.placement.upper())
+                except ValueError as error:
+                    raise InvalidArgumentError(f"Ray refuses these resources: {error}") from error
+                self._bundles += [Slot(group, index) for index in range(missing)]
         free = (slot for slot in self._bundles if slot not in taken)
         return [next(free) if task is None else Slot(None, task) for _, task, _ in places]
 

@@ -7,6 +7,7 @@ its object store frees those too slowly.
 """
 
 import contextlib
+import io
 import os
 import pickle
 import select
@@ -57,7 +58,7 @@ class PipeClient:
             on_failure.pop_all()
         self._writer: threading.Thread | None = None
         self._writing = threading.Lock()
-        self._hung_up, self._hang_up = os.pipe()
+        self._hung_up, self._hang_up = map(io.FileIO, os.pipe(), "rw")
         self._listener = threading.Thread(
             target=self._listen, args=(deliver,), name="parallel-device pipes", daemon=True
         )
@@ -84,12 +85,12 @@ class PipeClient:
                 rest = rest[self._calls.write(rest) :]
 
     def close(self) -> None:
-        os.write(self._hang_up, b"!")
+        """If this is interrupted, another call does the rest."""
+        if not self._hang_up.closed:
+            self._hang_up.write(b"!")
         self._listener.join()
-        for descriptor in (self._hung_up, self._hang_up):
-            os.close(descriptor)
-        self._calls.close()
-        self._replies.close()
+        for file in self._hang_up, self._hung_up, self._calls, self._replies:
+            file.close()
 
     def _listen(self, deliver: Callable[[int, Any], None]) -> None:
         # A process that the worker forked may keep the pipe open, so we cannot wait for its end.
@@ -97,7 +98,8 @@ class PipeClient:
         for source in (self._replies, self._hung_up):
             poller.register(source, select.POLLIN)
         unread = bytearray()
-        while self._hung_up not in dict(poller.poll()) and (data := self._replies.read(65536)):
+        hung_up = self._hung_up.fileno()
+        while hung_up not in dict(poller.poll()) and (data := self._replies.read(65536)):
             unread += data
             while len(unread) >= _LENGTH.size:
                 end = _LENGTH.size + _LENGTH.unpack_from(unread)[0]

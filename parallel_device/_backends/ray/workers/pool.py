@@ -45,9 +45,9 @@ class Member:
     death: Any = None  # Ray's error.
 
     def close_pipe(self) -> None:
-        pipe, self.pipe = self.pipe, None
-        if pipe is not None:
-            pipe.close()
+        if self.pipe is not None:
+            self.pipe.close()
+            self.pipe = None
 
 
 class _ReplyRouter:
@@ -75,7 +75,7 @@ class _ReplyRouter:
 
 
 class WorkerPool:
-    def __init__(self, layout: Layout, request: Request, devices: Mapping[int, Pickled]) -> None:
+    def __init__(self, request: Request, devices: Mapping[int, Pickled]) -> None:
         self.connection = connect(request.address, request.startup_timeout)
         self.members: list[Member] = []
         self.dead: dict[int, str] = {}
@@ -86,11 +86,6 @@ class WorkerPool:
         self._router = _ReplyRouter()
         self._epochs = itertools.count(1)
         self._placement = Placement(request, self.connection.is_private)
-        try:
-            self.seat(layout, [None] * layout.size, {}, generation=0)
-        except BaseException:
-            self.shut_down()
-            raise
 
     @property
     def actors(self) -> dict[int, Any]:
@@ -185,8 +180,9 @@ class WorkerPool:
             self._placement.release([member.slot for member in self.members])
             last_calls = [actor.await_death.remote() for actor in started if waits]
             self.gather(dict(enumerate(last_calls)), ANSWER_SECONDS)
-        while self._idle:
-            self._idle.pop().close_pipe()
+        for member in self._idle:
+            member.close_pipe()
+        self._idle = set()
 
     def shut_down(self) -> None:
         self._idle.update(self.members)

@@ -1,21 +1,54 @@
 """`+=` and its kin, for arrays that give NumPy's answer but have no memory to write to."""
 
+import dis
+import functools
 import sys
 from collections.abc import Callable
+from types import CodeType, FrameType
 from typing import Any
 
 import numpy as np
 
 from parallel_device.errors import InvalidArgumentError
 
+# From Python 3.14, a function's variables are used and passed on without being counted.
+_BORROWS = "LOAD_FAST_BORROW" in dis.opmap
+
 
 def _in_place(ufunc: np.ufunc) -> Callable[[Any, Any], Any]:
     def method(self: Any, other: Any) -> Any:
         references = sys.getrefcount(self)
+        if _BORROWS and (caller := sys._getframe().f_back):
+            references += _count_borrowed(self, other is self, caller)
         # NumPy would have a scalar in place of a 0-d array, and that simply rebinds.
         return self._update(ufunc, other, references) if self.ndim else NotImplemented
 
     return method
+
+
+def _count_borrowed(x: object, is_both_operands: bool, frame: FrameType) -> int:
+    """The references to `x` that its count leaves out, as `frame` updates it."""
+    is_left, is_right = _borrowed_operands(frame.f_code, frame.f_lasti)
+    # A parameter may itself be borrowed, from a variable of the caller's.
+    caller = frame.f_back
+    names = () if caller is None else caller.f_code.co_varnames
+    is_lent = caller is not None and any(caller.f_locals.get(name) is x for name in names)
+    return is_left + (is_right and is_both_operands) + is_lent
+
+
+@functools.lru_cache(maxsize=1024)
+def _borrowed_operands(code: CodeType, offset: int) -> tuple[bool, bool]:
+    """Whether each operand of the operator at that offset is borrowed. None is across a jump."""
+    *before, operator = (own for own in dis.get_instructions(code) if own.offset <= offset)
+    if operator.opname != "BINARY_OP" or operator.is_jump_target:
+        return False, False
+    missing, is_right = 2, "BORROW" in before[-1].opname
+    for own in reversed(before):
+        if (missing := missing - dis.stack_effect(own.opcode, own.arg, jump=False)) <= 0:
+            return "BORROW" in own.opname, is_right
+        if own.is_jump_target:
+            break
+    return False, is_right
 
 
 class InPlace:

@@ -5,6 +5,7 @@ Every operator, method and NumPy function ends in `_apply(function, args, kwargs
 
 from __future__ import annotations
 
+import abc
 import functools
 import math
 import operator
@@ -229,6 +230,13 @@ class Operand(Proxy):
 
     sort, partition, fill, put = map(_mutator, [".sort()", ".partition()", ".fill()", ".put()"])
     resize, __setitem__ = map(_mutator, [".resize()", "Item assignment"])
+
+
+# From NumPy 2.5 an array matches a sequence pattern, though it is no `Sequence`. Registering with
+# an abstract class is the only way in which Python gives a class that flag.
+_MATCHES_SEQUENCES = 1 << 5
+if np.ndarray.__flags__ & _MATCHES_SEQUENCES:
+    abc.ABCMeta("Matched", (), {"__abc_tpflags__": _MATCHES_SEQUENCES}).register(Operand)
 
 
 class Value(Operand):

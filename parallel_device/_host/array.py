@@ -29,6 +29,8 @@ _take = functools.partial(cast(Method, entry_of(describe(np.take)).routine), des
 _MAY_WARN = np.cumsum, np.cumprod
 _PLAIN, _view = np.ndarray, np.ndarray.view
 _real_base, _real_flags = _PLAIN.base.__get__, _PLAIN.flags.__get__
+# NumPy 2.5 warns if the attribute is set, and offers this method to subclasses.
+_set_dtype = vars(_PLAIN).get("_set_dtype") or vars(_PLAIN)["dtype"].__set__
 
 
 def _binary(name: str, ufunc: Any, form: str = "") -> Method:
@@ -256,7 +258,7 @@ def _take_ownership(x: Array) -> None:
     state: Any = np.zeros(shape, old.dtype, "F").__reduce__()[2]
     x.__setstate__(state)
     if x.dtype != old.dtype:
-        x.dtype = old.dtype  # type: ignore[misc]
+        _set_dtype(x, old.dtype)
     _PLAIN.resize(x, old.shape, refcheck=False)
     x[...] = old
 

@@ -30,6 +30,7 @@ from parallel_device.numpy._calls import apply
 from parallel_device.numpy._conversion import array, moved
 from parallel_device.numpy._flat import Flat
 from parallel_device.numpy._gathering import gathered
+from parallel_device.numpy._hosted import call_from_users_line
 from parallel_device.numpy._operators import operators
 from parallel_device.numpy._placing import (
     SplitBase,
@@ -109,11 +110,16 @@ class SplitArray(SplitBase):
     # Attributes
 
     def _set_shape(self, shape: Any) -> None:
+        _warn_as_numpy("shape", 0)
         try:
             self._become(self.reshape(shape, copy=False))
         except ValueError:
             self.reshape(shape)
             raise AttributeError("Incompatible shape for in-place modification.") from None
+
+    def _set_dtype(self, dtype: Any) -> None:
+        _warn_as_numpy("dtype", float)
+        self._become(self.view(dtype))
 
     @property
     def base(self) -> Any:
@@ -145,9 +151,7 @@ class SplitArray(SplitBase):
         self.imag[...] = value
 
     shape: Any = cast(property, SplitBase.shape).setter(_set_shape)
-    dtype: Any = cast(property, SplitBase.dtype).setter(
-        lambda self, to: self._become(self.view(to))
-    )
+    dtype: Any = cast(property, SplitBase.dtype).setter(_set_dtype)
     real: Any = SplitBase.real.setter(_set_real)
     imag: Any = SplitBase.imag.setter(_set_imag)
 
@@ -360,6 +364,11 @@ class SplitArray(SplitBase):
 
 
 SplitBase.public = SplitArray
+
+
+def _warn_as_numpy(attribute: str, value: Any) -> None:
+    """From NumPy 2.5, setting these is deprecated."""
+    call_from_users_line(setattr, (np.empty(0), attribute, value), {})
 
 
 def _with_field(host: Array, value: Any, dtype: Any, offset: int) -> Array:

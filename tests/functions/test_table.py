@@ -36,3 +36,12 @@ def test_one_row_teaches_every_layer_a_function(devices, monkeypatch):
     table._row(Family.ELEMENTWISE, np.sinc)
     assert_same(np.sinc(x).numpy(), np.sinc(whole))
     assert np.sinc(abstract).shape == (3, 2)
+
+
+def test_a_pattern_matches_what_it_would_in_numpy(dev):
+    def first(x):
+        match x:
+            case [one, _]:
+                return float(one)
+
+    assert first(pdev.shard(np.ones(2), dev)) == first(np.ones(2))

@@ -336,3 +336,10 @@ def test_a_truncated_file_is_lost_data(tmp_path):
     path.write_bytes(path.read_bytes()[:-9])
     with pytest.raises(pdev.errors.DataLossError, match=r"x\.npy is truncated"):
         np.load(path)
+
+
+@pytest.mark.filterwarnings("error")
+def test_resizing_keeps_a_foreign_byte_order_without_a_warning():
+    x = np.arange(3, dtype=">i4")
+    x.resize(4, refcheck=False)
+    assert (x.dtype, x.tolist()) == (">i4", [0, 1, 2, 0])

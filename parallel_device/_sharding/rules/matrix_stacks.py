@@ -55,9 +55,11 @@ def _with_whole(function: Function, x: Any, count: int) -> Any:
 
 @rule(linalg.eig, linalg.eigvals)
 def _eig(function: Function, a: Tiled) -> Any:
-    """The results are real only if every rank's are."""
+    """Before NumPy 2.5 the results are real if every rank's are."""
     found = _on_each_matrix(function.via(functools.partial(_as_complex, function.canonical)), a)
-    if a.dtype.kind == "c" or np.any(nests.leaves_of(found)[0].imag):
+    if linalg.eigvals(np.eye(1, dtype=a.dtype)).dtype.kind == "c":
+        return found
+    if np.any(nests.leaves_of(found)[0].imag):
         return found
     return nests.map_leaves(np.real, found)
 

@@ -9,10 +9,11 @@ from __future__ import annotations
 import dataclasses
 import enum
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, TypeVar
 
 from parallel_device._functions.description import Function
+from parallel_device._functions.options import can_take
 
 Code = Callable[..., Any]
 F = TypeVar("F", bound=Code)
@@ -50,6 +51,7 @@ def register(*functions: object, **fields: Any) -> None:
     for function in functions:
         _fields.setdefault(function, {}).update(fields)
     _entry.cache_clear()
+    _entry_for.cache_clear()
 
 
 def _decorator_for(field: str) -> Callable[..., Callable[[F], F]]:
@@ -75,6 +77,11 @@ def entry_of(function: Function) -> Entry:
     return _entry(function.canonical, function.family)
 
 
+def entry_for(function: Function, args: Sequence[Any], keywords: Collection[str]) -> Entry:
+    """The function's entry, without the code that cannot take these arguments."""
+    return _entry_for(function.canonical, function.family, len(args), tuple(keywords))
+
+
 def ways_of(function: Function) -> list[Way]:
     """For a call on a named device whose arrays, or whose result, are large."""
     entry = entry_of(function)
@@ -96,3 +103,14 @@ def _entry(canonical: object, family: object) -> Entry:
     elif "rule" in own:
         shared = shared | {"composite": None}
     return Entry(**shared | own)
+
+
+@functools.lru_cache(maxsize=4096)
+def _entry_for(canonical: object, family: object, count: int, keywords: tuple[str, ...]) -> Entry:
+    entry = _entry(canonical, family)
+    lacking: dict[str, Any] = {}
+    for field in "creator", "handler", "composite", "rule":
+        code, leading = getattr(entry, field), int(field != "creator")
+        if code is not None and not can_take(code, canonical, count, keywords, leading):
+            lacking[field] = None
+    return dataclasses.replace(entry, **lacking)

@@ -1,8 +1,5 @@
 """Applying the rule for a NumPy call on arrays that are split."""
 
-import functools
-import inspect
-from collections.abc import Callable
 from typing import Any, NoReturn
 
 import numpy as np
@@ -10,7 +7,7 @@ import numpy as np
 from parallel_device._functions.description import Family, Function
 from parallel_device._functions.names import by_position, is_ufunc_method
 from parallel_device._functions.operand import Operand
-from parallel_device._functions.registry import entry_of
+from parallel_device._functions.registry import entry_for, entry_of
 from parallel_device.errors import UnimplementedError
 
 # Their methods take other arguments than their functions, so their rules pass those on to NumPy.
@@ -19,14 +16,14 @@ _AS_GIVEN = Family.ELEMENTWISE, Family.CONVERSION, Family.TRANSPOSE, Family.RESH
 
 def apply_rule(function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     entry = entry_of(function)
-    if (handler := entry.composite or entry.rule) is None:
+    if not (entry.composite or entry.rule):
         unimplemented(function.name)
     if function.family not in _AS_GIVEN and not isinstance(function.call, np.ufunc):
         args, kwargs = by_position(_callable(function), args, kwargs)
-    try:
-        _check_arguments(handler, len(args), tuple(kwargs))
-    except TypeError as error:
-        unimplemented(f"{function.name} with these arguments ({error})")
+    entry = entry_for(function, args, kwargs)
+    if (handler := entry.composite or entry.rule) is None:
+        given = ", ".join([f"{len(args)} by position", *kwargs])
+        unimplemented(f"{function.name} with these arguments ({given})")
     if function.family in (Family.REDUCTION, Family.SCAN, Family.SORT):
         _rehearse(function, args, kwargs)
     return handler(function, *args, **kwargs)
@@ -46,11 +43,6 @@ def _rehearse(function: Function, args: tuple[Any, ...], kwargs: dict[str, Any])
 
 def _callable(function: Function) -> Any:
     return function.call if is_ufunc_method(function.call) else function.canonical
-
-
-@functools.cache
-def _check_arguments(handler: Callable[..., Any], count: int, keywords: tuple[str, ...]) -> None:
-    inspect.signature(handler).bind(*range(1 + count), **dict.fromkeys(keywords))
 
 
 def unimplemented(what: str, advice: str = "") -> NoReturn:

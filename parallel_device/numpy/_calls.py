@@ -27,7 +27,7 @@ from parallel_device._driver.policy import placement_policy
 from parallel_device._functions.description import Family, Function
 from parallel_device._functions.names import signature_of
 from parallel_device._functions.operand import Operand, leave_to
-from parallel_device._functions.registry import entry_of
+from parallel_device._functions.registry import entry_for, entry_of
 from parallel_device._sharding.array import ShardedArray, tiled_of
 from parallel_device._sharding.dispatch import apply_rule
 from parallel_device._sharding.placement import Placement, default_placement
@@ -175,7 +175,7 @@ def _on_ranks(
     if out is not None:
         return _handler_of(WITH_OUT)(function, out, *args, **kwargs)
     entry = entry_of(function)
-    own = entry.handler
+    own = entry_for(function, args, kwargs).handler
     if (own or entry.composite or entry.rule) and (stacked := with_lists_stacked(function, args)):
         return apply(function, stacked, kwargs)
     if function.family in _REARRANGING and function.outputs == 1 and not is_split(args[0]):

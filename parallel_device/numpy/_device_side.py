@@ -13,7 +13,7 @@ from parallel_device._base.traced import tracing
 from parallel_device._driver.device import ParallelDevice
 from parallel_device._functions.description import Function
 from parallel_device._functions.operand import Operand
-from parallel_device._functions.registry import entry_of
+from parallel_device._functions.registry import entry_for, entry_of
 from parallel_device._functions.table import describe
 from parallel_device._host.ops import Pending
 from parallel_device._rank.handles import records_in
@@ -73,7 +73,7 @@ def call(
             placement.engine  # noqa: B018  It must be a usable device.
         with using_placement(placement):
             result = nests.map_leaves(lambda x: moved(x, placement), wrapper(*args, **kwargs))
-    elif (own := own or entry_of(function).creator) is not None:
+    elif (own := own or entry_for(function, args, kwargs).creator) is not None:
         result = own(*args, **kwargs)
     else:
         is_where = function.call is np.where

@@ -9,6 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from parallel_device._functions.descending import sort_descending
+
 Call = Callable[..., Any]
 
 
@@ -21,9 +23,9 @@ def _sort(sort: Call, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _descending(sort: Call, /, a: Any, axis: Any = -1, *args: Any, **kwargs: Any) -> Any:
-    # Reversed twice, equal elements keep their order.
-    result = np.flip(sort(np.flip(a, axis), axis, *args, **kwargs), axis)
-    return result if sort == np.sort else result.shape[axis or 0] - 1 - result
+    a = a if hasattr(a, "__array_function__") else np.asarray(a)
+    options = inspect.signature(sort).bind(a, axis, *args, **kwargs).arguments
+    return sort_descending(sort, **options)
 
 
 def _clip(clip: Call, /, *args: Any, **kwargs: Any) -> Any:
@@ -38,8 +40,9 @@ def _unique_values(unique_values: Any, x: Any, /) -> Any:
     return type(unique_values)(np.unique)(x, equal_nan=False)
 
 
-EXTENSIONS: dict[Any, Call] = {np.sort: _sort, np.argsort: _sort, np.clip: _clip}
-EXTENSIONS[np.unique_values] = _unique_values
+EXTENSIONS: dict[Any, Call] = {np.clip: _clip, np.unique_values: _unique_values}
+if "descending" not in inspect.signature(np.sort).parameters:  # NumPy has it from 2.5.
+    EXTENSIONS |= {np.sort: _sort, np.argsort: _sort}
 
 
 class _TakingArrays(type):

@@ -26,7 +26,7 @@ UFUNCS += [np.negative, np.divmod, np.less, np.modf, np.power, np.logical_or, np
 PARAMETERS = {
     **named("axis axes axis1 axis2 source destination start", Draw.axes),
     **named("keepdims copy subok density returned deg equal_nan stable", Draw.flag),
-    **named("overwrite_input include_initial", Draw.flag),
+    **named("overwrite_input include_initial descending", Draw.flag),
     **named("n minlength decimals edge_order count ddof correction", Draw.count),
     **named("b B x y x2 a2 a_min a_max min max fill_value prepend append weights", Draw.value),
     **named("dx mean rtol atol period discont", Draw.value),

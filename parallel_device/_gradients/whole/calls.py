@@ -16,6 +16,8 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 import parallel_device.numpy as pnp
 from parallel_device._base import nests
 from parallel_device._base.running import running
+from parallel_device._functions.names import own_name
+from parallel_device._functions.options import can_take
 from parallel_device._gradients.whole.spaces import converted, is_ours
 from parallel_device._sharding.array import ShardedArray, shard
 from parallel_device.errors import UnimplementedError
@@ -28,12 +30,22 @@ def call(fn: Callable[..., Any], args: Any, kwargs: Any, ndarrays: bool = False)
         refuse_write()
     kwargs = {key: value for key, value in kwargs.items() if key not in ("out", "device")}
     if fn in _FORMULAS:
+        check_arguments(_FORMULAS[fn], fn, args, kwargs)
         result = _FORMULAS[fn](*args, **kwargs)
     elif fn in trace_primitives_map:
         result = _call_primitive(fn, args, kwargs)
     else:
         raise UnimplementedError(f"{name} has no derivative.")
     return nests.map_leaves(_as_ndarray, result) if ndarrays and running.context is None else result
+
+
+def check_arguments(code: Any, fn: Any, args: Any, kwargs: Any, leading: int = 0) -> None:
+    """Refuse a call of NumPy's `fn` for which our `code` was not written."""
+    if not can_take(code, fn, len(args), tuple(kwargs), leading):
+        given = ", ".join([f"{len(args)} by position", *kwargs])
+        raise UnimplementedError(
+            f"{own_name(fn)} has no derivative with these arguments ({given})."
+        )
 
 
 def refuse_write(why: str = "") -> NoReturn:
@@ -88,8 +100,8 @@ def _concatenate(arrays: Any, axis: int | None = 0, *, dtype: Any = None) -> Any
     return anp.concatenate(list(map(anp.ravel, arrays)) if axis is None else arrays, axis or 0)
 
 
-def _clip(a: Any, a_min: Any = None, a_max: Any = None, **bounds: Any) -> Any:
-    return anp.clip(a, bounds.get("min", a_min), bounds.get("max", a_max))
+def _clip(a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None) -> Any:
+    return anp.clip(a, a_min if min is None else min, a_max if max is None else max)
 
 
 def _flip(m: Any, axis: Any = None) -> Any:
@@ -108,13 +120,16 @@ def _take(a: Any, indices: Any, axis: int | None = None) -> Any:
 
 
 def _take_along_axis(arr: Any, indices: Any, axis: int | None = -1) -> Any:
-    if axis is None:
-        return anp.ravel(arr)[indices]
+    return anp.ravel(arr)[indices] if axis is None else arr[along_axis_index(arr, indices, axis)]
+
+
+def along_axis_index(arr: Any, indices: Any, axis: int) -> tuple[Any, ...]:
+    """The index that picks what `np.take_along_axis` does."""
     axis = normalize_axis_index(axis, arr.ndim)
     lengths = [1 if own == axis else length for own, length in enumerate(arr.shape)]
     index = list(np.indices(lengths, sparse=True))
     index[axis] = indices
-    return arr[tuple(index)]
+    return tuple(index)
 
 
 def _average(a: Any, axis: Any = None, weights: Any = None, *, keepdims: bool = False) -> Any:

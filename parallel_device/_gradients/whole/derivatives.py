@@ -22,7 +22,9 @@ from numpy.lib.array_utils import normalize_axis_tuple
 
 from parallel_device._base import nests
 from parallel_device._base.arrays import meta_array
+from parallel_device._functions.table import describe
 from parallel_device._gradients.bundles import Cotangents, item
+from parallel_device._gradients.whole.calls import along_axis_index, check_arguments
 from parallel_device._gradients.whole.spaces import Space, is_ours, on_driver, space_of
 from parallel_device.errors import UnimplementedError
 from parallel_device.numpy._calls import as_ours
@@ -35,11 +37,17 @@ VJPS: dict[Any, Rule] = {}
 JVPS: dict[Any, Rule] = {}
 
 
+def _numpys(fun: Any) -> Any:
+    """The NumPy function that a primitive stands for."""
+    return describe(fun.fun).canonical
+
+
 def _vjp(fun: Any) -> Callable[[Rule], Rule]:
     """A rule takes the argument's number, the result and the arguments. None asks autograd."""
 
     def add(rule: Rule) -> Rule:
         def of_all(argnums: Any, ans: Any, args: Any, kwargs: Any) -> Any:
+            check_arguments(rule, _numpys(fun), args, kwargs, leading=2)
             each = [rule(number, ans, *args, **kwargs) for number in argnums]
             if None in each:
                 return primitive_vjps[fun](argnums, ans, args, kwargs)
@@ -56,6 +64,7 @@ def _jvp(fun: Any) -> Callable[[Rule], Rule]:
 
     def add(rule: Rule) -> Rule:
         def of_all(argnums: Any, gs: Any, ans: Any, args: Any, kwargs: Any) -> Any:
+            check_arguments(rule, _numpys(fun), args, kwargs, leading=3)
             each = [rule(n, g, ans, *args, **kwargs) for n, g in zip(argnums, gs, strict=True)]
             if any(part is None for part in each):
                 return primitive_jvps[fun](argnums, gs, ans, args, kwargs)
@@ -268,10 +277,18 @@ def _getitem(number: int, ans: Any, x: Any, index: Any) -> Any:
     return lambda g: _scattered(g, index, space)
 
 
-@_vjp(anp.sort)
-def _sort(number: int, ans: Any, x: Any, *args: Any, **kwargs: Any) -> Any:
-    return _getitem(number, ans, x, anp.argsort(x, kind="stable")) if x.ndim == 1 else None
+def _sorting_index(x: Any, axis: Any = -1, *args: Any, **options: Any) -> Any:
+    """The index with which `x[index]` is `np.sort(x, ...)`."""
+    check_arguments(_sorting_index, np.sort, (x, axis, *args), options)
+    direction: dict[str, Any] = {"descending": True} if options.get("descending") else {}
+    order = np.argsort(getval(x), axis, stable=True, **direction)
+    if x.ndim == 1:
+        return order
+    return np.unravel_index(order, x.shape) if axis is None else along_axis_index(x, order, axis)
 
 
+# autograd's own rules know only vectors, and neither `stable` nor `descending`.
+defvjp(anp.sort, lambda ans, x, *args, **kw: _getitem(0, ans, x, _sorting_index(x, *args, **kw)))
+defjvp(anp.sort, lambda g, ans, x, *args, **kw: g[_sorting_index(x, *args, **kw)])
 defvjp(_scattered, lambda ans, g, index, space: lambda of_total: of_total[index])
 defjvp(_scattered, "same")

@@ -13,6 +13,7 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 from parallel_device._base.arrays import Array, along
 from parallel_device._functions.description import Function
 from parallel_device._functions.names import signature_of
+from parallel_device._functions.options import unknown_options
 from parallel_device._functions.registry import routine
 from parallel_device._host.expressions import copy_into, new_array
 from parallel_device._host.routines.copies import are_row_major
@@ -43,7 +44,7 @@ def for_each_slab(task: Callable[[slice], object], length: int, count: int) -> N
 def _along_axis(function: Function, *args: Any, **kwargs: Any) -> Any:
     options = signature_of(function.canonical).bind(*args, **kwargs).arguments
     a, fn = options.pop("a"), function.canonical
-    is_plain = options.keys() <= {"axis", "kind", "stable", "n", "norm"}
+    is_plain = options.keys() <= {"axis", "kind", "stable", "descending", "n", "norm"}
     if not (is_plain and are_row_major(a)):
         return NotImplemented
     if fn is np.sort and a.ndim == 1 and not options:
@@ -109,6 +110,8 @@ def _transform(function: Function, a: Any, *, axes: Any = ..., norm: Any = None)
 @routine(*_LOOK_UPS)
 def _look_up(function: Function, *args: Any, **kwargs: Any) -> Any:
     fn, name = function.canonical, _LOOK_UPS[function.canonical]
+    if unknown_options(fn, len(args), kwargs):
+        return NotImplemented
     options = signature_of(fn).bind(*args, **kwargs).arguments
     many = options.pop(name)
     tables = [x for x in options.values() if not isinstance(x, int | float | str | None)]

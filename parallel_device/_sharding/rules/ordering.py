@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from parallel_device._base.arrays import Array, along
+from parallel_device._functions.descending import sort_descending
 from parallel_device._functions.description import Function
 from parallel_device._functions.registry import rule
 from parallel_device._rank.context import current, own_position, size
@@ -79,12 +80,18 @@ def _ordered(function: Function, a: Any, axis: int, **options: Any) -> Any:
         return Tiled(locally(function.canonical, whole, axis=axis, **options), whole.tiling)
     if options.get("order") is not None:
         unimplemented(f"{function.name} with order=")
+    if options.pop("descending", None):
+        return sort_descending(function.canonical, a, axis, **options)
     if a.size > a.shape[axis]:
         other = next(i for i, length in enumerate(a.shape) if i != axis and length > 1)
         parts = [a[along(other, slice(i, i + 1))] for i in range(a.shape[other])]
-        return np.concatenate([_ordered(function, part, axis, **options) for part in parts], other)
-    runs = sorted_unevenly(a.ravel(), function.canonical in (np.argsort, np.argpartition))
-    return runs.retiled(runs.tiling.evened()).reshape(a.shape)
+        parts = [_ordered(function, part, axis, **options) for part in parts]
+        return np.concatenate(parts, other, dtype=parts[0].dtype)
+    as_indices = function.canonical in (np.argsort, np.argpartition)
+    runs = sorted_unevenly(a.ravel(), as_indices)
+    result = runs.retiled(runs.tiling.evened()).reshape(a.shape)
+    # Moving the blocks may have changed their byte order.
+    return result if as_indices or result.dtype == a.dtype else result.astype(a.dtype)
 
 
 def sorted_unevenly(vector: Tiled, as_indices: bool = False) -> Tiled:

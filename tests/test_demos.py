@@ -117,3 +117,17 @@ def test_a_short_soak(quad, setting):
     tally = soak(quad, rounds=200 if setting == "threads" else 30, seed=2)
     assert (tally["hangs"], tally["wrong values"], tally["leaks"]) == (0, 0, 0)
     assert tally["succeeded"] and tally["failed as planned"]
+
+
+def test_the_soak_says_where_the_ranks_of_a_hang_were(signal, monkeypatch, capsys):
+    def stuck_for_good(*args):
+        never.wait()
+
+    never = signal()
+    monkeypatch.setattr("soak.program", stuck_for_good)
+    monkeypatch.setattr("soak.HANG_SECONDS", 0.5)
+    monkeypatch.setattr("soak.FAULTS", {"stall": 100})
+    with pdev.ParallelDevice(4) as dev:
+        assert soak(dev, rounds=1, seed=0)["hangs"] == 1
+    report = capsys.readouterr().err
+    assert "passed its timeout" in report and report.count("in stuck_for_good") == 4

@@ -4,18 +4,15 @@ from __future__ import annotations
 
 import functools
 import os
-import queue
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from parallel_device._base.background import wall_clock
+from parallel_device._base.background import Inbox, wall_clock
 from parallel_device._rank.commands import Command, Settings
 from parallel_device._rank.layout import Layout
 from parallel_device._rank.news import News
 
-# Holds what `Backend.read` takes, or None, which only wakes the driver.
-Inbox = queue.SimpleQueue[Any]
 Answers = dict[int, Any]  # Of the ranks that were in time.
 
 
@@ -57,8 +54,8 @@ class Backend(ABC):
         """Get ready for another step. While this waits it calls `check`, which may raise."""
 
     @abstractmethod
-    def start(self, number: int, prepared: Any, inbox: Inbox) -> None:
-        """Start step `number` on every rank."""
+    def start(self, number: int, prepared: Any, inbox: Inbox[Any]) -> None:
+        """Start step `number` on every rank. What `read` takes goes in `inbox`."""
 
     @abstractmethod
     def read(self, item: Any) -> News | None:

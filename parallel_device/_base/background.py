@@ -1,9 +1,11 @@
 """Work on a helper thread, whose outcome the driver can wait for under Ctrl-C.
 
 A `concurrent.futures.Future` will not do: an interrupt can land while its lock is held, and then
-the thread that sets the result blocks for ever.
+the thread that sets the result blocks for ever. Nor will a `queue.SimpleQueue`, for a wait with a
+timeout: in Python 3.11, one whose time runs out while its thread is held up waits for ever.
 """
 
+import collections
 import queue
 import threading
 import time
@@ -43,18 +45,45 @@ class Bell:
     """Wakes one sleeper. A ring before the sleep is not lost."""
 
     def __init__(self) -> None:
-        self._rings: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self._silence = threading.Lock()  # Held unless a ring is waiting to be heard.
+        self._silence.acquire()
 
     def ring(self) -> None:
         """Safe anywhere, even in `__del__` or a signal handler."""
-        if self._rings.empty():
-            self._rings.put(None)
+        if self._silence.locked():
+            try:
+                self._silence.release()
+            except RuntimeError:  # Another thread has just rung.
+                return
 
     def sleep(self, timeout: float | None) -> None:
-        try:
-            self._rings.get(timeout=timeout)
-        except queue.Empty:
-            return
+        self._silence.acquire(True, -1 if timeout is None else timeout)
+
+
+class Inbox(Generic[T]):
+    """A queue that any thread may fill, and one thread empties."""
+
+    def __init__(self) -> None:
+        self._items: collections.deque[T] = collections.deque()
+        self._bell = Bell()
+
+    def __len__(self) -> int:
+        return len(self._items)
+
+    def put(self, item: T) -> None:
+        # No other thread can run between these lines, so the taker's reference is the only one.
+        self._items += (item,)
+        del item
+        self._bell.ring()
+
+    def get(self, timeout: float) -> T:
+        """The oldest item. Raises `queue.Empty` if none comes in time."""
+        deadline = time.monotonic() + timeout
+        while not self._items:
+            if (remaining := deadline - time.monotonic()) <= 0:
+                raise queue.Empty
+            self._bell.sleep(remaining)
+        return self._items.popleft()
 
 
 class Background(Generic[T]):

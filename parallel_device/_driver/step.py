@@ -6,8 +6,8 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from parallel_device._backends.interface import Backend, Inbox
-from parallel_device._base.background import TICK_SECONDS
+from parallel_device._backends.interface import Backend
+from parallel_device._base.background import TICK_SECONDS, Inbox
 from parallel_device._base.cancellation import CancellationManager
 from parallel_device._base.text import add_note, name_ranks
 from parallel_device._driver.diagnosis import WaitGraph, unreceived_messages
@@ -45,7 +45,7 @@ class Step:
         self.passages: dict[int, Passage] = {}
         self._prepared = prepared
         self._layout = layout
-        self._inbox: Inbox = queue.SimpleQueue()
+        self._inbox: Inbox[Any] = Inbox()  # A None in it only wakes the driver.
         self._reports: dict[int, Progress] = {}
         self._interruption: BaseException | None = None
         self._fault: BaseException | None = None
@@ -89,7 +89,7 @@ class Step:
         give_up_at = time.monotonic() + GRACE_SECONDS
         while self.pending() and (remaining := give_up_at - time.monotonic()) > 0:
             self._hear(backend, remaining)
-        for _ in range(self._inbox.qsize()):  # The driver itself may have been held up.
+        for _ in range(len(self._inbox)):  # The driver itself may have been held up.
             self._hear(backend, 0)
         raise self._root_cause()
 
@@ -104,7 +104,7 @@ class Step:
             now = time.monotonic()
             if now >= self._hearing_until:
                 return
-            if now >= self._deadline and self._inbox.empty():
+            if now >= self._deadline and not self._inbox:
                 self.interrupt(self._lateness())
                 return
             wake_at = min(self._deadline, next_look) if unexamined else self._deadline
@@ -113,7 +113,7 @@ class Step:
                 return
             unexamined = unexamined or news is not None
             unexamined = unexamined and len(self._reports) > len(self.finished)
-            if unexamined and self._inbox.empty() and time.monotonic() >= next_look:
+            if unexamined and not self._inbox and time.monotonic() >= next_look:
                 unexamined, began = False, time.thread_time()
                 self._fault = (graph := self._wait_graph()).fault()
                 if self._fault and not (
@@ -139,7 +139,7 @@ class Step:
         until = time.monotonic() + CATCH_UP_SECONDS
         while self._interruption is None:
             remaining = min(until, self._deadline) - time.monotonic()
-            if remaining <= 0 or (self._inbox.empty() and not self._wait_graph().stragglers()):
+            if remaining <= 0 or (not self._inbox and not self._wait_graph().stragglers()):
                 return
             if _is_failure(self._hear(backend, remaining)):
                 return

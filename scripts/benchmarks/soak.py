@@ -1,6 +1,7 @@
 """Run seeded rounds of collectives, each with a fault injected at a random point.
 
-Counts hangs, wrong values and leaks, all of which must be zero.
+Counts hangs, wrong values and leaks, all of which must be zero. For a hang, it prints the
+error, and the stack of every thread in the driver and the workers.
 """
 
 import argparse
@@ -13,6 +14,7 @@ import threading
 from collections import Counter
 
 import numpy as np
+from _stacks import Stacks, stacks_of
 from _two_nodes import two_nodes
 
 import parallel_device as pdev
@@ -62,7 +64,11 @@ def refill(total: pdev.Variable, rank: int, value: int) -> None:
 
 
 def one_round(
-    dev: pdev.ParallelDevice, total: pdev.Variable, fault: str, rng: np.random.Generator
+    dev: pdev.ParallelDevice,
+    total: pdev.Variable,
+    fault: str,
+    rng: np.random.Generator,
+    stacks: Stacks,
 ) -> str:
     where = {"rank": int(rng.integers(4)), "at": int(rng.integers(CALLS))}
     length = int(rng.choice([1, 1000, 20_000, 600_000], p=[0.6, 0.3, 0.09, 0.01]))
@@ -81,19 +87,26 @@ def one_round(
     if fault == "late cancel":
         canceller.start()
     try:
-        with inject(dev, **where, **effect.get(fault, stall)):
+        # The timeout cancels the ranks, so their stacks are taken a little before it.
+        with (
+            stacks.taken_after(0.8 * HANG_SECONDS),
+            inject(dev, **where, **effect.get(fault, stall)),
+        ):
             result = dev.run(program, total, length, salt, **limits)
         is_right = fault not in effect and dev.unpack(result) == [6 + 4 * salt] * 4
         expected, outcome = expected + 6 + 4 * salt, "succeeded"
     except FAILURES.get(fault, ()):
         is_right, outcome = True, "failed as planned"
-    except errors.DeadlineExceededError:
+    except errors.DeadlineExceededError as error:
+        print(f"A hang, with {fault=}, {where=}, {length=} and {salt=}: {error}", file=sys.stderr)
+        print(stacks.text(), file=sys.stderr)
         return "hangs"
     finally:
         if fault == "late cancel":
             canceller.join()
     if fault == "kill":
         dev.recover()
+        stacks.enlist()
         dev.run(lambda: refill(total, where["rank"], expected))
     return outcome if is_right and dev.unpack(total) == [expected] * 4 else "wrong values"
 
@@ -130,10 +143,11 @@ def soak(dev: pdev.ParallelDevice, rounds: int, seed: int, kills: int = 0) -> Co
     faults = rng.choice(list(FAULTS), rounds, p=np.array(list(FAULTS.values())) / 100).tolist()
     for index in rng.choice(rounds, kills, replace=False):
         faults[index] = "kill"
-    for index, fault in enumerate(faults):
-        if index == rounds // 10:  # By now the buffers and caches have reached their size.
-            before = held()
-        tally[one_round(dev, total, fault, rng)] += 1
+    with stacks_of(dev) as stacks:
+        for index, fault in enumerate(faults):
+            if index == rounds // 10:  # By now the buffers and caches have reached their size.
+                before = held()
+            tally[one_round(dev, total, fault, rng, stacks)] += 1
     threads, segments, megabytes = (held() - before).max(axis=0).tolist()
     tally["leaks"] = max(threads, 0) + max(segments, 0) + (megabytes > 64)
     tally["MiB of growth"] = megabytes

@@ -88,16 +88,18 @@ def assert_threads_end(before):
 
 @pytest.mark.parametrize("count", [1, 3])
 @pytest.mark.slow
-def test_at_every_point_of_a_resize(count, monkeypatch):
+def test_at_every_point_of_a_resize(count, monkeypatch, request):
     monkeypatch.setattr("parallel_device._driver.step.GRACE_SECONDS", 0.01)
     before, dev = set(threading.enumerate()), pdev.ParallelDevice(2)
     w, ids = pdev.Variable(7, device=dev), dev.device_ids
+    gc.disable()  # Python would swallow an interrupt that lands in a finalizer.
+    request.addfinalizer(gc.enable)
     for point in itertools.count():
         with interrupt_at(point) as hit:
             dev, w = dev.resize(count, w)
         if not hit:
             break
-        gc.collect(1)  # An engine that was left behind must not close the workers.
+        gc.collect(0)  # An engine that was left behind must not close the workers.
         assert lists(dev, dev.run(collectives.all_reduce, w + ids)) == [15, 15]
     with dev:
         assert point > 100 and lists(dev, w) == [7] * count

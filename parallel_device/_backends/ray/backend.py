@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, cast
 
 import ray
 
-from parallel_device._backends.interface import Answers, Backend, Handover, Inbox
+from parallel_device._backends.interface import Answers, Backend, Handover
 from parallel_device._backends.ray.calls import cause_of, is_death
 from parallel_device._backends.ray.parity.advice import Claims, Surveyor
 from parallel_device._backends.ray.parity.surroundings import Surroundings, changes_for, look_around
@@ -32,7 +32,7 @@ from parallel_device._backends.ray.workers.messages import StepRequest, Updates,
 from parallel_device._backends.ray.workers.output import Player
 from parallel_device._backends.ray.workers.pool import Member, WorkerPool
 from parallel_device._base.arrays import widest_text
-from parallel_device._base.background import TICK_SECONDS, Background, Bell
+from parallel_device._base.background import TICK_SECONDS, Background, Bell, Inbox
 from parallel_device._functions.names import own_name
 from parallel_device._rank.commands import Command, Run, Settings, Stream
 from parallel_device._rank.custom import CustomDevice, LoggingDevice
@@ -133,7 +133,7 @@ class RayBackend(Backend):
             self._pool.relink(self._updates(), self._number, check)
             self._is_settled = not self.dead
 
-    def start(self, number: int, prepared: _Prepared, inbox: Inbox) -> None:
+    def start(self, number: int, prepared: _Prepared, inbox: Inbox[Any]) -> None:
         self._is_settled = False
         self._number, self._warned = number, {}
         shared, per_rank, function, claims, in_caller, self._replies_are_small, _ = prepared

@@ -7,12 +7,12 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from parallel_device._backends.interface import Answers, Backend, Handover, Inbox
+from parallel_device._backends.interface import Answers, Backend, Handover
 from parallel_device._backends.threads.arbiter import Arbiter
 from parallel_device._backends.threads.gate import FEW_RANKS, Gate
 from parallel_device._backends.threads.transport import ThreadTransport
 from parallel_device._base.arrays import widest_text
-from parallel_device._base.background import Background
+from parallel_device._base.background import Background, Inbox
 from parallel_device._base.blas import ThreadLimits, blas_threads, core_count, limit_this_thread
 from parallel_device._base.running import running
 from parallel_device._rank.commands import Command, Settings
@@ -46,7 +46,7 @@ class ThreadBackend(Backend):
     def settle(self, check: Callable[[], None]) -> None:
         self.commit(self._committed)  # In case Ctrl-C cut the last one short.
 
-    def start(self, number: int, prepared: Any, inbox: Inbox) -> None:
+    def start(self, number: int, prepared: Any, inbox: Inbox[Any]) -> None:
         command, settings, enclosing = prepared
         ranks = len(self._workers)
         scheduler = settings.trial and settings.trial.arbiter
@@ -181,6 +181,6 @@ def _load(
     return command, settings, () if command.per_rank is None else (command.per_rank[holdings.rank],)
 
 
-def _finish(gate: Gate, inbox: Inbox, news: News) -> None:
+def _finish(gate: Gate, inbox: Inbox[Any], news: News) -> None:
     gate.leave()
     inbox.put(news)

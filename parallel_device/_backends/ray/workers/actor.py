@@ -33,6 +33,7 @@ from parallel_device._backends.ray.workers.messages import (
     encode_reply,
 )
 from parallel_device._backends.ray.workers.output import Output, Recorder
+from parallel_device._base.background import Inbox
 from parallel_device._base.blas import blas_threads, core_count, limit_this_thread
 from parallel_device._rank.commands import Command, Execute
 from parallel_device._rank.component import Component
@@ -76,7 +77,7 @@ class WorkerActor:
         self._device = CustomDevice()
         self._held: dict[Hashable, Any] = {}
         self._uncommitted: tuple[int, list[Any]] = 0, []
-        self._news: queue.SimpleQueue[News] = queue.SimpleQueue()
+        self._news: Inbox[News] = Inbox()
         self._linker = Linker()
         self._blas_share = 1
         self._dropped = 0
@@ -145,7 +146,7 @@ class WorkerActor:
             return self._encode(None, None, [])
         self._discard()
         self._linker.withdraw_offer()
-        self._news = queue.SimpleQueue()
+        self._news = Inbox()
         with self._lock:
             context = self._worker.begin(number, self._linker.transport, self._news.put)
             if number <= self._aborted:
@@ -165,8 +166,8 @@ class WorkerActor:
                 if (output := self._recorder.take(whole_lines=True)) or context.waits.cancelled:
                     return self._encode(None, None, output)
             else:
-                while not self._news.empty():
-                    news = self._news.get()
+                while self._news:
+                    news = self._news.get(timeout=0)
                 return self._reply(number, news)
         return self._encode(None, None, [])
 

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import itertools
-import queue
 import secrets
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -12,7 +11,6 @@ from typing import Any
 
 import ray
 
-from parallel_device._backends.interface import Inbox
 from parallel_device._backends.ray.calls import cause_of, when_done
 from parallel_device._backends.ray.cluster.connection import connect
 from parallel_device._backends.ray.cluster.placement import Placement, Slot
@@ -24,7 +22,7 @@ from parallel_device._backends.ray.request import Request
 from parallel_device._backends.ray.workers.actor import CONCURRENCY_GROUPS, WorkerActor
 from parallel_device._backends.ray.workers.messages import Updates
 from parallel_device._backends.ray.workers.pipes import PipeClient
-from parallel_device._base.background import TICK_SECONDS, Bell
+from parallel_device._base.background import TICK_SECONDS, Bell, Inbox
 from parallel_device._base.text import rank_table
 from parallel_device._rank.layout import Layout
 from parallel_device.errors import UnavailableError
@@ -54,9 +52,9 @@ class _ReplyRouter:
     """Passes the outcomes of calls, and news of deaths, to the current step. From any thread."""
 
     def __init__(self) -> None:
-        self._current: tuple[int, Inbox] = 0, queue.SimpleQueue()
+        self._current: tuple[int, Inbox[Any]] = 0, Inbox()
 
-    def connect(self, number: int, inbox: Inbox, members: Iterable[Member]) -> None:
+    def connect(self, number: int, inbox: Inbox[Any], members: Iterable[Member]) -> None:
         self._current = number, inbox
         for member in members:
             if member.death is not None:
@@ -128,7 +126,7 @@ class WorkerPool:
         for rank in ranks:
             self.dead.pop(rank, None)
 
-    def listen(self, number: int, inbox: Inbox) -> None:
+    def listen(self, number: int, inbox: Inbox[Any]) -> None:
         """From now on, put (rank, outcome) in `inbox` for each call about step `number`."""
         self._router.connect(number, inbox, self.members)
 

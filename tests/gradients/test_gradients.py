@@ -6,7 +6,7 @@ import autograd.numpy as anp
 import ml_dtypes
 import numpy as np
 import pytest
-from helpers import assert_usable, in_thread, lists
+from helpers import assert_usable, in_thread, lists, make_device
 
 import parallel_device as pdev
 from parallel_device import collectives, errors
@@ -214,3 +214,9 @@ def test_each_leaf_gets_a_gradient_of_its_own():
     first, second, unused = pdev.grad(lambda w: (w[0] + w[1]).sum())([np.ones(2)] * 3)
     first *= 5
     assert [first.tolist(), second.tolist(), unused.tolist()] == [[5, 5], [1, 1], [0, 0]]
+
+
+@pytest.mark.parametrize("backend", ["ray"], indirect=True)
+def test_a_new_worker_can_take_a_derivative_before_anything_else(backend):
+    with make_device(backend, 1) as dev:
+        assert dev.unpack(dev.run(pdev.grad(lambda x: x * x), 2.0)) == [4]

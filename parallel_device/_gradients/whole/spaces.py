@@ -22,10 +22,10 @@ from parallel_device._rank.commands import Compute
 from parallel_device._sharding.array import ShardedArray, tiled_of
 from parallel_device._sharding.tiled import Tiled, conform
 from parallel_device._sharding.tiling import Tiling
+from parallel_device.numpy._array import SplitArray
 from parallel_device.numpy._calls import as_ours, placement_among
 from parallel_device.numpy._placing import (
     OURS,
-    SplitBase,
     as_host_array,
     copied,
     from_tiled,
@@ -115,7 +115,7 @@ def _space_of_array(value: Any, numpys: Any = VSpace.mappings[np.ndarray]) -> An
 
 # As a key, the class of our host arrays is the same as NumPy's.
 VSpace.register(np.ndarray, _space_of_array)
-_OfNdarray.register(SplitBase.public)
+_OfNdarray.register(SplitArray)
 _OfSharded.register(ShardedArray)
 
 

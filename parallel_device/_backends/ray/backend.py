@@ -102,7 +102,7 @@ class RayBackend(Backend):
         fn, per_rank, in_caller = command.fn, command.per_rank, settings.in_caller
         if per_rank is not None:
             command = dataclasses.replace(cast(Any, command), per_rank=None)
-        if settings.numpy[2] is not None:
+        if settings.numpy.printing is not None:
             settings = _without_unpicklable_printing(settings)
         room = _PIPED_BYTES / self._layout.size if self._pool.all_have_pipes() else 0
         shared = pickle_for_step((command, settings), fn, self._layout, in_band_bytes=room)
@@ -340,7 +340,7 @@ def _put_if_large(pickled: Pickled) -> Any:
 def _without_unpicklable_printing(settings: Settings) -> Settings:
     """A step is not worth failing for the sake of a formatter."""
     try:
-        Pickler().dumps(settings.numpy[2])
+        Pickler().dumps(settings.numpy.printing)
     except Exception:
-        return settings._replace(numpy=(*settings.numpy[:2], None))
+        return settings._replace(numpy=settings.numpy._replace(printing=None))
     return settings

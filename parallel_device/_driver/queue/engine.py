@@ -209,7 +209,7 @@ class AsyncEngine(Engine):
         try:
             command, promises = combine(batch, self.layout.size)
             step = self._plan(command, NO_LIMITS, batch[0].origin())
-            [tensors] = self._run(step, ANYTHING).values()
+            [tensors] = batch[0].variables.run(self._run, step, ANYTHING).values()
         except BaseException:
             return False
         for promise, tensor in zip(promises, tensors, strict=True):
@@ -220,7 +220,8 @@ class AsyncEngine(Engine):
         if self._error is None:
             try:
                 step = self._plan(queued.command(), queued.limits, queued.origin())
-                result = self._run(step, queued.expected)
+                # Warnings from other processes are filtered here, perhaps by the context.
+                result = queued.variables.run(self._run, step, queued.expected)
                 for promise, tensor in zip(queued.outputs, nests.leaves_of(result), strict=True):
                     promise.fulfil(tensor)
                 return

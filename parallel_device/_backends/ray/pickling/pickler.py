@@ -19,6 +19,7 @@ import cloudpickle
 import numpy as np
 
 from parallel_device._backends.ray.pickling import users_code
+from parallel_device._backends.ray.pickling.annotations import REDUCERS, add_annotations
 from parallel_device._backends.ray.pickling.identity import (
     ImportedGlobals,
     is_imported_by,
@@ -139,6 +140,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return kind, (obj.func,), {"attrname": obj.attrname}
         if kind in _METHODS and (module := _GLOBAL_GENERATORS.get(id(obj.__self__))):
             return getattr, (module, obj.__name__)  # Not a copy, which `seed` would miss.
+        if kind in REDUCERS:
+            return REDUCERS[kind](obj)
         if kind is ModuleType:
             self._note_import(obj.__name__)
         ray = sys.modules.get("ray")  # A rank of an MPI job does without it.
@@ -181,7 +184,11 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
                 self.globals_ref.setdefault(id(definition.__globals__), imported)
         reduced = super().reducer_override(definition)
         if reduced is not NotImplemented:
-            is_shared = isinstance(definition, type) and definition.__module__ == self.shared
+            if not isinstance(definition, type):
+                return reduced
+            if len(reduced) > 2:  # It travels by value, and this is its state.
+                add_annotations(definition, reduced[2][0])
+            is_shared = definition.__module__ == self.shared
             return with_one_identity(definition, reduced) if is_shared else reduced
         if str(definition.__module__).partition(".")[0] in _PACKAGES:
             _by_name.add(definition)

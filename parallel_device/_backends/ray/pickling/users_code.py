@@ -14,8 +14,10 @@ from typing import Any, TypeVar
 
 import cloudpickle
 
+from parallel_device._backends.ray.pickling.annotations import annotations_of
+
 _INSTALLED = (sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages())
-_ATTRIBUTES = "__qualname__", "__module__", "__doc__", "__kwdefaults__", "__annotations__"
+_ATTRIBUTES = "__qualname__", "__module__", "__doc__", "__kwdefaults__"
 _registry_lock = threading.RLock()
 
 T = TypeVar("T")
@@ -97,6 +99,7 @@ def with_modules_hidden(fn: FunctionType, namespaces: dict[int, dict[str, Any]])
     copy = FunctionType(fn.__code__, namespace, fn.__name__, fn.__defaults__, fn.__closure__)
     for attribute in _ATTRIBUTES:
         setattr(copy, attribute, getattr(fn, attribute))
+    copy.__annotations__ = annotations_of(fn)
     vars(copy).update(vars(fn))
     return copy
 

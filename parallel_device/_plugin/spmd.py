@@ -15,6 +15,7 @@ from parallel_device._base.text import add_note, name_ranks
 from parallel_device._driver.device import ParallelDevice, usable_engine
 from parallel_device._driver.step import Step
 from parallel_device._plugin.choices import Choices, is_ray
+from parallel_device._plugin.patches import undone_afterwards
 from parallel_device._plugin.reports import describe
 from parallel_device._rank.context import current, rank
 from parallel_device._rank.trials import Trial
@@ -31,7 +32,8 @@ class _Outcome(Exception):
 
 class _Body:
     def __init__(self, test: pytest.Function, plain: dict[str, Any], is_copied: bool) -> None:
-        # Nobody would undo what a worker's copy of the fixture did.
+        self._is_copied = is_copied
+        # A worker needs none of what the driver's fixture has patched, which may not pickle.
         self._patchers = [
             n for n, v in plain.items() if is_copied and type(v) is pytest.MonkeyPatch
         ]
@@ -44,7 +46,8 @@ class _Body:
 
     def __call__(self, arrays: dict[str, Any]) -> None:
         current("spmd").waits.driver_line = self._line
-        with whole_lines(f"[rank {rank()}] "), pytest.MonkeyPatch.context() as patch:
+        patches = undone_afterwards() if self._is_copied else contextlib.nullcontext()
+        with patches, whole_lines(f"[rank {rank()}] "), pytest.MonkeyPatch.context() as patch:
             try:
                 self._function(**self._plain, **arrays, **dict.fromkeys(self._patchers, patch))
             except BaseException as error:
@@ -79,6 +82,7 @@ def run_on_ranks(
             with (
                 contextlib.nullcontext() if seed is None else schedule(dev, seed),
                 usable_engine(dev, "spmd").tested_by(plan, hear),
+                undone_afterwards(),
                 shared_streams(),
             ):
                 dev.run(body, arrays)

@@ -1,5 +1,7 @@
 """Saves that go on beside the steps. Those to one place take effect in the order of their calls."""
 
+from __future__ import annotations
+
 import contextlib
 import importlib
 import os
@@ -9,28 +11,42 @@ import traceback
 import weakref
 from collections.abc import Callable
 from concurrent.futures import Future
-from typing import Any
 
 from parallel_device._base.background import CHORE_THREAD, Chore, await_all
+from parallel_device._base.ending import after_exit_handlers, fail_exit_status
 
 _unfinished: dict[Chore, str] = {}  # With the name of each one's place.
+_unseen: set[_Failure] = set()
 os.register_at_fork(after_in_child=_unfinished.clear)
+os.register_at_fork(after_in_child=_unseen.clear)
+
+
+class _Failure:
+    """A failed save that nobody has asked about."""
+
+    def __init__(self, place: str, error: BaseException) -> None:
+        self._unsaid = [f"The save to {place} failed: {type(error).__name__}: {error}"]
+
+    def report(self) -> None:
+        if self in _unseen and self._unsaid:
+            print(self._unsaid.pop(), file=sys.stderr)
 
 
 class _Outcome(Future[str]):
     """A failure that nobody asks for is printed, when this is dropped or at exit."""
 
-    _report: Any = None
+    _failure: _Failure
 
     def fail(self, place: str, error: BaseException) -> None:
-        text = f"The save to {place} failed: {type(error).__name__}: {error}"
-        self._report = weakref.finalize(self, print, text, file=sys.stderr)
+        self._failure = _Failure(place, error)
+        _unseen.add(self._failure)
+        weakref.finalize(self, self._failure.report).atexit = False
         traceback.clear_frames(error.__traceback__)  # They hold the values.
         self.set_exception(error)
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
         if (error := super().exception(timeout)) is not None:
-            self._report.detach()
+            _unseen.discard(self._failure)
         return error
 
     def result(self, timeout: float | None = None) -> str:
@@ -76,7 +92,24 @@ def start(errands: set[Chore], place: str, work: Callable[[], str]) -> Future[st
     return future
 
 
+def _conclude() -> None:
+    """Nobody can ask any more, so a failure that is still unseen becomes the program's."""
+    await_all(_unfinished)
+    if _unseen:
+        fail_exit_status()
+    for failure in list(_unseen):
+        failure.report()
+
+
+def _await_at_exit() -> None:
+    await_all(_unfinished)
+    processes = sys.modules.get("multiprocessing")
+    if processes and processes.parent_process():  # Such a child may run no exit handlers.
+        _conclude()
+
+
+after_exit_handlers(_conclude)
 # This runs before `concurrent.futures` refuses new work, which asyncio, and so s3fs, may give it.
 with contextlib.suppress(RuntimeError):  # The exit has begun. Closing the device waits as well.
     importlib.import_module("concurrent.futures.thread")
-    threading._register_atexit(await_all, _unfinished)  # type: ignore[attr-defined]  # noqa: SLF001
+    threading._register_atexit(_await_at_exit)  # type: ignore[attr-defined]  # noqa: SLF001

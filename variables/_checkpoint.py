@@ -5,10 +5,10 @@ import os
 import re
 from collections.abc import Mapping
 from concurrent.futures import Future
-from pathlib import Path
 from typing import Any, Literal, overload
 
 from parallel_device._base.background import await_all
+from parallel_device._base.places import local_path, url_of
 from parallel_device.errors import InvalidArgumentError
 from parallel_device.variables import _background, _manifest
 from parallel_device.variables._folder import Folder
@@ -63,29 +63,29 @@ def restore(path: Where, nest: Any, *, storage_options: Options = None) -> None:
 
     The checkpoint may hold more than the nest asks for.
     """
-    location, restoring = _locate(path, storage_options), Restoring(nest)
+    location, restoring = _locate(path, storage_options, is_read=True), Restoring(nest)
     await_all(_background.saves_to(location.name))
     location.read(functools.partial(restoring.read, location))
 
 
 def metadata(path: Where, *, storage_options: Options = None) -> Any:
     """What was saved as a checkpoint's `metadata`, or None. It needs no device."""
-    location = _locate(path, storage_options)
+    location = _locate(path, storage_options, is_read=True)
     await_all(_background.saves_to(location.name))
     decode = functools.partial(_manifest.decode, path=location.name_of(_manifest.NAME))
     return location.read(decode).metadata
 
 
-def _locate(path: Any, options: Any) -> Location:
-    if not isinstance(path, str | os.PathLike) or not (text := os.fspath(path)):
-        raise InvalidArgumentError(f"path must name a folder, but got {path!r}.")
+def _locate(path: Any, options: Any, is_read: bool = False) -> Location:
+    if not isinstance(path, str | os.PathLike) or path == "":
+        got = "''" if isinstance(path, str) else f"a {type(path).__name__}"
+        raise InvalidArgumentError(f"path must name a folder, but got {got}.")
     if not isinstance(options, Mapping | None):
         raise InvalidArgumentError(
             f"storage_options must be a dict, not a {type(options).__name__}."
         )
-    text = re.sub(r"^(file|local)://", "", text)
-    if re.match(r"\w+::.*://", text):
+    if (url := url_of(path)) is None:
+        return Folder(local_path(path, is_read=is_read).resolve())
+    if re.match(r"[\w+.-]+::", url):
         raise InvalidArgumentError("A checkpoint cannot be at a chained URL: a cache may be stale.")
-    if re.match(r"[\w+.-]+://", text):
-        return Store(text, options or {})
-    return Folder(Path(text).expanduser().resolve())
+    return Store(url, {**getattr(path, "storage_options", {}), **(options or {})})

@@ -12,7 +12,7 @@ def describe_dtype(dtype: np.dtype[Any]) -> Any:
     if _is_foreign(dtype):
         return dtype.name
     if has_descr(dtype):
-        return np.lib.format.dtype_to_descr(dtype)
+        return descr_of(dtype)
     if dtype.subdtype is not None:
         return {"base": describe_dtype(dtype.base), "shape": dtype.shape}
     fields: list[Any] = [dtype.fields[name] for name in dtype.names]  # type: ignore[index, union-attr]
@@ -22,6 +22,12 @@ def describe_dtype(dtype: np.dtype[Any]) -> Any:
     formats, offsets = [describe_dtype(f[0]) for f in fields], [f[1] for f in fields]
     table = {"names": dtype.names, "formats": formats, "offsets": offsets, "titles": titles}
     return {**table, "itemsize": dtype.itemsize}
+
+
+def descr_of(dtype: np.dtype[Any]) -> Any:
+    """The `descr` of a piece's header. Metadata, such as h5py's, is no part of a dtype's value."""
+    stored = dtype if has_descr(dtype) else np.dtype(f"V{dtype.itemsize}")
+    return np.lib.format.dtype_to_descr(np.lib.format.drop_metadata(stored))
 
 
 def has_descr(dtype: np.dtype[Any]) -> bool:

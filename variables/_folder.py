@@ -1,19 +1,27 @@
-"""A checkpoint in a folder. A crash at any point leaves the old one or the new, whole."""
+"""A checkpoint in a folder. A crash at any point leaves the old one or the new, whole.
+
+A save takes effect by renaming its marker to the manifest. So files are needed for just as long as
+their marker or the manifest has their token, which holds even where saves cannot take turns.
+"""
 
 import contextlib
-import hashlib
+import fcntl
 import os
-import shutil
+import sys
+import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import BinaryIO, TypeVar
 
-from parallel_device._base.disk import sync
+from parallel_device._base import drafts
+from parallel_device._base.disk import sync, sync_folder
 from parallel_device.errors import NotFoundError
 from parallel_device.variables import _manifest
-from parallel_device.variables._location import Draft, Fill, Location, is_our_file
+from parallel_device.variables._location import Draft, Fill, Location, is_our_file, tokens_in
 
 T = TypeVar("T")
+
+_QUIET_SECONDS, _POLL_SECONDS = 2.0, 0.005
 
 
 class Folder(Location):
@@ -39,8 +47,7 @@ class Folder(Location):
         try:
             with (self.path / file).open("xb") as opened:
                 yield opened
-                opened.flush()
-                os.fsync(opened.fileno())
+                sync(opened)
         except OSError as error:
             raise OSError(error.errno, error.strerror, self.name_of(file)) from None
 
@@ -49,62 +56,85 @@ class Folder(Location):
             hint = f": it has no {_manifest.NAME}" if self.path.is_dir() else ""
             hint = ": that is a file, and a checkpoint is a folder" if self.path.is_file() else hint
             raise NotFoundError(f"There is no checkpoint at {self.name}{hint}.")
-        return _with_lock(self.path, lambda: work(self.manifest() or b""), shared=True)
+        return _in_turn(self.path, lambda: Location.read(self, work), fcntl.LOCK_SH)
 
     def write(self, fill: Fill) -> str:
         folder = self.path
-        if not folder.exists():
-            folder.parent.mkdir(parents=True, exist_ok=True)
-            made = _with_lock(folder.parent, lambda: "" if folder.exists() else self._beside(fill))
-            if made:
-                return made
+        if not folder.exists() and (fingerprint := self._beside(fill)):
+            return fingerprint
         self.check_replaceable(set(os.listdir(folder)) if folder.is_dir() else {folder.name + "/"})
-        return _with_lock(folder, lambda: self._in_place(fill))
+        if folder.name:
+            drafts.clear_up_beside(folder)
+        return _in_turn(folder, lambda: self._in_place(fill), fcntl.LOCK_EX)
 
-    def _beside(self, fill: Fill) -> str:
-        """Write in a hidden folder, which then takes this one's name."""
-        tag = hashlib.sha256(os.fsencode(self.path.name)).hexdigest()[:16]
-        staging = self.path.with_name(f".parallel-device-draft-{tag}")
-        try:
-            staging.mkdir(exist_ok=True)  # A crash may have left it. Its files are cleared up too.
+    def _beside(self, fill: Fill) -> str | None:
+        """Write in a hidden folder, which then takes this one's name if that is still free."""
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        with drafts.draft_beside(self.path) as staging:
+            staging.mkdir()
             fingerprint = Folder(staging)._in_place(fill)  # noqa: SLF001
-            staging.rename(self.path)
-        finally:
-            shutil.rmtree(staging, ignore_errors=True)
-        sync(self.path.parent)
+            try:
+                staging.rename(self.path)
+            except OSError:
+                if self.path.exists():
+                    return None
+                raise
+        sync_folder(self.path.parent)
         return fingerprint
 
     def _in_place(self, fill: Fill) -> str:
+        self._remove_abandoned()
         folder, draft = self.path, Draft(self)
         try:
-            (marker := folder / draft.marker).touch(exist_ok=False)
-            manifest, fingerprint = fill(draft)
-            marker.write_bytes(manifest)
-            sync(marker)
-            sync(folder)
-            marker.replace(folder / _manifest.NAME)
+            while (marker := drafts.claim(folder / draft.marker)) is None:
+                draft = Draft(self)
+            with marker:
+                manifest, fingerprint = fill(draft)
+                marker.write(manifest)
+                sync(marker)
+                sync_folder(folder)
+                (folder / draft.marker).replace(folder / _manifest.NAME)
             return fingerprint
         finally:
             # The disk, not this function's progress, says which checkpoint stands: Ctrl-C may have
             # come right after the replacement.
-            if is_published := draft.token.encode() in (self.manifest() or b""):
-                sync(folder)
-            for name in filter(is_our_file, os.listdir(folder)):
-                if name.startswith(draft.token) != is_published:
-                    (folder / name).unlink(missing_ok=True)
+            if draft.token in tokens_in(self.manifest()):
+                self._remove_unneeded()
+            else:
+                self._remove(draft.token)
+
+    def _remove_abandoned(self) -> None:
+        """What killed saves left goes first, since this one may need the room."""
+        for name in filter(is_our_file, os.listdir(self.path)):
+            if name.endswith(".draft"):
+                with contextlib.suppress(OSError), (self.path / name).open("r+b") as marker:
+                    if drafts.is_abandoned(marker):
+                        os.unlink(marker.name)  # From here on, nobody can publish its files.
+                        self._remove(name[:16])
+
+    def _remove_unneeded(self) -> None:
+        """Markers are looked for before the manifest is read, since one may become it meanwhile."""
+        tokens = {name[:16] for name in filter(is_our_file, os.listdir(self.path))}
+        tokens = {token for token in tokens if not os.path.lexists(self.path / f"{token}.draft")}
+        tokens -= tokens_in(self.manifest())
+        sync_folder(self.path)
+        self._remove(*tokens)
+
+    def _remove(self, *tokens: str) -> None:
+        for name in filter(is_our_file, os.listdir(self.path)):
+            if name.startswith(tokens):
+                (self.path / name).unlink(missing_ok=True)
 
 
-def _with_lock(folder: Path, work: Callable[[], T], shared: bool = False) -> T:
-    """Keeps one save from clearing up files that another, or a restore, is using.
+def _in_turn(folder: Path, work: Callable[[], T], kind: int) -> T:
+    """Keeps a save from removing the files that a restore, or a user's backup, is reading.
 
     It is no context manager, since Ctrl-C can come between one of those and its `with`.
     """
-    import fcntl  # Only checkpoints need POSIX.
-
     descriptor = os.open(folder, os.O_RDONLY)
     try:
-        with contextlib.suppress(OSError):  # Some network file systems cannot lock a folder.
-            fcntl.flock(descriptor, fcntl.LOCK_SH if shared else fcntl.LOCK_EX)
+        if not _try_lock(descriptor, kind) and not _was_handed_down(descriptor):
+            _await_lock(folder, descriptor, kind)
         return work()
     finally:
         try:  # Nothing comes before this call, so that no Ctrl-C can skip it.
@@ -113,3 +143,35 @@ def _with_lock(folder: Path, work: Callable[[], T], shared: bool = False) -> T:
             pass
         finally:
             os.close(descriptor)
+
+
+def _try_lock(descriptor: int, kind: int) -> bool:
+    """False if another holds it. Some network file systems cannot lock a folder at all."""
+    try:
+        fcntl.flock(descriptor, kind | fcntl.LOCK_NB)
+    except OSError as error:
+        return not isinstance(error, BlockingIOError)
+    return True
+
+
+def _was_handed_down(descriptor: int) -> bool:
+    """Whether it runs under `flock FOLDER COMMAND`, which holds the lock on its behalf."""
+    for other in map(int, os.listdir("/dev/fd")):
+        with contextlib.suppress(OSError):
+            if os.get_inheritable(other) and os.path.sameopenfile(other, descriptor):
+                return True
+    return False
+
+
+def _await_lock(folder: Path, descriptor: int, kind: int) -> None:
+    quiet_until = time.monotonic() + _QUIET_SECONDS
+    while not _try_lock(descriptor, kind):
+        if time.monotonic() >= quiet_until:
+            print(
+                f"Waiting for the lock on {folder}, which another save or restore holds, or a "
+                f"program that has called flock on that folder.",
+                file=sys.stderr,
+            )
+            fcntl.flock(descriptor, kind)
+            return
+        time.sleep(_POLL_SECONDS)

@@ -9,12 +9,13 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import BinaryIO, TypeVar
 
-from parallel_device.errors import FailedPreconditionError
+from parallel_device.errors import DataLossError, FailedPreconditionError, NotFoundError
 from parallel_device.variables import _manifest
 
 T = TypeVar("T")
 
 _MARKER_NAME = re.compile(r"[0-9a-f]{16}\.(draft|commit)")
+_MOST_READS = 20
 
 
 class Draft:
@@ -35,9 +36,20 @@ class Location(ABC):
     name: str
     remedy: str  # For a worker that cannot see it.
 
-    @abstractmethod
     def read(self, work: Callable[[bytes], T]) -> T:
-        """`work` is given the manifest, and gets the files that go with it."""
+        """`work` is given the manifest. If a save removes its files meanwhile, it starts again."""
+        manifest = self.manifest()
+        for _ in range(_MOST_READS):
+            if manifest is None:
+                raise NotFoundError(f"There is no checkpoint at {self.name}.")
+            try:
+                return work(manifest)
+            except (DataLossError, OSError):
+                if manifest == (manifest := self.manifest()):
+                    raise
+        raise FailedPreconditionError(
+            f"{self.name} was replaced {_MOST_READS} times while it was being read."
+        )
 
     @abstractmethod
     def write(self, fill: Fill) -> str:
@@ -77,6 +89,11 @@ class Location(ABC):
             raise FailedPreconditionError(
                 f"{self.name} already exists and is not a checkpoint, so save will not replace it."
             )
+
+
+def tokens_in(manifest: bytes | None) -> set[str]:
+    """Those of the files that it names, even if it is damaged."""
+    return {name[:16] for name in _manifest.PIECE_NAME.findall((manifest or b"").decode("latin-1"))}
 
 
 def is_our_file(name: str) -> bool:

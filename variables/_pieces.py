@@ -15,21 +15,15 @@ from parallel_device._base.disk import npy_header
 from parallel_device._base.running import running
 from parallel_device._rank.context import check_cancelled
 from parallel_device.errors import DataLossError
-from parallel_device.variables._dtypes import has_descr
+from parallel_device.variables._dtypes import descr_of
 from parallel_device.variables._location import Location
 from parallel_device.variables._manifest import Piece
 
 _BAND_BYTES = _LONGEST_HEADER = 8 * 1024 * 1024
 
 
-def _descr(dtype: np.dtype[Any]) -> Any:
-    return np.lib.format.dtype_to_descr(
-        dtype if has_descr(dtype) else np.dtype(f"V{dtype.itemsize}")
-    )
-
-
 def write(location: Location, name: str, array: Array, offsets: tuple[int, ...]) -> Piece:
-    header = npy_header(_descr(array.dtype), array.shape, version=2)
+    header = npy_header(descr_of(array.dtype), array.shape, version=2)
     checksum, nbytes = xxhash.xxh3_128(header), len(header) + array.nbytes
     with location.writing(name, nbytes) as file:
         file.write(header)
@@ -99,8 +93,8 @@ def _header(location: Location, file: BinaryIO, piece: Piece, dtype: np.dtype[An
         shape, is_fortran, stored = np.lib.format.read_array_header_2_0(header, _LONGEST_HEADER)
     except Exception as error:  # A damaged literal fails in many ways.
         raise DataLossError(f"{path} is damaged: its header cannot be read.") from error
-    found = shape, is_fortran, _descr(stored), header.tell()
-    if found != (piece.shape, False, _descr(dtype), length):
+    found = shape, is_fortran, descr_of(stored), header.tell()
+    if found != (piece.shape, False, descr_of(dtype), length):
         raise DataLossError(
             f"{path} is damaged, or its manifest is: it holds {stored}{list(shape)}, "
             f"not {dtype}{list(piece.shape)}."

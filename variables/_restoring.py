@@ -1,5 +1,6 @@
 """Restoring, in one step. The ranks of a node that need the same block read it once."""
 
+import contextlib
 import itertools
 import math
 from collections.abc import Sequence
@@ -10,6 +11,7 @@ import numpy as np
 from parallel_device._base import nests
 from parallel_device._base.arrays import Array, cut, even_lengths, host_value_of
 from parallel_device._base.boxes import Box, Boxes, holders_of, shape_of
+from parallel_device._base.signals import HeldSignals
 from parallel_device._base.text import shorten
 from parallel_device._driver.distributed import Template, room_in
 from parallel_device._rank.commands import Report, Stream
@@ -54,6 +56,12 @@ class Restoring:
         shares = map(_shares, wanted, self._templates, itertools.repeat(ranks))
         args = location, nests.Sealed(list(self._entries)), dtypes, self._targets
         per_rank = list(map(nests.Sealed, zip(*shares, strict=True)))
+        # Arrays are written once the step has changed the variables, so Ctrl-C waits for both.
+        has_arrays = not all(isinstance(leaf, Variable) for leaf in self._entries.values())
+        with HeldSignals(lets_repeats_through=True) if has_arrays else contextlib.nullcontext():
+            self._fill(args, per_rank)
+
+    def _fill(self, args: tuple[Any, ...], per_rank: list[Any]) -> None:
         leaves = list(self._entries.values())
         on_host = [i for i, leaf in enumerate(leaves) if host_value_of(leaf) is not leaf]
         if on_host:  # Their values come back with the step, so that no failure can come between.
@@ -61,9 +69,10 @@ class Restoring:
             tensors, (values, *_) = self.engine.run(command)
         else:
             tensors = self.engine.run(Stream("restore", _read_own_files, (*args, []), per_rank))
-        for index, (leaf, template) in enumerate(zip(leaves, self._templates, strict=True)):
-            if tensors[index] is not None:
-                leaf[...] = values[index] if index in on_host else template.wrap(tensors[index])
+        with HeldSignals():
+            for i, (leaf, template) in enumerate(zip(leaves, self._templates, strict=True)):
+                if tensors[i] is not None:
+                    leaf[...] = values[i] if i in on_host else template.wrap(tensors[i])
 
     def _target(self, key: Key) -> tuple[Any, Template | None]:
         """A variable's handle, or the dtype of an array."""

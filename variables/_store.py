@@ -5,27 +5,19 @@ and a listing shows every finished write.
 """
 
 import contextlib
-import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, BinaryIO, TypeVar
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, BinaryIO
 
 from parallel_device._base import nests
-from parallel_device.errors import (
-    DataLossError,
-    FailedPreconditionError,
-    InvalidArgumentError,
-    NotFoundError,
-    ParallelDeviceError,
-)
+from parallel_device._base.drafts import ABANDONED_SECONDS
+from parallel_device._base.places import hide_secrets, show_place
+from parallel_device.errors import DataLossError, InvalidArgumentError, ParallelDeviceError
 from parallel_device.variables import _manifest
-from parallel_device.variables._location import Draft, Fill, Location, is_our_file
-
-T = TypeVar("T")
+from parallel_device.variables._location import Draft, Fill, Location, is_our_file, tokens_in
 
 _BLOCK_BYTES = 16 * 1024 * 1024
 _MOST_PARTS = 9000  # S3 allows an object 10,000.
-_MOST_READS = 20
-_LOGIN = re.compile(r"(?<=://)([^/:@]*):([^@]*)@")
 
 
 class Store(Location):
@@ -33,7 +25,7 @@ class Store(Location):
 
     def __init__(self, url: str, options: Mapping[str, Any]) -> None:
         self._url, self._options = url, dict(options)
-        self.name = _LOGIN.sub("", url, count=1).rstrip("/")
+        self.name = show_place(url).rstrip("/")
 
     def has(self, file: str) -> bool:
         """Another save may have removed a draft's marker, but only after leaving a manifest."""
@@ -72,21 +64,6 @@ class Store(Location):
                     opened.discard()
                 raise
 
-    def read(self, work: Callable[[bytes], T]) -> T:
-        """If a save removes the files meanwhile, it starts again with that one's."""
-        manifest = self.manifest()
-        for _ in range(_MOST_READS):
-            if manifest is None:
-                raise NotFoundError(f"There is no checkpoint at {self.name}.")
-            try:
-                return work(manifest)
-            except (DataLossError, OSError):
-                if manifest == (manifest := self.manifest()):
-                    raise
-        raise FailedPreconditionError(
-            f"{self.name} was replaced {_MOST_READS} times while it was being read."
-        )
-
     def write(self, fill: Fill) -> str:
         self.check_replaceable(self._list())
         draft, first = Draft(self), self.manifest()
@@ -99,7 +76,11 @@ class Store(Location):
             if draft.marker in names:
                 is_publishing = True  # From here on the manifest may land, even after an error.
                 self._put(_manifest.NAME, manifest)
-                self._clear_up(names, finished={draft.token, *_tokens_in(replaced)})
+                if self.size(claim) is None and self.manifest() == manifest:
+                    # The client repeated that request, after another save had cleared this one up.
+                    return self.write(fill)
+                finished = {draft.token, *tokens_in(replaced), *self._abandoned(names, claim)}
+                self._clear_up(names, finished)
             elif replaced in (first, None):
                 raise DataLossError(f"The files of this save were removed from {self.name}.")
             return fingerprint
@@ -107,6 +88,21 @@ class Store(Location):
             if not is_publishing:
                 with contextlib.suppress(OSError):
                     self._remove(name for name in self._list() if name.startswith(draft.token))
+
+    def _abandoned(self, names: set[str], own: str) -> set[str]:
+        """The tokens of saves that claimed long ago, by the store's clock, and never went on."""
+        tokens = set()
+        for name in filter(is_our_file, names - {own}):
+            if name.endswith(".commit"):
+                with contextlib.suppress(OSError):  # It is gone, or the store keeps no times.
+                    if self._modified(own) - self._modified(name) > ABANDONED_SECONDS:
+                        tokens.add(name[:16])
+        return tokens
+
+    def _modified(self, file: str) -> float:
+        with self._access(file) as (fs, path), contextlib.suppress(TypeError, ValueError):
+            return float(fs.modified(path).timestamp())
+        return math.nan
 
     def _clear_up(self, names: set[str], finished: set[str]) -> None:
         """`names` were there before this save took effect, so it overrides their unfinished saves.
@@ -118,7 +114,7 @@ class Store(Location):
         with contextlib.suppress(OSError):  # The checkpoint stands, and the next save tries again.
             self._remove(markers | (names & {f"{token}.commit" for token in finished}))
             needed = {name[:16] for name in self._list() if name.endswith(".commit")}
-            needed |= _tokens_in(self.manifest())
+            needed |= tokens_in(self.manifest())
             pieces = filter(_manifest.PIECE_NAME.fullmatch, names)
             self._remove(name for name in pieces if name[:16] not in needed)
 
@@ -148,23 +144,19 @@ class Store(Location):
         except ParallelDeviceError:
             raise
         except Exception as error:
-            raise self._retold(error, self.name_of(file)) from None
+            retold = self._retold(error, self.name_of(file))
+            try:
+                raise retold from None
+            finally:  # `from None` only asks that it not be printed.
+                retold.__context__ = None
 
     def _retold(self, error: Exception, name: str) -> Exception:
+        said = hide_secrets(str(error), self._url, nests.leaves_of(self._options))
         if isinstance(error, ImportError):
             extra = ': pip install "parallel-device[s3]"' * self.name.startswith("s3")
-            return ImportError(f"{self.name} needs another package. {error}{extra}")
-        cause = f"{type(error).__name__}: {error}".replace(self._url.rstrip("/"), self.name)
-        login = re.split("[/:@]", found[0]) if (found := _LOGIN.search(self._url)) else []
-        secrets = [x for x in nests.leaves_of((self._options, login)) if isinstance(x, str | bytes)]
-        for secret in sorted(filter(None, secrets), key=len, reverse=True):
-            for form in secret, repr(secret).lstrip("b")[1:-1]:
-                cause = cause.replace(str(form).rstrip("/"), "***")
+            return ImportError(f"{self.name} needs another package. {said}{extra}")
+        cause = f"{type(error).__name__}: {said}"
         if isinstance(error, TypeError | ValueError):
             return InvalidArgumentError(f"{name} or its storage_options cannot be used. {cause}")
         is_builtin = isinstance(error, OSError) and type(error).__module__ == "builtins"
         return (type(error) if is_builtin else OSError)(f"Cannot use {name}. {cause}")
-
-
-def _tokens_in(manifest: bytes | None) -> set[str]:
-    return {name[:16] for name in _manifest.PIECE_NAME.findall((manifest or b"").decode("latin-1"))}

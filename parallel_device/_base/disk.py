@@ -1,19 +1,24 @@
 """What checkpoints and single files share: .npy headers, and writes that survive a crash."""
 
 import contextlib
-import fcntl
+import errno
 import io
 import os
 import shutil
+import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
-import xxhash
 
 from parallel_device._base.arrays import Shape
+from parallel_device._base.drafts import draft_beside
+from parallel_device._base.signals import HeldSignals
 from parallel_device.errors import DataLossError
+
+_UNSUPPORTED = {errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP}
+_REFUSED = {errno.EACCES, errno.EPERM}
 
 
 class _Escaped:
@@ -42,29 +47,41 @@ def npy_header(descr: Any, shape: Shape, is_fortran: bool = False, version: int 
     return header.getvalue()
 
 
-def sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+def sync(file: BinaryIO) -> None:
+    """Put an open file on the disk, if its file system can be asked to."""
+    file.flush()
+    with _passing_over(_UNSUPPORTED):
+        os.fsync(file.fileno())
+
+
+def sync_folder(folder: Path) -> None:
+    """Put a folder's names on the disk. Not every one can be synced, or even opened."""
+    with _passing_over(_UNSUPPORTED | _REFUSED | {errno.EBADF, errno.EROFS}):
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def reserve(file: BinaryIO, nbytes: int) -> None:
+    """Make room in a file. A disk that is too full then says so at once, and writes go faster."""
+    if hasattr(os, "posix_fallocate"):
+        with _passing_over(_UNSUPPORTED | {errno.EBADF}):  # Its emulation has to read as well.
+            os.posix_fallocate(file.fileno(), 0, nbytes)
 
 
 def replace_file(path: Path, fill: Callable[[Path], None]) -> None:
-    """`fill` writes an empty, hidden file, which takes the place of `path` if that succeeds."""
-    real = path.resolve()
+    """`fill` writes an empty, hidden file, whose contents `path` gets if that succeeds."""
     try:
-        if is_replacing := real.exists():
-            real.open("ab").close()  # A rename would not notice that it is read-only.
-        with _draft_for(real) as draft:
-            if is_replacing:
-                shutil.copymode(real, draft)
-            fill(draft)
-            if is_replacing:  # Only then is there anything that a power cut could destroy.
-                sync(draft)
-            if is_replacing and real.stat().st_nlink > 1:  # Its other names must see the change.
-                shutil.copyfile(draft, real)
-            else:
+        if (real := Path(os.path.realpath(path))).exists():
+            _replace_existing(real, fill)
+        else:
+            with contextlib.suppress(FileNotFoundError):
+                real.stat()  # A loop of links is an error, and must not be renamed over.
+            with draft_beside(real) as draft:
+                draft.touch(exist_ok=False)
+                fill(draft)
                 draft.replace(real)
     except OSError as error:
         if error.errno is not None:
@@ -72,43 +89,51 @@ def replace_file(path: Path, fill: Callable[[Path], None]) -> None:
         raise
 
 
-@contextlib.contextmanager
-def _draft_for(path: Path) -> Iterator[Path]:
-    """A new, empty file. Its name follows from the path, so that a killed save's can be cleared up.
-
-    A draft's writer holds a lock on it, and only one who holds that lock may remove it.
-    """
-    usual = f".parallel-device-draft-{xxhash.xxh64_hexdigest(os.fsencode(path.name))}"
-    with contextlib.suppress(OSError), path.with_name(usual).open("r+b") as left:
-        if _lock(left):
-            os.unlink(left.name)
-    for name in usual, f"{usual}-{os.urandom(8).hex()}":
-        try:
-            file = (draft := path.with_name(name)).open("xb")
-        except FileExistsError:
-            continue
-        with file:
-            if name != usual or _lock(file):
-                try:
-                    yield draft
-                finally:
-                    if _is_at_its_name(file):
-                        draft.unlink()
+def _replace_existing(path: Path, fill: Callable[[Path], None]) -> None:
+    """By a rename, unless that would lose the file's other names or its owner, or is refused."""
+    path.open("ab").close()  # A rename would not notice that it is read-only.
+    has_room = os.access(path.parent, os.W_OK)
+    with draft_beside(path if has_room else Path(tempfile.gettempdir(), path.name)) as draft:
+        draft.touch(0o600, exist_ok=False)
+        fill(draft)
+        if path.stat().st_nlink == 1:
+            with draft.open("r+b") as written:
+                sync(written)  # Or a power cut could destroy the old file and the new.
+            with _passing_over(_UNSUPPORTED | _REFUSED | {errno.EBUSY, errno.EXDEV}):
+                _copy_rights(path, draft)
+                draft.replace(path)
                 return
+        _copy_over(draft, path)
 
 
-def _lock(file: BinaryIO) -> bool:
-    """Whether this process now holds the only lock on a file that still has its name."""
+def _copy_rights(path: Path, draft: Path) -> None:
+    """The mode, the access lists and the owner, but not the times."""
+    old, new = path.stat(), draft.stat()
+    shutil.copystat(path, draft)
+    os.utime(draft, ns=(new.st_atime_ns, new.st_mtime_ns))
+    if (old.st_uid, old.st_gid) != (new.st_uid, new.st_gid):
+        os.chown(draft, old.st_uid, old.st_gid)
+
+
+def _copy_over(draft: Path, path: Path) -> None:
+    """Neither a full disk nor Ctrl-C leaves it half written."""
+    with draft.open("rb") as source, open(os.open(path, os.O_WRONLY), "wb") as target:
+        length = path.stat().st_size
+        with HeldSignals():
+            try:
+                reserve(target, draft.stat().st_size)
+            except OSError:
+                target.truncate(length)
+                raise
+            shutil.copyfileobj(source, target)
+            target.truncate()
+            sync(target)
+
+
+@contextlib.contextmanager
+def _passing_over(numbers: set[int]) -> Iterator[None]:
     try:
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    except OSError:  # Where there are no locks, a draft stays with whoever made it.
-        return "x" in file.mode
-    return _is_at_its_name(file)
-
-
-def _is_at_its_name(file: BinaryIO) -> bool:
-    with contextlib.suppress(OSError):
-        return os.path.samestat(os.fstat(file.fileno()), os.lstat(file.name))
-    return False
+        yield
+    except OSError as error:
+        if error.errno not in numbers:
+            raise

@@ -10,15 +10,24 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from parallel_device._base.disk import TruncatedError, replace_file
+from parallel_device._base.places import check_not_url, show_place
 
 
 def load(file: Any, *args: Any, **kwargs: Any) -> Any:
+    check_readable(file)
     try:
         return np.load(file, *args, **kwargs)
     except ValueError as error:
         if str(error).startswith(("Failed to read all data", "EOF: reading array data")):
-            raise TruncatedError(f"{getattr(file, 'name', file)} is truncated. {error}") from None
+            name = getattr(file, "name", type(file).__name__) if hasattr(file, "read") else file
+            raise TruncatedError(f"{show_place(name)} is truncated. {error}") from None
         raise
+
+
+def check_readable(file: Any) -> None:
+    """Refuse a URL, which NumPy's own error would quote with its secrets."""
+    if isinstance(file, str | bytes | os.PathLike):
+        check_not_url(file, is_read=True)
 
 
 def save(file: Any, arr: Any, allow_pickle: bool = True) -> None:
@@ -31,6 +40,7 @@ def save_by(
     """`write` takes an open file. `fill` takes the draft of a regular one, and its final name."""
     if hasattr(file, "write"):
         return write(file)
+    check_not_url(file)
     name = os.fspath(file)
     path = Path(name if name.endswith(".npy") else name + ".npy")
 

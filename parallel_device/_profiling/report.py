@@ -8,6 +8,7 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, BinaryIO, NamedTuple
 
+from parallel_device._base.places import local_path
 from parallel_device._base.text import show_bytes, show_seconds
 from parallel_device._profiling import tables
 from parallel_device.errors import FailedPreconditionError
@@ -56,12 +57,12 @@ class Report:
 
     def save_trace(self, path: str | os.PathLike[str]) -> None:
         """Write Chrome trace JSON, with a track per rank, for ui.perfetto.dev."""
-        with open(path, "w", encoding="utf-8") as file:
+        with local_path(path).open("w", encoding="utf-8") as file:
             json.dump({"traceEvents": list(self._events()), "displayTimeUnit": "ms"}, file)
 
     def plot(self, path: str | os.PathLike[str]) -> None:
         """Draw the timeline, in the format that the file's suffix names."""
-        self._draw(path)
+        self._draw(path if hasattr(path, "write") else local_path(path))
 
     def __str__(self) -> str:
         return "\n\n".join([self._headline(), *map(tables.as_text, self._tables())])

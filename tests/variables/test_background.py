@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import assert_same, in_thread, kill, lists, make_device, start_python
+from helpers import assert_same, finish, in_thread, kill, lists, make_device, start_python
 
 import parallel_device as pdev
 import parallel_device.numpy as pnp
@@ -19,7 +19,7 @@ FIXTURES = Path(__file__).parent / "fixtures"
 
 @pytest.fixture
 def hold(tmp_path):
-    """Keeps any save to `tmp_path`, or a new folder in it, from starting, until it is called."""
+    """Keeps any save to `tmp_path` from starting, until it is called."""
     descriptor = os.open(tmp_path, os.O_RDONLY)
     fcntl.flock(descriptor, fcntl.LOCK_EX)
     yield lambda: fcntl.flock(descriptor, fcntl.LOCK_UN)
@@ -47,19 +47,17 @@ def test_it_saves_that_moment_while_steps_go_on(dev, tmp_path, tmp_path_factory,
 
 
 @pytest.mark.every_backend
-def test_it_ends_during_a_step_that_waits_for_it(dev, tmp_path, signal, hold):
-    future, began, saved = (
-        save(tmp_path / "new", pdev.Variable(3, device=dev), wait=False),
-        signal(),
-        signal(),
-    )
+def test_it_ends_during_a_step_that_waits_for_it(dev, tmp_path, signal, request):
+    save(tmp_path, pdev.Variable(2, device=dev))
+    hold, began, saved = request.getfixturevalue("hold"), signal(), signal()
+    future = save(tmp_path, pdev.Variable(3, device=dev), wait=False)
     dev.start_execute(lambda: began.set() or saved.wait(), [])
     began.wait()
     hold()
     future.result(60)
     saved.set()
     dev.join()
-    assert value_at(tmp_path / "new") == 3
+    assert value_at(tmp_path) == 3
 
 
 @pytest.mark.every_backend
@@ -105,16 +103,42 @@ def test_closing_waits_for_it(real_backend, tmp_path, hold, leave):
 
 
 @pytest.mark.slow
-def test_leaving_the_program_waits_for_it(tmp_path):
+def test_leaving_the_program_waits_for_it_and_fails_if_it_has(tmp_path):
     program = """
+        import atexit
+        atexit.register(print, "an earlier handler")
         import numpy as np, parallel_device as pdev
         w = pdev.Variable(np.ones(20_000_000), device=pdev.ParallelDevice(2))
         for path in "good", "program.py":
             pdev.variables.save(path, w, metadata=1, wait=False).add_done_callback(print)
+        (log := open("log", "w")).write("buffered")
     """
-    out, err = start_python(tmp_path, program).communicate(timeout=100)
-    assert out.count("finished") == 2 and "program.py failed: FailedPreconditionError" in err
-    assert metadata(tmp_path / "good") == 1
+    out, err = (process := start_python(tmp_path, program)).communicate(timeout=100)
+    assert out.count("finished") == 2 and err.count("program.py failed: FailedPrecondition") == 1
+    assert process.returncode == 1 and out.endswith("an earlier handler\n")
+    assert metadata(tmp_path / "good") == 1 and (tmp_path / "log").read_text() == "buffered"
+
+
+@pytest.mark.slow
+def test_the_status_is_that_of_the_process_whose_failure_stayed_unseen(tmp_path):
+    program = """
+        import atexit, multiprocessing
+        atexit.register(lambda: future.exception())
+        import parallel_device as pdev
+
+        def fail():
+            w = pdev.Variable(1, device=pdev.ParallelDevice(1))
+            return pdev.variables.save("program.py", w, wait=False)
+
+        future = fail()
+        while not future.done():
+            pass
+        for work in int, fail:
+            (child := multiprocessing.get_context("fork").Process(target=work)).start()
+            child.join()
+            print(child.exitcode)
+    """
+    assert finish(start_python(tmp_path, program)).split() == ["0", "1"]
 
 
 def test_metadata_is_json_and_is_checked(devices, tmp_path):

@@ -9,6 +9,7 @@ import shutil
 import signal as posix_signal
 from pathlib import Path
 
+import h5py
 import ml_dtypes
 import numpy as np
 import pytest
@@ -338,9 +339,11 @@ def test_threads_share_one_copy_of_a_mirrored_value(devices, path):
         np.dtype("i1,f8", align=True),
         np.dtype("i1,i2,f4")[["f2", "f0"]],
         np.longdouble,
+        [("value", "f8"), ("state", h5py.enum_dtype({"on": 1}, "i1"), (2,))],
     ],
     ids=str,
 )
+@pytest.mark.filterwarnings("error::UserWarning")
 def test_whatever_is_saved_can_be_restored(devices, tmp_path, dtype):
     dev = devices("threads", 2)
 

@@ -1,10 +1,12 @@
 """Checkpoints at URLs: in memory for the protocol, and on an S3 server of our own."""
 
+import datetime
 import itertools
 import logging
 import os
 import traceback
 import uuid
+from pathlib import Path
 
 import fsspec
 import numpy as np
@@ -116,6 +118,30 @@ def test_a_save_at_any_point_of_another(at_request):
     assert seen == {2, 3}
 
 
+def test_a_commit_that_the_client_repeats_late_leaves_a_whole_checkpoint(monkeypatch):
+    url, put = new_url("memory"), MemoryFileSystem.pipe_file
+
+    def put_twice(self, path, data):
+        put(self, path, data)
+        if path.endswith("manifest.json"):
+            monkeypatch.undo()
+            save_pair(url, 2)
+            put(self, path, data)
+
+    monkeypatch.setattr(MemoryFileSystem, "pipe_file", put_twice)
+    save_pair(url, 1)
+    assert pair_at(url) == 1 and count_of(url) == 3
+
+
+def test_an_old_claim_is_cleared_up():
+    fs, url = fsspec.filesystem("memory"), new_url("memory")
+    for token in "a" * 16, "b" * 16:
+        fs.pipe({f"{url}/{token}.commit": b"", f"{url}/{token}-0-0.npy": b""})
+    fs.store[fs.info(f"{url}/{token}.commit")["name"]].modified -= datetime.timedelta(days=2)
+    save_pair(url, 1)
+    assert count_of(url) == 5 and fs.exists(f"{url}/{'a' * 16}-0-0.npy")
+
+
 def test_a_reader_whose_files_are_removed_reads_the_new_ones(monkeypatch):
     save_pair(url := new_url(), 1)
     read = MemoryFileSystem.cat_file
@@ -156,6 +182,56 @@ def test_other_kinds_of_url(tmp_path):
     assert SECRET not in str(caught.value)
     with pytest.raises(errors.InvalidArgumentError, match="chained"):
         save_pair("simplecache::memory://run", 1)
+
+
+def test_file_urls_name_the_folder_that_they_spell(tmp_path):
+    save_pair((folder := tmp_path / "é 100% #1").as_uri(), 1)
+    path = folder.as_uri().removeprefix("file://")
+    for place in folder, f"FILE://localhost{path}", f"file:{path}", f"file://{folder}":
+        assert pair_at(place) == 1
+    folder.rename(tmp_path / "a%20b")
+    assert pair_at(f"file://{tmp_path}/a%20b") == 1
+    with pytest.raises(errors.InvalidArgumentError, match="another host"):
+        save_pair("file://elsewhere/run", 1)
+
+
+def test_a_url_never_becomes_a_local_folder(tmp_path, monkeypatch):
+    class Cloudy:
+        def __fspath__(self):
+            return "cache"
+
+        def __str__(self):
+            return url
+
+    monkeypatch.chdir(tmp_path)
+    mangled, url = Path(f"gs://me:{SECRET}@bucket/run"), new_url("memory")
+    for place in mangled, str(mangled), mangled.resolve(), f"runs/{url}", Path("file://host/x"):
+        with pytest.raises(errors.InvalidArgumentError, match="pass the URL as text") as caught:
+            save_pair(place, 1)
+        assert SECRET not in str(caught.value)
+    save_pair(Cloudy(), 2)
+    assert pair_at(url) == 2 and not os.listdir()
+    save_pair("./gs:/run", 3)
+    save_pair("best:/12:30", 4)
+    assert pair_at(Path("gs://run")) == 3 and pair_at("best:/12:30") == 4
+
+
+@pytest.mark.parametrize(
+    "rest",
+    ["me:a@{}@host/x", "{}@host/x", "me:{}/?#@host", "host/x?a=1&sig={}", "h:80/?sig=@{}", "x#{}"],
+)
+def test_no_error_holds_a_secret(monkeypatch, rest):
+    def refuse(self, path):
+        raise PermissionError(f"{path.upper()}, hush%2Fhush and https://other/?signed=hush")
+
+    url, options = "memory://" + rest.format("hush-hush"), {"headers": {"token": "hush/hush"}}
+    for kind in errors.NotFoundError, PermissionError:
+        with pytest.raises(kind, match="memory://") as caught:
+            metadata(url, storage_options=options)
+        assert "hush" not in repr(caught.value).lower() and caught.value.__context__ is None
+        monkeypatch.setattr(MemoryFileSystem, "info", refuse)
+    with pytest.raises(errors.InvalidArgumentError, match=r"got a bytes\.$"):
+        metadata(url.encode())
 
 
 def test_workers_that_cannot_reach_the_store_say_so(cluster, devices):

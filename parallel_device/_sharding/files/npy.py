@@ -1,7 +1,5 @@
 """The .npy format: a header, which NumPy reads and writes, and then the array's bytes."""
 
-import contextlib
-import errno
 import io
 import os
 from pathlib import Path
@@ -9,7 +7,8 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from parallel_device._base.disk import TruncatedError, npy_header
+from parallel_device._base.disk import TruncatedError, npy_header, reserve
+from parallel_device._base.places import show_place
 from parallel_device._sharding.files.flat import NamedFile, OpenFile
 from parallel_device._sharding.files.store import Store
 from parallel_device._sharding.files.writing import write
@@ -47,7 +46,8 @@ def write_to_path(x: Tiled, is_transposed: bool, path: Path, label: str) -> None
     header = _header(x, is_transposed)
     with path.open("r+b") as file:
         file.write(header)
-        _reserve(file, len(header) + x.size * x.dtype.itemsize)
+        file.truncate(nbytes := len(header) + x.size * x.dtype.itemsize)
+        reserve(file, nbytes)
     store = NamedFile(path, len(header), x.shape, x.dtype)
     store.label = label
     write(x, store)
@@ -71,16 +71,5 @@ def _read_header(file: BinaryIO, max_size: int) -> Any:
     return readers[version](file, max_size)
 
 
-def _reserve(file: BinaryIO, nbytes: int) -> None:
-    """A disk that is too full then says so at once, and the writes go faster."""
-    file.truncate(nbytes)
-    with contextlib.suppress(AttributeError):  # Not every system has the call.
-        try:
-            os.posix_fallocate(file.fileno(), 0, nbytes)
-        except OSError as error:
-            if error.errno not in (errno.EINVAL, errno.EOPNOTSUPP):
-                raise
-
-
 def _name_of(file: BinaryIO) -> str:
-    return str(getattr(file, "name", type(file).__name__))
+    return show_place(getattr(file, "name", type(file).__name__))

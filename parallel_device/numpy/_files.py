@@ -10,10 +10,11 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
+from parallel_device._base.boxes import slices_of
 from parallel_device._functions.description import Function
 from parallel_device._functions.registry import creator, handler
 from parallel_device._host import files
-from parallel_device._sharding.files import npy, reading, sliced, writing
+from parallel_device._sharding.files import npy, pieces, reading, sliced, writing
 from parallel_device._sharding.files.store import Store
 from parallel_device._sharding.fusion.recording import check_fits_device
 from parallel_device._sharding.fusion.tape import NodeTape
@@ -39,11 +40,12 @@ _MAX_HEADER_SIZE = 10_000  # NumPy's own default.
 
 @creator(np.load)
 def load(file: Any, mmap_mode: Any = None, *args: Any, **kwargs: Any) -> Any:
+    files.check_readable(file)
     if mmap_mode is None and _are_plain(args, kwargs):
         result = _load_array(file, kwargs.get("max_header_size", _MAX_HEADER_SIZE))
         if result is not None:
             return result
-    return from_host(np.load(file, mmap_mode, *args, **kwargs), [], [], default_placement())
+    return from_host(files.load(file, mmap_mode, *args, **kwargs), [], [], default_placement())
 
 
 @creator(np.save)
@@ -65,10 +67,11 @@ def save(file: Any, arr: Any, allow_pickle: bool = True) -> None:
 def store(x: Any, target: Any) -> None:
     """Write `x`, a piece at a time, into a zarr array, an h5py dataset, a memory map or the like.
 
-    The target has the shape of `x`, and a dtype to which that casts within its kind.
+    The target has the shape of `x`, and a dtype to which that casts within its kind. The cast is
+    `astype`'s. Masked elements need a target that keeps masks.
     """
     x = as_ours(x)
-    x = x if is_split(x) and x.ndim else np.asarray(gathered(x))
+    x = x if is_split(x) and x.ndim else _in_driver(x, target)
     into = sliced.as_target(target)
     if x.shape != target.shape:
         raise InvalidArgumentError(
@@ -81,13 +84,17 @@ def store(x: Any, target: Any) -> None:
     if is_split(x):
         with _lent(x, into.is_transposed) as tiled:
             writing.write(tiled, into)
+    elif isinstance(target, np.ndarray):  # NumPy casts, and copes if the two overlap.
+        target[...] = x
     else:
-        target[(slice(None),) * x.ndim] = x
+        is_cast = x.dtype != into.dtype  # That makes a copy, which is best kept small.
+        for piece in pieces.through_driver(into, into.write_unit) if is_cast else [into.whole]:
+            into.write(piece, x[slices_of(piece)])
 
 
 def from_store(source: Store) -> Any:
     """A new array, in the order in which the source lies."""
-    placement = default_placement()
+    placement, source.ignores_masks = default_placement(), True
     shape = source.shape[::-1] if source.is_transposed else source.shape
     if not is_large(shape, source.dtype, placement):
         values = reading.read_in_driver(source, source.whole)
@@ -104,6 +111,19 @@ def from_store(source: Store) -> Any:
 @handler(np.save)
 def _save(function: Function, *args: Any, **kwargs: Any) -> None:
     save(*args, **kwargs)
+
+
+def _in_driver(x: Any, target: Any) -> Any:
+    """What is to be stored as a plain array, or as a masked one if anything is masked."""
+    values = np.ma.asanyarray(x) if isinstance(x, list | tuple) else np.asanyarray(gathered(x))
+    if not sliced.has_masked_elements(values):
+        return np.asarray(values)
+    if not sliced.keeps_masks(target):
+        raise InvalidArgumentError(
+            f"The array has masked elements, and a {type(target).__name__} would lose its mask. "
+            f"Store x.filled(value), or x.data and x.mask separately."
+        )
+    return values
 
 
 def _are_plain(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:

@@ -3,6 +3,7 @@ import os
 import pty
 import sys
 import tracemalloc
+from pathlib import Path
 
 import numpy
 import pytest
@@ -127,6 +128,25 @@ def test_a_save_keeps_links_and_permissions(tmp_path):
     np.save(link, WHOLE)
     assert link.is_symlink() and path.stat().st_mode & 0o777 == 0o600
     assert_same(numpy.load(path), WHOLE)
+
+
+def test_padding_is_saved_as_zeros(splitting, tmp_path):
+    records = numpy.full(64, 255, "u1").view(numpy.dtype("i1,i8", align=True))
+    np.save(tmp_path / "x", np.asarray(records))
+    assert (tmp_path / "x.npy").read_bytes().endswith((b"\xff" + bytes(7) + b"\xff" * 8) * 4)
+
+
+def test_a_url_is_refused_without_its_secrets(splitting, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (path := Path("s3://me:hush@bucket/x.npy")).parent.mkdir(parents=True)
+    with pdev.profile(splitting) as report:
+        x = np.ones(4)
+    for call in np.load, report.save_trace, *(lambda p, x=x: np.save(p, x) for x in (x, [1])):
+        for place in path, "https://bucket/x.npy?sig=hush":
+            with pytest.raises(FileNotFoundError, match="URL") as caught:
+                call(place)
+            assert "hush" not in str(caught.value)
+    assert not os.listdir(path.parent)
 
 
 @pytest.mark.parametrize("backend", ["ray"], indirect=True)

@@ -92,6 +92,62 @@ def test_anything_with_slices(splitting, through_driver):
     assert not sliced.is_sliceable(scipy.sparse.csr_array(WHOLE))
 
 
+@pytest.mark.parametrize("backend", ["ray"], indirect=True)
+def test_a_filter_that_only_the_driver_has(splitting, tmp_path, through_driver):
+    import hdf5plugin  # Not at the top, where a worker that loads this file would import it too.
+
+    with h5py.File(tmp_path / "x.h5", "w") as file:
+        file.create_dataset("x", data=WHOLE, **hdf5plugin.LZ4())
+    with h5py.File(tmp_path / "x.h5") as file:
+        assert_same(pdev.shard(file["x"], splitting).numpy(), WHOLE)
+    assert through_driver
+
+
+def test_uneven_chunks_have_one_writer(splitting, through_driver):
+    class Uneven(zarr.Array):
+        @property
+        def chunks(self):
+            raise NotImplementedError
+
+    target = Uneven(zarr.create_array({}, shape=(30, 20), dtype="f8", chunks=(20, 20)).async_array)
+    pdev.store(np.asarray(WHOLE), target)
+    assert through_driver
+    assert_same(np.asarray(target).numpy(), WHOLE)
+
+
+def test_values_are_narrowed_as_astype_does_wherever_they_are(splitting, tmp_path):
+    values = numpy.arange(-300, 300)
+    with h5py.File(tmp_path / "x.h5", "w") as file:
+        for name, x in {"host": values, "split": np.asarray(values)}.items():
+            pdev.store(x, target := file.create_dataset(name, values.shape, "i1"))
+            assert_same(target[:], values.astype("i1"))
+
+
+def test_a_mask_is_kept_or_refused(splitting):
+    x, plain, masked = (
+        numpy.ma.masked_less(WHOLE, 3),
+        numpy.zeros((30, 20)),
+        numpy.ma.ones((30, 20)),
+    )
+    pdev.store(x, masked)
+    assert masked.tolist() == x.tolist()
+    for source, target in (x, plain), (list(x), plain), (x, Slices(plain)):
+        with pytest.raises(errors.InvalidArgumentError, match="lose its mask"):
+            pdev.store(source, target)
+    with pytest.raises(errors.InvalidArgumentError, match="lose its mask"):
+        pdev.shard(Slices(x), splitting)
+    assert not plain.any()
+    pdev.store(numpy.ma.masked_less(WHOLE, 0), plain)
+    assert_same(plain, WHOLE)
+
+
+def test_storing_some_fields_leaves_the_others(splitting, tmp_path):
+    table = numpy.memmap(tmp_path / "table", "i4,i4,i4", "w+", shape=6)
+    table["f1"] = 7
+    pdev.store(np.ones(6, (part := table[["f0", "f2"]]).dtype), part)
+    assert table.tolist() == [(1, 7, 1)] * 6
+
+
 @pytest.mark.parametrize("spec", [0, 1, None, P("data", "model"), P(None, "data")])
 @pytest.mark.parametrize("shards", [(1, 1), (7, 3), (30, 4), (15, 10), (64, 64)])
 def test_each_chunk_has_one_writer(devices, spec, shards):

@@ -9,7 +9,7 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from parallel_device._base.arrays import Array, Shape, blocks_of
+from parallel_device._base.arrays import Array, Shape, blocks_of, has_gaps, significant_bytes
 from parallel_device._base.boxes import Box, shape_of, slices_of
 from parallel_device._base.disk import TruncatedError
 from parallel_device._sharding.files.store import Store, stamp_of
@@ -36,9 +36,11 @@ class OpenFile(Store):
         is_ready = values.flags.c_contiguous and values.dtype == self.dtype
         capacity = values.nbytes if is_ready else max(_COPIED_BYTES, values.itemsize)
         for block in blocks_of(values, capacity):
-            rest = _bytes(np.ascontiguousarray(block, self.dtype))
-            while rest:
-                rest = rest[self._file.write(rest) or len(rest) :]
+            ready = np.ascontiguousarray(block, self.dtype)
+            # Padding holds whatever was in that memory before, which is not for the file.
+            for rest in significant_bytes(ready) if has_gaps(self.dtype) else [_bytes(ready)]:
+                while rest:
+                    rest = rest[self._file.write(rest) or len(rest) :]
 
 
 class NamedFile(Store):

@@ -7,12 +7,13 @@ import copy
 import functools
 import mmap
 import pickle
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
-from parallel_device._base.arrays import Array, Proxy, Simulated
+from parallel_device._base.arrays import Array, Proxy, Simulated, has_gaps
 from parallel_device._base.boxes import Box, slices_of
 from parallel_device._sharding.files.flat import file_behind
 from parallel_device._sharding.files.store import Stamp, Store, stamp_of
@@ -54,7 +55,19 @@ def as_target(x: Any) -> Store:
         )
     if _is_read_only(x):
         raise InvalidArgumentError(f"The target of store, a {type(x).__name__}, is read-only.")
+    if isinstance(x, np.memmap) and has_gaps(x.dtype):  # The gaps may be a wider table's fields.
+        return _Mapped(x)
     return _store_for(x)
+
+
+def has_masked_elements(x: Any) -> bool:
+    is_masked = type(x) is not np.ndarray and isinstance(x, np.ma.MaskedArray)
+    return is_masked and b"\1" in np.ma.getmask(x).tobytes()  # A record has a flag for each field.
+
+
+def keeps_masks(target: Any) -> bool:
+    is_netcdf = "netCDF4" in _packages_of(target)
+    return bool(target.mask) if is_netcdf else isinstance(target, np.ma.MaskedArray)
 
 
 class _Sliced(Store):
@@ -69,12 +82,22 @@ class _Sliced(Store):
         label = f"{type(array).__module__.partition('.')[0]} {type(array).__name__}"
         super().__init__(label, tuple(map(int, array.shape)), array.dtype)
         self._array = array
-        self.read_unit = self._unit("chunks") or self.read_unit
-        self.write_unit = self._unit("shards") or self.read_unit
+        try:
+            self.read_unit = self._unit("chunks") or self.read_unit
+            self.write_unit = self._unit("shards") or self.read_unit
+        except NotImplementedError:  # That is how zarr says that they are uneven.
+            self.has_even_chunks = False
+            longest = (max([1, *lengths]) for lengths in getattr(array, "write_chunk_sizes", ()))
+            self.read_unit = self.write_unit = tuple(longest) or self.read_unit
 
     def read(self, box: Box, out: Array) -> None:
         with self._opened() as array:
-            values = np.asarray(array[_index(box)])
+            values = np.asanyarray(array[_index(box)])
+        if not self.ignores_masks and has_masked_elements(values):
+            raise InvalidArgumentError(
+                f"This {self.label} has masked elements, and would lose its mask on a device. "
+                f"Read it, and pass its .filled() or its .data and .mask separately."
+            )
         if values.shape != out.shape:
             raise InvalidArgumentError(
                 f"A slice of this {self.label} should have shape {out.shape}, but has "
@@ -84,7 +107,9 @@ class _Sliced(Store):
 
     def write(self, box: Box, values: Array) -> None:
         with self._opened() as array:
-            array[_index(box)] = values.astype(self.dtype, copy=False)
+            # A packed netCDF variable scales its values first, and only then do they fit its dtype.
+            is_packed = hasattr(array, "scale_factor") or hasattr(array, "add_offset")
+            array[_index(box)] = values if is_packed else values.astype(self.dtype, copy=False)
 
     def is_reachable(self) -> bool:
         with self._opened():
@@ -142,9 +167,18 @@ class _Hdf5(_Sliced):
         with self._opened() as dataset:
             dataset.read_direct(out, _index(box))
 
+    def is_reachable(self) -> bool:
+        """Importing a package such as hdf5plugin registers its filters in that process alone."""
+        with self._opened() as dataset:
+            plan, is_known = dataset.id.get_create_plist(), sys.modules["h5py.h5z"].filter_avail
+            filters = [plan.get_filter(index)[0] for index in range(plan.get_nfilters())]
+        return all(map(is_known, filters)) and super().is_reachable()
+
     def for_processes(self) -> Store | None:
         file, name = self._array.file, self._array.name
         if file.mode != "r" or file.driver != "sec2" or name is None:
+            return None
+        if self._array.is_virtual or self._array.external:  # Its data is in yet other files.
             return None
         reopen = functools.partial(_open_dataset, type(file), file.filename, name)
         return self._sent(reopen, file.filename, stamp_of(file.id.get_vfd_handle()))

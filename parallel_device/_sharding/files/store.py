@@ -21,6 +21,10 @@ Stamp = tuple[int, int, int]
 class Store(ABC):
     # If so, this is the transpose of the user's array, which lies in Fortran order.
     is_transposed = False
+    # If not, `write_unit` does not keep writers apart, so there must be only one.
+    has_even_chunks = True
+    # `asarray` takes the values under a source's mask, as NumPy's does. Anything else refuses.
+    ignores_masks = False
 
     def __init__(self, label: str, shape: Shape, dtype: np.dtype[Any]) -> None:
         self.label, self.shape, self.dtype = label, shape, dtype

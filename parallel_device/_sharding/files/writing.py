@@ -24,7 +24,8 @@ from parallel_device.collectives._blocks import exchange_blocks
 
 def write(x: Tiled, store: Store) -> None:
     """`x` has the store's own shape: it has been transposed if the store is."""
-    shared, blocks = for_ranks(x.engine, store), x.tiling.boxes()
+    shared = for_ranks(x.engine, store) if store.has_even_chunks else None
+    blocks = x.tiling.boxes()
     with Progress(f"writing {store.label}", store.nbytes) as progress:
         if shared is None:
             for piece in pieces.through_driver(store, store.write_unit):

@@ -71,6 +71,24 @@ class StridedView(NamedTuple):
         runs = self.runs
         return StridedView.of(self.starts, [runs[axis] for axis in order])
 
+    def through(self, other: StridedView) -> StridedView:
+        """What `other`, a view of this view, shows of the array."""
+        runs = [
+            (NEW, 1, n)
+            if a == NEW or self.axes[a] == NEW
+            else (self.axes[a], self.steps[a] * by, n)
+            for a, by, n in other.runs
+        ]
+        return StridedView.of(self.place_of(other.starts), runs)
+
+    def place_of(self, index: Sequence[int]) -> tuple[int, ...]:
+        """Where in the array its element at that index is."""
+        place = list(self.starts)
+        for item, axis, step in zip(index, self.axes, self.steps, strict=True):
+            if axis != NEW:
+                place[axis] += item * step
+        return tuple(place)
+
     def broadcast(self, shape: Shape) -> StridedView:
         if shape == self.shape:
             return self

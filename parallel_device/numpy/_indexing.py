@@ -17,11 +17,14 @@ from parallel_device._kernels.code import cast, where
 from parallel_device._kernels.float_errors import can_defer_errors
 from parallel_device._sharding.fusion import access
 from parallel_device._sharding.fusion.buffers import BufferView
+from parallel_device._sharding.fusion.ops import WithPart
+from parallel_device._sharding.fusion.tape import NodeTape
 from parallel_device._sharding.rules.writing import plan_write
 from parallel_device._sharding.views import StridedView, is_integer
 from parallel_device.numpy._calls import apply, as_ours, placement_among
 from parallel_device.numpy._elementwise import as_input, is_numeric, record_elementwise
 from parallel_device.numpy._gathering import gathered
+from parallel_device.numpy._memory import Memory
 from parallel_device.numpy._placing import (
     OURS,
     SplitBase,
@@ -43,11 +46,11 @@ _FEW_ELEMENTS, _FEW_FROM_HOST = 65_536, 524_288
 def get_item(x: SplitBase, index: Any) -> Any:
     if (place := _element_at(x._view, index)) is not None:
         with (tape := tape_of(x)).lock:
-            element = access.read_element(tape, x._memory.buffer(), place)
+            element = _read_element(tape, x._memory, place)
         # NumPy's record is a view. Ours is a copy, so it refuses a write that would be lost.
         return read_only(np.array(element))[()] if type(element) is np.void else element
     if (view := x._view.indexed(index)) is not None:
-        return viewing(x, view)
+        return _narrowed(x, view)
     if _names_fields(x, index):
         return fields_of(x, index)
     if _is_mask_of(x, index) and (selection := selected(x, index)) is not None:
@@ -64,7 +67,8 @@ def set_item(x: SplitBase, index: Any, value: Any) -> None:
     if (place := _element_at(x._view, index)) is not None:
         _set_element(x, place, gathered(value))
     elif (view := x._view.indexed(index)) is not None:
-        _set_view(x, view, as_ours(value))
+        target = _narrowed(x, view)
+        _set_view(target, target._view, as_ours(value))
     elif _names_fields(x, index):
         fields_of(x, index)[...] = value
     elif _is_mask_of(x, index) and np.ndim(value) == 0 and is_numeric(x.dtype):
@@ -85,7 +89,8 @@ def _set_plainly(x: SplitBase, index: Any, value: SplitBase) -> bool:
     with tape.lock:
         if (buffer := memory.buffer()).tensor is not None:
             return False
-        x._memory.assign(view, cast, [BufferView(buffer, value._view)])
+        target, view = x._memory.narrowed(view)
+        target.assign(view, cast, [BufferView(buffer, value._view)])
     return True
 
 
@@ -135,12 +140,32 @@ def _set_selection(x: SplitBase, mask: Any, value: SplitBase) -> bool:
         return statement is not None
 
 
+def _narrowed(x: SplitBase, view: StridedView) -> Any:
+    memory, view = x._memory.narrowed(view)
+    return viewing(x, view, memory)
+
+
+def _read_element(tape: NodeTape, memory: Memory, place: tuple[int, ...]) -> Any:
+    memory, place, part = memory.source_of(place)
+    element = access.read_element(tape, memory.buffer(), place)
+    return part.of(np.array(element, memory.dtype))[()] if part.steps else element
+
+
 def _set_element(x: SplitBase, place: tuple[int, ...], value: Any) -> None:
-    element = np.empty(1, x.dtype)
-    element[0] = value
+    holder = np.empty(1, x.dtype)
+    holder[0] = value
+    element = holder.reshape(())
     with (tape := tape_of(x)).lock:
-        if not access.write_element(tape, x._memory.buffer_to_write(), place, element[0]):
-            write(x, StridedView(place, (), (), ()), cast, [element.reshape(())])
+        memory, place, part = x._memory.source_of(place)
+        view = StridedView(place, (), (), ())
+        if part.steps:
+            tape.flush_if_small()
+            if access.blocks_in_reach(tape, buffer := memory.buffer()) is None:
+                return memory.assign(view, WithPart(part), [element, BufferView(buffer, view)])
+            element, new = np.array(access.read_element(tape, buffer, place), memory.dtype), element
+            part.of(element)[...] = new
+        if not access.write_element(tape, memory.buffer_to_write(), place, element[()]):
+            memory.assign(view, cast, [element])
 
 
 def _set_view(x: SplitBase, view: StridedView, value: Any) -> None:

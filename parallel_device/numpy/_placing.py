@@ -16,7 +16,8 @@ from parallel_device._sharding.fusion.tape import NodeTape
 from parallel_device._sharding.placement import NO_DEVICE, Placement, default_placement
 from parallel_device._sharding.tiled import Tiled
 from parallel_device._sharding.views import StridedView
-from parallel_device.numpy._memory import Memory, as_tiled
+from parallel_device.numpy._derivations import as_tiled
+from parallel_device.numpy._memory import Memory
 
 _MOST_PEEKED_BYTES = 256 * 1024  # That may take a copy, which a product can do without.
 _WIDE = np.dtype(float)

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import functools
-import operator
-from collections.abc import Callable
 from typing import Any, cast
 
 import numpy as np
@@ -15,12 +13,14 @@ from parallel_device._base.checks import axes_of
 from parallel_device._functions.description import Family, Function
 from parallel_device._functions.registry import handler
 from parallel_device._sharding.blocks import locally
+from parallel_device._sharding.fusion.ops import Part
 from parallel_device._sharding.rules.writing import plan_write
 from parallel_device._sharding.tiled import Tiled
 from parallel_device._sharding.tiling import Cut
-from parallel_device._sharding.views import StridedView, undoing
+from parallel_device._sharding.views import undoing
+from parallel_device.numpy._addresses import Addresses
 from parallel_device.numpy._calls import apply
-from parallel_device.numpy._memory import Derivation
+from parallel_device.numpy._derivations import ByRules, Derivation, PartOfEach, Reshape
 from parallel_device.numpy._placing import SplitBase, is_split, viewing
 
 
@@ -98,7 +98,7 @@ def _ravel(function: Function, x: Any, order: Any = "C") -> Any:
 def _part(function: Function, x: Any) -> Any:
     is_real = function.canonical is np.real
     if x.dtype.kind == "c":
-        return _derived(x, function.canonical)
+        return _derived(x, Part().then("real" if is_real else "imag"))
     if is_real:
         return x
     zeros = np.zeros_like(x)
@@ -113,12 +113,16 @@ def _reinterpreted(function: Function, x: Any, dtype: Any = None, type: Any = No
     stand_in = layout_stand_in(x).view(dtype) if type is None else None
     if stand_in.__class__ is not np.ndarray or stand_in.ndim != x.ndim:
         return NotImplemented
-    if stand_in.dtype.names and stand_in.itemsize == x.itemsize:  # A write must spare any gaps.
-        return _derived(x, functools.partial(_viewed_in_place, stand_in.dtype))
+    if has_gaps(x.dtype):  # They may hold the other fields of an older form.
+        wanted, size = x._memory.addresses.through(x._view), x.itemsize
+        if found := x._memory.find(wanted, lambda own: own.itemsize == size):
+            x = viewing(x, found[1], found[0])
+    if stand_in.itemsize == x.itemsize:
+        return _derived(x, Part().then("view", stand_in.dtype))
     if stand_in.dtype.names and has_gaps(stand_in.dtype):
         return NotImplemented
     forward = functools.partial(_viewed_as, stand_in.dtype)
-    return _view_like(stand_in, x, Derivation(x._view, forward, _viewed_as_before))
+    return _view_like(stand_in, x, ByRules(x._view, forward, _viewed_as_before))
 
 
 @handler(np.diagonal, np.linalg.diagonal, sliding_window_view)
@@ -129,7 +133,7 @@ def _read_only(function: Function, x: Any, *args: Any, **kwargs: Any) -> Any:
     def forward(whole: Any) -> Any:
         return function.call(whole, *args, **kwargs)
 
-    view = _view_like(forward(layout_stand_in(x)), x, Derivation(x._view, forward, _never))
+    view = _view_like(forward(layout_stand_in(x)), x, ByRules(x._view, forward, _never))
     view._is_writeable = False
     return view
 
@@ -147,7 +151,7 @@ def _einsum(function: Function, *args: Any, **kwargs: Any) -> Any:
         return x.transpose(list(map(old.index, new)))
     if x.ndim != 2:
         return NotImplemented
-    return _view_like(stand_in, x, Derivation(x._view, cast(Any, np.diagonal), _with_diagonal))
+    return _view_like(stand_in, x, ByRules(x._view, cast(Any, np.diagonal), _with_diagonal))
 
 
 def _with_diagonal(diagonal: Tiled, whole: Tiled) -> Tiled:
@@ -155,39 +159,21 @@ def _with_diagonal(diagonal: Tiled, whole: Tiled) -> Tiled:
 
 
 def fields_of(x: SplitBase, names: str | list[str]) -> Any:
-    return _derived(x, operator.itemgetter(names))
+    step = ("index", names) if isinstance(names, str) else ("fields", tuple(names))
+    return _derived(x, Part().then(*step))
 
 
-def _derived(x: SplitBase, part: Callable[[Any], Any]) -> Any:
+def _derived(x: Any, part: Part) -> Any:
     """A view of part of each element."""
-    stand_in = part(layout_stand_in(x))
-    inner = tuple(map(Cut.whole, stand_in.shape[x.ndim :]))
-    if not inner and (order := x._view.memory_order()):
-        return _derived(x.transpose(order), part).transpose(undoing(order))
-
-    def forward(whole: Tiled) -> Tiled:
-        return Tiled(locally(part, whole), whole.tiling.with_cuts(whole.tiling.cuts + inner))
-
-    def backward(parts: Tiled, whole: Tiled) -> Tiled:
-        parts = parts.retiled(whole.tiling.with_cuts(whole.tiling.cuts + inner))
-        return Tiled(locally(_with_part, whole, part, parts), whole.tiling)
-
-    return _view_like(stand_in, x, Derivation(x._view, forward, backward))
-
-
-def _with_part(block: Array, part: Callable[[Any], Any], values: Array) -> Array:
-    block = block.copy()
-    part(block)[...] = values
-    return block
-
-
-def _viewed_in_place(dtype: np.dtype[Any], block: Array) -> Array:
-    return block.view(dtype)
+    stand_in = part.of(layout_stand_in(x))
+    if order := x._view.memory_order():
+        inner = range(x.ndim, stand_in.ndim)
+        return _derived(x.transpose(order), part).transpose([*undoing(order), *inner])
+    derivation = PartOfEach(x._view, part, stand_in.dtype, stand_in.shape[x.ndim :])
+    return _view_like(stand_in, x, derivation)
 
 
 def _viewed_as(dtype: np.dtype[Any], x: Tiled) -> Tiled:
-    if dtype.itemsize == x.dtype.itemsize:
-        return Tiled(locally(_block_as, x, dtype), x.tiling)
     # No new element may lie across two blocks.
     unit = np.lcm(dtype.itemsize, x.dtype.itemsize).item()
     names, units = x.tiling.even_cut(x.shape[-1] * x.itemsize // unit, x.tiling.axes[-1])
@@ -220,8 +206,7 @@ def _reshaped(x: Any, shape: Shape, copy: bool | None) -> Any:
             if copy is not None:
                 raise
         else:
-            forward = operator.methodcaller("reshape", shape)
-            return _view_like(stand_in, x, Derivation(x._view, forward))
+            return _view_like(stand_in, x, Reshape(x._view, shape))
     result = x.copy().reshape(shape)
     if is_split(result):
         result._base = None
@@ -229,8 +214,18 @@ def _reshaped(x: Any, shape: Shape, copy: bool | None) -> Any:
 
 
 def _view_like(stand_in: Array, x: SplitBase, derivation: Derivation) -> Any:
-    memory = x._memory.derived(derivation, stand_in.shape, stand_in.dtype, stand_in.strides)
-    return viewing(x, StridedView.whole(stand_in.shape), memory)
+    """The view that NumPy made as `stand_in`, of a `layout_stand_in` of `x`."""
+    first: Any = stand_in
+    while first.base is not None:
+        first = first.base
+    offset = x._memory.addresses.through(x._view).offset + _address(stand_in) - _address(first)
+    wanted = Addresses(offset, stand_in.shape, stand_in.strides)
+    memory, view = x._memory.derived(derivation, wanted, stand_in.dtype)
+    return viewing(x, view, memory)
+
+
+def _address(array: Array) -> int:
+    return int(array.ctypes.data)
 
 
 def _is_column_major(x: SplitBase, order: Any) -> bool:

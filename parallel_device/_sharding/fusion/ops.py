@@ -1,5 +1,7 @@
 """What a node may do to a block, besides the instructions that every kernel has."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -52,6 +54,45 @@ class UnderMask:
         values = _value_of(self.calls, chosen)
         out[...] = old
         masks.put(out, mask, index, values)
+
+
+@dataclass(frozen=True)
+class Part:
+    """Picks a part of each element, by steps such as ("fields", ("x", "y")) or ("real", None)."""
+
+    steps: tuple[tuple[str, Any], ...] = ()
+    __name__ = "view"
+
+    def then(self, kind: str, argument: Any = None) -> Part:
+        return Part((*self.steps, (kind, argument)))
+
+    def __add__(self, other: Part) -> Part:
+        return Part(self.steps + other.steps)
+
+    def of(self, x: Array) -> Array:
+        """A view of that part."""
+        for kind, argument in self.steps:
+            if kind in ("index", "fields"):
+                x = x[argument if kind == "index" else list(argument)]
+            else:
+                x = x.view(argument) if kind == "view" else getattr(x, kind)
+        return x
+
+    def __call__(self, x: Array, out: Array) -> None:
+        out[...] = self.of(x)
+
+
+@dataclass(frozen=True)
+class WithPart:
+    """The last operand's elements, but with the first operand as that part of them."""
+
+    part: Part
+    __name__ = "setitem"
+
+    def __call__(self, values: Any, old: Array, out: Array) -> None:
+        values = values.copy() if np.may_share_memory(values, out) else values
+        out[...] = old
+        self.part.of(out)[...] = values
 
 
 def _value_of(calls: Any, leaves: Iterator[Any]) -> Any:

@@ -268,7 +268,16 @@ def significant_bytes(array: Array) -> Iterator[memoryview]:
 
 def has_gaps(dtype: DType) -> bool:
     """Whether some bytes of an element belong to no field."""
-    return not _byte_mask(dtype).all()
+    return dtype.names is not None and not _byte_mask(dtype).all()
+
+
+def with_zeros_in_gaps(array: Array) -> Array:
+    """For whoever will read its bytes: copies leave arbitrary ones between the fields."""
+    if not has_gaps(array.dtype):
+        return array
+    clean = np.zeros(array.shape, array.dtype)
+    clean[...] = array
+    return clean
 
 
 @functools.lru_cache(maxsize=64)

@@ -150,6 +150,10 @@ class ShardedArray(Distributed, Value, InPlace):
         check_pure(function, kwargs)
         if tracing.under_way and tracing.tracer.sees(args, kwargs):
             return tracing.tracer.call(function.canonical, args, kwargs)
+        if function.canonical in (np.may_share_memory, np.shares_memory) and any(
+            isinstance(x, np.ndarray) for x in args[:2]
+        ):
+            return False  # NumPy's `permutation` asks this of the copy that it has made.
         args, kwargs = nests.map_leaves(_as_argument, (args, kwargs))
         for leaf in nests.flatten_arguments(args, kwargs)[0]:
             if isinstance(leaf, Tiled):

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from parallel_device._base import nests
-from parallel_device._base.arrays import Array, along
+from parallel_device._base.arrays import Array, Shape, along
 from parallel_device._functions.operand import Operand
 from parallel_device._sharding.blocks import LARGE_ELEMENTS
 from parallel_device._sharding.dispatch import unimplemented
@@ -45,6 +45,19 @@ def stretched(x: Any, shape: tuple[int, ...], axis: int, length: int) -> Any:
 
 def with_ndim(x: Any, ndim: int) -> Any:
     return x[(None,) * (ndim - x.ndim)] if ndim > x.ndim else x
+
+
+def without_extra_axes(value: Any, shape: Shape) -> Any:
+    """A value to assign to that shape. NumPy lets it have more axes, if they are of length 1."""
+    if value.shape != shape:
+        extra = max(value.ndim - len(shape), 0)
+        pairs = zip(value.shape[::-1], shape[::-1], strict=False)
+        if set(value.shape[:extra]) - {1} or any(have not in (1, want) for have, want in pairs):
+            raise ValueError(
+                f"could not broadcast input array from shape {value.shape} into shape {shape}"
+            )
+        value = value[(0,) * extra + (...,)] if extra else value
+    return value
 
 
 def conjugated(x: Any) -> Any:

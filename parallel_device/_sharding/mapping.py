@@ -1,6 +1,8 @@
 """`shard_map`: a per-rank function, wrapped to take and return sharded arrays."""
 
+import contextlib
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -29,7 +31,7 @@ def shard_map(fn: Callable[..., Any], in_specs: Any, out_specs: Any) -> Callable
 
     `in_specs` has a spec for each argument, and `out_specs` says how the results' blocks fit
     together. One spec may stand for a whole nest. An output that its spec declares replicated must
-    be the same on those ranks. Keyword arguments go to every rank as they are.
+    be the same on those ranks. A keyword argument that has no spec goes to every rank whole.
     """
     if not callable(fn):
         raise InvalidArgumentError(f"shard_map needs a function, but got {fn!r}.")
@@ -37,6 +39,7 @@ def shard_map(fn: Callable[..., Any], in_specs: Any, out_specs: Any) -> Callable
     @functools.wraps(fn)
     def mapped(*args: Any, **kwargs: Any) -> Any:
         specs = tuple(in_specs) if isinstance(in_specs, list) else in_specs
+        args, kwargs = _with_specified_by_position(fn, args, kwargs, specs)
         if len(args) == 1 and isinstance(specs, dict):
             specs = (specs,)
         if tracing.under_way and tracing.tracer.sees(args, kwargs):
@@ -48,6 +51,7 @@ def shard_map(fn: Callable[..., Any], in_specs: Any, out_specs: Any) -> Callable
         first = next((x for x in arrays if host_value_of(x) is x), arrays[0])
         engine = engine_of(first.handle) if isinstance(first, Variable) else placement_of(first)
         blocks = _map_with_specs(functools.partial(_as_block, engine), args, specs, "in_specs")
+        kwargs = nests.map_leaves(functools.partial(_as_whole, engine), kwargs)
         command = UsersRun(
             getattr(fn, "__name__", "shard_map"), _Checked(fn, out_specs), blocks, kwargs
         )
@@ -65,6 +69,24 @@ class _Checked:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         results = self._fn(*args, **kwargs)
         return _map_with_specs(_check_output, results, self._out_specs, "out_specs")
+
+
+def _with_specified_by_position(
+    fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], specs: Any
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """The same call, if it gives by keyword an argument for which there is a spec."""
+    # One spec stands for all that is given by position, or else for the first argument.
+    wanted = len(specs) if isinstance(specs, tuple) else len(args) or 1
+    if kwargs and len(args) < wanted:
+        with contextlib.suppress(TypeError, ValueError):  # The call itself will say what is wrong.
+            bound = inspect.signature(fn).bind(*args, **kwargs)
+            names = list(bound.arguments)[len(args) : min(wanted, len(bound.args))]
+            return bound.args[:wanted], {k: v for k, v in kwargs.items() if k not in names}
+    return args, kwargs
+
+
+def _as_whole(engine: Engine, value: Any) -> Any:
+    return _as_block(engine, value, None) if isinstance(value, Distributed) else value
 
 
 def _check_output(value: Any, spec: Any) -> Any:

@@ -9,7 +9,7 @@ from typing import Any, Self
 import numpy as np
 
 from parallel_device._base import nests
-from parallel_device._base.arrays import Array, DType, meta_array
+from parallel_device._base.arrays import Array, DType, has_gaps, meta_array
 from parallel_device._base.boxes import Box, holders_of, shape_of, slices_of
 from parallel_device._base.running import running
 from parallel_device._base.text import rank_table
@@ -98,7 +98,7 @@ class Tiled(Value):
     def numpy(self) -> Array:
         holders = {box: ranks[0] for box, ranks in holders_of(self.tiling.boxes()).items()}
         blocks = self.engine.run(CopyOff(_block_if_among, (self.tensor, set(holders.values()))))
-        whole = np.empty(self.shape, self.dtype)
+        whole = (np.zeros if has_gaps(self.dtype) else np.empty)(self.shape, self.dtype)
         for box, rank in holders.items():
             whole[slices_of(box)] = blocks[rank]
         return whole

@@ -54,11 +54,13 @@ def with_lists_stacked(function: Function, args: tuple[Any, ...]) -> tuple[Any, 
     return tuple(arrayed(arg) if place in places else arg for place, arg in enumerate(args))
 
 
+def place_of_out_in(function: Function) -> Any:
+    """How many positional arguments come before `out`. It is infinite if that cannot be one."""
+    return place_of_out(function.call if is_ufunc_method(function.call) else function.canonical)
+
+
 def without_out(function: Function, args: Any, kwargs: dict[str, Any]) -> tuple[Any, Any, Any]:
-    place, out = (
-        place_of_out(function.call if is_ufunc_method(function.call) else function.canonical),
-        None,
-    )
+    place, out = place_of_out_in(function), None
     if "out" in kwargs:
         out = (kwargs := dict(kwargs)).pop("out")
     elif len(args) > place and isinstance(function.canonical, np.ufunc):

@@ -32,6 +32,7 @@ from parallel_device.numpy._flat import Flat
 from parallel_device.numpy._gathering import gathered
 from parallel_device.numpy._hosted import call_from_users_line
 from parallel_device.numpy._operators import operators
+from parallel_device.numpy._orders import layout_stand_in
 from parallel_device.numpy._placing import (
     SplitBase,
     deferring,
@@ -47,7 +48,6 @@ from parallel_device.numpy._scalars import (
     note_asker,
     standard_packages,
 )
-from parallel_device.numpy._views import layout_stand_in
 
 
 class SplitArray(SplitBase):

@@ -43,6 +43,7 @@ from parallel_device.numpy._arguments import (
 from parallel_device.numpy._gathering import gathered
 from parallel_device.numpy._growth import may_be_large, outgrows, with_seed_split
 from parallel_device.numpy._hosted import call_from_users_line, call_on_host, from_host, needs_host
+from parallel_device.numpy._orders import in_numpys_order
 from parallel_device.numpy._placing import (
     Bound,
     SplitBase,
@@ -194,10 +195,12 @@ def _on_ranks(
     args = args if is_large else with_seed_split(function, args, placement)
     with contextlib.suppress(UnimplementedError), placement_policy("silent"):
         if entry.composite:
-            return nests.map_leaves(
+            result = nests.map_leaves(
                 functools.partial(_from_composite, placement), apply_rule(function, args, kwargs)
             )
-        return by_rule(function, args, kwargs, placement)
+        else:
+            result = by_rule(function, args, kwargs, placement)
+        return in_numpys_order(function, args, kwargs, result)
     return NotImplemented
 
 

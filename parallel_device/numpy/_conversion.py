@@ -13,13 +13,13 @@ from parallel_device._functions.table import describe
 from parallel_device._kernels.code import cast
 from parallel_device._kernels.float_errors import can_defer_errors
 from parallel_device._sharding.files.sliced import as_source, is_sliceable
-from parallel_device._sharding.fusion.recording import Order
 from parallel_device._sharding.placement import Placement
 from parallel_device.numpy._calls import as_ours, by_rule, placement_among
 from parallel_device.numpy._elementwise import is_numeric, record_elementwise
 from parallel_device.numpy._files import from_store
 from parallel_device.numpy._gathering import gathered
 from parallel_device.numpy._hosted import from_host, is_fresh
+from parallel_device.numpy._orders import layout_stand_in, order_for, reordered
 from parallel_device.numpy._placing import (
     OURS,
     SplitBase,
@@ -31,7 +31,6 @@ from parallel_device.numpy._placing import (
     placement_of,
     stays_split,
 )
-from parallel_device.numpy._views import layout_stand_in
 
 
 @creator(np.array)
@@ -57,7 +56,7 @@ def array(
     ):
         if copy is False:
             raise ValueError("Unable to avoid a copy while making an array of a sequence.")
-        x, copy = np.stack([asarray(item) for item in x]), None
+        x, copy = reordered(np.stack([asarray(item) for item in x]), None), None
     if is_split(x):
         x = _converted(x, dtype, order, copy)
         return x[(None,) * (ndmin - x.ndim)] if ndmin > x.ndim else x
@@ -139,15 +138,6 @@ def _copy(function: Function, a: Any, order: Any = None, subok: bool = False) ->
     return _converted(a, None, order or ("K" if function.call is np.copy else "C"), True)
 
 
-def order_for(x: Any, order: Any) -> Order:
-    """The order of axes in memory that NumPy's `order` asks for, given an array to be like."""
-    letter = "K" if order is None else str(order).upper()
-    if letter == "K":
-        return x._view.memory_order() if is_split(x) else None
-    is_fortran = letter == "F" or (letter == "A" and layout_stand_in(x).flags.fnc)
-    return tuple(reversed(range(x.ndim))) if is_fortran and x.ndim > 1 else None
-
-
 def moved(x: Any, placement: Placement) -> Any:
     """`x` on that device: itself, a host array that shows it, or else a copy."""
     if not isinstance(x, OURS) or placement_of(x) is placement:
@@ -172,16 +162,13 @@ def _converted(x: Any, dtype: Any, order: Any, copy: bool | None) -> Any:
     is_small = not stays_split(x.shape, x.dtype, placement) and not is_large(
         x.shape, wanted, placement
     )
-    # Each rank would choose the unit of its own dates.
-    lacks_unit = (
-        wanted.kind in "mM" and x.dtype.kind in "SU" and np.datetime_data(wanted)[0] == "generic"
-    )
-    if wanted.hasobject or wanted.shape or lacks_unit or not x.ndim or (is_small and is_at_hand(x)):
+    if wanted.hasobject or wanted.shape or not x.ndim or (is_small and is_at_hand(x)):
         return adopt_result(gathered(x, "astype").astype(wanted, order or "K"), placement)
     if wanted != x.dtype and not (
         is_numeric(wanted) and is_numeric(x.dtype) and can_defer_errors()
     ):
-        return by_rule(describe(np.astype), (x, wanted), {}, placement)
+        result = by_rule(describe(np.astype), (x, wanted), {}, placement)
+        return reordered(result, order_for(x, order))
     return record_elementwise(cast, [x], x.shape, wanted, placement, order_for(x, order))
 
 

@@ -13,16 +13,19 @@ import numpy as np
 
 from parallel_device._base.arrays import Shape
 from parallel_device._functions.description import Function
+from parallel_device._functions.names import signature_of
 from parallel_device._functions.registry import creator, handler, register
 from parallel_device._kernels.code import cast
-from parallel_device._sharding.composing import miniature
+from parallel_device._sharding.composing import miniature, without_extra_axes
 from parallel_device._sharding.fusion.nodes import Count
-from parallel_device._sharding.fusion.recording import Order
+from parallel_device._sharding.fusion.recording import Order, in_order
 from parallel_device._sharding.placement import Placement, default_placement
+from parallel_device._sharding.views import undoing
 from parallel_device.numpy._calls import as_ours, placement_among
-from parallel_device.numpy._conversion import asarray, order_for
+from parallel_device.numpy._conversion import asarray
 from parallel_device.numpy._elementwise import record_elementwise
 from parallel_device.numpy._gathering import gathered
+from parallel_device.numpy._orders import order_for
 from parallel_device.numpy._placing import adopt_result, as_host_array, is_large, is_split
 
 
@@ -53,7 +56,8 @@ def full(
     shape: Any, fill_value: Any, dtype: Any = None, order: Any = "C", *, like: Any = None
 ) -> Any:
     value, placement = as_ours(fill_value), placement_among([fill_value])
-    np.empty(0, order=order)
+    if np.empty((), dtype, order).ndim:  # The dtype adds axes.
+        return adopt_result(np.full(shape, gathered(value, "full"), dtype, order), placement)
     if not is_split(value):
         value = np.full(np.shape(value), gathered(value), dtype)
     dtype = value.dtype if dtype is None else np.empty(0, dtype).dtype
@@ -61,17 +65,16 @@ def full(
     return _filled(shape, value, dtype, placement, _order(order, shape))
 
 
-def like(fn: Any, a: Any, *args: Any, shape: Any = None, **kwargs: Any) -> Any:
+def like(fn: Any, /, *args: Any, **kwargs: Any) -> Any:
     """`zeros_like` and its kin."""
-    x = as_ours(a)
+    options = dict(signature_of(fn).bind(*args, **kwargs).arguments)
+    x, shape = as_ours(options.pop(next(iter(options)))), options.pop("shape", None)
     placement = placement_among([x])
-    if not is_split(x) and shape is None:
-        args, kwargs = tuple(map(gathered, args)), {k: gathered(v) for k, v in kwargs.items()}
-        result = fn(gathered(x), *args, **kwargs)
+    if (not is_split(x) and shape is None) or np.empty((), options.get("dtype")).ndim:
+        options = {name: gathered(value, fn.__name__) for name, value in options.items()}
+        result = fn(gathered(x, fn.__name__), shape=shape, **options)
         return adopt_result(result, placement) if type(result) is np.ndarray else result
     x = asarray(x)
-    names = [*["fill_value"] * (fn is np.full_like), "dtype", "order", "subok"]
-    options = dict(zip(names, args, strict=False)) | kwargs
     value = as_ours(options.pop("fill_value")) if fn is np.full_like else None
     sample = (np.ones_like if fn is np.ones_like else np.zeros_like)(
         np.empty((), x.dtype), **options
@@ -226,12 +229,13 @@ def _banded(
 def _filled(
     shape: Shape, value: Any, dtype: np.dtype[Any], placement: Placement, order: Order
 ) -> Any:
-    np.broadcast_to(np.empty(value.shape, "V0"), shape)
+    value = without_extra_axes(value, shape)
     if is_large(shape, dtype, placement):
         return record_elementwise(
             cast, [value.astype(dtype, copy=False)], shape, dtype, placement, order
         )
-    host = np.empty(shape, dtype, "F" if order and order[0] else "C")
+    host = np.empty(in_order(shape, order), dtype)
+    host = host.transpose(undoing(order)) if order else host
     host[...] = gathered(value)
     return as_host_array(host, placement)
 

@@ -101,7 +101,7 @@ class PartOfEach(Derivation):
         return recording.record_write(tape, parent, self.view, WithPart(self.part), operands)
 
     def _forward(self, x: Tiled) -> Tiled:
-        return Tiled(locally(self.part.of, x), self._tiling_beside(x))
+        return Tiled(locally(self.part.read, x), self._tiling_beside(x))
 
     def _backward(self, values: Tiled, old: Callable[[], Tiled]) -> Tiled:
         values = values.retiled(self._tiling_beside(whole := old()))

@@ -29,9 +29,9 @@ from parallel_device._sharding.fusion.nodes import Origin
 from parallel_device._sharding.fusion.recording import Order
 from parallel_device._sharding.fusion.tape import NodeTape
 from parallel_device._sharding.placement import Placement
-from parallel_device._sharding.views import StridedView
 from parallel_device.numpy._calls import placement_among
 from parallel_device.numpy._gathering import gathered
+from parallel_device.numpy._orders import common_order
 from parallel_device.numpy._placing import (
     OURS,
     SplitBase,
@@ -112,7 +112,7 @@ def _result_of(ufunc: np.ufunc, *about: Any) -> tuple[Any, ...] | None:
         shape,
         dtype,
         used,
-        _common_order(views, len(shape)),
+        common_order(views, len(shape)),
         math.prod(shape) * max(dtype.itemsize, 8),
     )
 
@@ -248,7 +248,7 @@ def record_elementwise(
     with tape.lock:
         inputs = list(map(as_input, operands))
         order = (
-            _common_order([x.view if type(x) is BufferView else x for x in inputs], len(shape))
+            common_order([x.view if type(x) is BufferView else x for x in inputs], len(shape))
             if isinstance(order, str)
             else order
         )
@@ -264,15 +264,3 @@ def as_input(x: Any) -> Any:
 def shape_of(operands: Sequence[Any]) -> Shape:
     shapes = {x.shape for x in operands if type(x) not in SCALARS}
     return shapes.pop() if len(shapes) == 1 else np.broadcast_shapes(*shapes)
-
-
-def _common_order(inputs: list[Any], ndim: int) -> Order:
-    if ndim < 2:
-        return None
-    orders: set[Order] = set()
-    for x in inputs:
-        if type(x) is StridedView and sum(n > 1 for n in x.compact().shape) > 1:
-            orders.add(x.memory_order() if len(x.shape) == ndim else None)
-        elif type(x) is np.ndarray and sum(n > 1 for n in x.shape) > 1:
-            orders.add(recording.order_of(x.shape, x.strides) if x.ndim == ndim else None)
-    return orders.pop() if len(orders) == 1 else None

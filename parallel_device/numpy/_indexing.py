@@ -10,11 +10,12 @@ from typing import Any
 import numpy as np
 
 from parallel_device._base import nests
-from parallel_device._base.arrays import Array, Shape, is_array_like, read_only
+from parallel_device._base.arrays import Array, is_array_like, read_only
 from parallel_device._base.signals import HeldSignals
 from parallel_device._functions.table import describe
 from parallel_device._kernels.code import cast, where
 from parallel_device._kernels.float_errors import can_defer_errors
+from parallel_device._sharding.composing import without_extra_axes
 from parallel_device._sharding.fusion import access
 from parallel_device._sharding.fusion.buffers import BufferView
 from parallel_device._sharding.fusion.ops import WithPart
@@ -148,7 +149,7 @@ def _narrowed(x: SplitBase, view: StridedView) -> Any:
 def _read_element(tape: NodeTape, memory: Memory, place: tuple[int, ...]) -> Any:
     memory, place, part = memory.source_of(place)
     element = access.read_element(tape, memory.buffer(), place)
-    return part.of(np.array(element, memory.dtype))[()] if part.steps else element
+    return part.read(np.array(element, memory.dtype))[()] if part.steps else element
 
 
 def _set_element(x: SplitBase, place: tuple[int, ...], value: Any) -> None:
@@ -183,7 +184,7 @@ def _set_view(x: SplitBase, view: StridedView, value: Any) -> None:
             value = value.numpy()
     if not is_split(value):
         value = _on_host_as(x.dtype, gathered(value))
-    value = _fitting(value, view.shape)
+    value = without_extra_axes(value, view.shape)
     if is_few and not is_split(value) and not x._memory.is_all(view):
         with (tape := tape_of(x)).lock:
             if access.write(tape, BufferView(x._memory.buffer_to_write(), view), value):
@@ -197,19 +198,6 @@ def _on_host_as(dtype: np.dtype[Any], value: Any) -> Array:
     element = np.empty((), dtype)
     element[...] = value
     return element
-
-
-def _fitting(value: Any, shape: Shape) -> Any:
-    """NumPy lets a value have more axes than its target, if they are of length 1."""
-    if value.shape != shape:
-        extra = max(value.ndim - len(shape), 0)
-        pairs = zip(value.shape[::-1], shape[::-1], strict=False)
-        if set(value.shape[:extra]) - {1} or any(have not in (1, want) for have, want in pairs):
-            raise ValueError(
-                f"could not broadcast input array from shape {value.shape} into shape {shape}"
-            )
-        value = value[(0,) * extra + (...,)] if extra else value
-    return value
 
 
 def _element_at(view: StridedView, index: Any) -> tuple[int, ...] | None:

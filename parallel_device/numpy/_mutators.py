@@ -7,64 +7,13 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
-from parallel_device._base import nests
-from parallel_device._functions.description import Family, Function
-from parallel_device._functions.names import place_of_out
+from parallel_device._functions.description import Function
 from parallel_device._functions.registry import handler
-from parallel_device._sharding.fusion.ops import Masked
-from parallel_device.numpy._calls import WITH_OUT, apply
 from parallel_device.numpy._conversion import asarray
-from parallel_device.numpy._elementwise import numeric, sample_of, shape_of
-from parallel_device.numpy._gathering import gathered
-from parallel_device.numpy._indexing import check_writeable, write, write_picked
-from parallel_device.numpy._placing import SplitBase, is_split, tape_of
-
-
-@handler(WITH_OUT)
-def _with_out(function: Function, out: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """The result is made first, so operands may overlap it. Fusion spares that temporary."""
-    outs = out if type(out) is tuple else (out,)
-    if not all(each is None or isinstance(each, SplitBase | np.ndarray) for each in outs):
-        raise TypeError("return arrays must be of ArrayType")
-    if not all(each is None or _is_writeable(each) for each in outs):
-        raise ValueError("output array is read-only")
-    mask = True
-    if is_ufunc := function.family is Family.ELEMENTWISE and type(function.canonical) is np.ufunc:
-        args = tuple(asarray(x) if isinstance(x, list | tuple | range) else x for x in args)
-        mask = kwargs.pop("where", True)
-        mask = mask if mask is True else _as_mask(mask)
-        function.canonical(*map(sample_of, args), out=tuple(map(sample_of, outs)), **kwargs)
-        shape = shape_of([x for x in (*args, mask, *outs) if hasattr(x, "shape")])
-        for each in outs:
-            if each is not None and each.shape != shape:
-                raise ValueError(
-                    f"non-broadcastable output operand with shape {each.shape} doesn't match the "
-                    f"broadcast shape {shape}"
-                )
-        if "dtype" not in kwargs and "signature" not in kwargs:
-            kwargs = {}  # The others are about the output.
-        if mask is not True and _write_masked(function.canonical, args, kwargs, outs, mask):
-            return outs[0]
-    elif function.canonical is np.clip and "where" in kwargs:
-        mask = _as_mask(kwargs.pop("where"))
-    casting = kwargs.get("casting")
-    with np.errstate(all=None if mask is True else "ignore"):
-        results = apply(function, args, kwargs)
-    is_cast_last = (
-        function.family in (Family.ELEMENTWISE, Family.JOIN) or type(function.call) is np.ufunc
-    )
-    if not is_cast_last and len(outs) == 1 and results.dtype != outs[0].dtype:
-        return _by_numpy(
-            function, outs[0], args, kwargs | ({"casting": casting} if casting else {})
-        )
-    pairs = list(zip(outs, results if len(outs) > 1 else [results], strict=True))
-    for each, result in pairs:
-        if each is not None:
-            if not is_ufunc:
-                _check_fits(function, result, each, casting or "same_kind")
-            _store(each, result, mask, function.name)
-    returned = tuple(result if each is None else each for each, result in pairs)
-    return returned if len(outs) > 1 else returned[0]
+from parallel_device.numpy._elementwise import sample_of
+from parallel_device.numpy._indexing import check_writeable, write_picked
+from parallel_device.numpy._out import as_where, store
+from parallel_device.numpy._placing import is_split
 
 
 @handler(np.copyto)
@@ -73,7 +22,7 @@ def _copyto(
 ) -> Any:
     src = asarray(src) if isinstance(src, list | tuple | range) else src
     np.copyto(sample_of(dst), sample_of(src), casting)
-    _store(dst, src, where if where is True else _as_mask(where), function.name)
+    store(dst, src, where if where is True else as_where(where), function.name)
 
 
 @handler(np.ufunc.at)
@@ -110,7 +59,7 @@ def _put_masked(
     elif function.canonical is np.place:
         a[mask] = cycled(values, int(mask.sum()))
     else:
-        _store(a, cycled(values, a.size).reshape(a.shape), mask, function.name)
+        store(a, cycled(values, a.size).reshape(a.shape), mask, function.name)
 
 
 @handler(np.fill_diagonal)
@@ -154,64 +103,3 @@ def cycled(values: Any, count: int) -> Any:
             else np.broadcast_to(values, count)
         )
     return np.tile(values, -(-count // values.size))[:count]
-
-
-def _by_numpy(function: Function, out: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """NumPy may compute in the dtype of `out`, by rules that differ from function to function."""
-    args, kwargs = nests.map_leaves(lambda x: gathered(x, function.name), (args, kwargs))
-    if len(args) > (place := place_of_out(function.canonical)):
-        args = (
-            *args[: int(place)],
-            values := np.empty(out.shape, out.dtype),
-            *args[int(place) + 1 :],
-        )
-    else:
-        kwargs = {**kwargs, "out": (values := np.empty(out.shape, out.dtype))}
-    function.call(*args, **kwargs)
-    out[...] = values
-    return out
-
-
-def _write_masked(ufunc: np.ufunc, args: Any, kwargs: Any, outs: Any, mask: Any) -> bool:
-    """So that what is masked out is never computed, and cannot warn."""
-    [out, *others] = outs
-    operands = numeric([*args, mask, out])
-    if others or kwargs or operands is None or not is_split(out) or ufunc is np.power:
-        return False
-    write(out, out._view, Masked(ufunc), operands)
-    return True
-
-
-def _store(out: Any, values: Any, mask: Any, name: str) -> None:
-    if not is_split(out):
-        host = gathered(out)
-        np.copyto(host, gathered(values, name), "unsafe", gathered(mask, name))
-    elif mask is True:
-        out[...] = values
-    else:
-        np.broadcast_to(np.empty(mask.shape, "V0"), out.shape)
-        values = asarray(values).astype(out.dtype)
-        with tape_of(out).lock:  # Another thread may be writing the other elements.
-            out[...] = np.where(mask, values, out)
-
-
-def _check_fits(function: Function, result: Any, out: Any, casting: Any) -> None:
-    if np.shape(result) != out.shape:
-        raise ValueError(
-            f"{function.name} gives the shape {np.shape(result)}, but out has {out.shape}."
-        )
-    is_strict = function.family in (Family.ELEMENTWISE, Family.JOIN, Family.PRODUCT)
-    if is_strict and not np.can_cast(result.dtype, out.dtype, casting):
-        raise TypeError(
-            f"Cannot cast the result of {function.name} from {result.dtype} to {out.dtype}."
-        )
-
-
-def _as_mask(where: Any) -> Any:
-    mask = asarray(where, None if hasattr(where, "dtype") else bool)
-    np.empty(0, mask.dtype).astype(bool, casting="safe")
-    return mask
-
-
-def _is_writeable(x: Any) -> bool:
-    return bool(x._is_writeable if is_split(x) else gathered(x).flags.writeable)

@@ -12,8 +12,8 @@ from parallel_device._base.edges import printable
 from parallel_device._functions.description import Family, Function
 from parallel_device._functions.registry import handler
 from parallel_device._sharding.views import NEW
+from parallel_device.numpy._orders import layout_stand_in
 from parallel_device.numpy._placing import is_split
-from parallel_device.numpy._views import layout_stand_in
 
 
 @handler(Family.SHAPE_QUERY, Family.DTYPE_QUERY, np.size, np.min_scalar_type, np.isfortran)
@@ -42,6 +42,8 @@ def _text(function: Function, x: Any, *args: Any, **kwargs: Any) -> Any:
 @handler(np.shares_memory, np.may_share_memory)
 def _share_memory(function: Function, a: Any, b: Any, /, *args: Any, **kwargs: Any) -> bool:
     """Of views in different forms, it knows only that they come from one array."""
+    if function.canonical is np.may_share_memory and (_may_show(a, b) or _may_show(b, a)):
+        return True
     if not (
         is_split(a) and is_split(b) and a._memory.is_shared_with(b._memory) and a.size * b.size
     ):
@@ -53,6 +55,12 @@ def _share_memory(function: Function, a: Any, b: Any, /, *args: Any, **kwargs: A
 
 def edges_of(x: Any) -> Any:
     return printable(x.shape, lambda index: x[(*index, ...)].numpy())
+
+
+def _may_show(copy: Any, x: Any) -> bool:
+    """Whether it may be `numpy.asarray(x)`, which its holder must copy before writing."""
+    is_read_only = type(copy) is np.ndarray and not copy.flags.writeable
+    return is_read_only and is_split(x) and copy.shape == x.shape
 
 
 def _places(x: Any) -> list[Any]:

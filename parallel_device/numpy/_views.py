@@ -6,9 +6,16 @@ import functools
 from typing import Any, cast
 
 import numpy as np
-from numpy.lib.stride_tricks import as_strided, sliding_window_view
+from numpy.lib.stride_tricks import sliding_window_view
 
-from parallel_device._base.arrays import Array, Hosted, Shape, has_gaps, meta_array
+from parallel_device._base.arrays import (
+    Array,
+    Hosted,
+    Shape,
+    has_gaps,
+    meta_array,
+    with_zeros_in_gaps,
+)
 from parallel_device._base.checks import axes_of
 from parallel_device._functions.description import Family, Function
 from parallel_device._functions.registry import handler
@@ -21,19 +28,8 @@ from parallel_device._sharding.views import undoing
 from parallel_device.numpy._addresses import Addresses
 from parallel_device.numpy._calls import apply
 from parallel_device.numpy._derivations import ByRules, Derivation, PartOfEach, Reshape
+from parallel_device.numpy._orders import layout_stand_in
 from parallel_device.numpy._placing import SplitBase, is_split, viewing
-
-
-def layout_stand_in(x: SplitBase, is_writeable: bool = False) -> Array:
-    """An array laid out as `x` would be in NumPy, for that to judge. It must never be read."""
-    if not is_split(x):
-        return cast(Array, x)
-    strides = x._memory.strides_of(x._view)
-    # `as_strided` would rebuild the dtype from its description, and take padding for a field.
-    stand_in = as_strided(
-        np.empty(1, f"V{x.dtype.itemsize}"), x.shape, strides, writeable=is_writeable
-    )
-    return stand_in.view(x.dtype)
 
 
 @handler(Family.TRANSPOSE)
@@ -101,7 +97,7 @@ def _part(function: Function, x: Any) -> Any:
         return _derived(x, Part().then("real" if is_real else "imag"))
     if is_real:
         return x
-    zeros = np.zeros_like(x)
+    zeros = np.zeros_like(x, order="A")
     zeros.flags.writeable = False
     return zeros
 
@@ -113,10 +109,7 @@ def _reinterpreted(function: Function, x: Any, dtype: Any = None, type: Any = No
     stand_in = layout_stand_in(x).view(dtype) if type is None else None
     if stand_in.__class__ is not np.ndarray or stand_in.ndim != x.ndim:
         return NotImplemented
-    if has_gaps(x.dtype):  # They may hold the other fields of an older form.
-        wanted, size = x._memory.addresses.through(x._view), x.itemsize
-        if found := x._memory.find(wanted, lambda own: own.itemsize == size):
-            x = viewing(x, found[1], found[0])
+    x = _with_gaps_filled(x)
     if stand_in.itemsize == x.itemsize:
         return _derived(x, Part().then("view", stand_in.dtype))
     if stand_in.dtype.names and has_gaps(stand_in.dtype):
@@ -163,6 +156,16 @@ def fields_of(x: SplitBase, names: str | list[str]) -> Any:
     return _derived(x, Part().then(*step))
 
 
+def _with_gaps_filled(x: Any) -> Any:
+    """If it shows only some fields of an older form, the same elements with all of theirs."""
+    if not has_gaps(x.dtype):
+        return x
+    found = x._memory.find(
+        x._memory.addresses.through(x._view), lambda own: own.itemsize == x.itemsize
+    )
+    return x if found is None else viewing(x, found[1], found[0])
+
+
 def _derived(x: Any, part: Part) -> Any:
     """A view of part of each element."""
     stand_in = part.of(layout_stand_in(x))
@@ -189,7 +192,7 @@ def _viewed_as_before(new: Tiled, old: Tiled) -> Tiled:
 
 
 def _block_as(block: Array, dtype: np.dtype[Any]) -> Array:
-    return np.asarray(block, order="C").view(dtype)
+    return np.asarray(with_zeros_in_gaps(block), order="C").view(dtype)
 
 
 def _never(new: Tiled, old: Tiled) -> Tiled:
@@ -206,6 +209,8 @@ def _reshaped(x: Any, shape: Shape, copy: bool | None) -> Any:
             if copy is not None:
                 raise
         else:
+            if (whole := _with_gaps_filled(x)).dtype != x.dtype:
+                return _reshaped(whole, shape, copy).view(x.dtype)
             return _view_like(stand_in, x, Reshape(x._view, shape))
     result = x.copy().reshape(shape)
     if is_split(result):

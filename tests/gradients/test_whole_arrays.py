@@ -167,6 +167,12 @@ def test_shard_map_on_a_mesh(devices):
     )
 
 
+def test_shard_map_with_a_traced_keyword(devices):
+    scale = pdev.shard_map(lambda x, by: x * anp.sum(by), 0, 0)
+    x = pdev.shard(np.arange(4.0), devices("threads", 2))
+    assert pdev.grad(lambda x: scale(x, by=x).sum())(x).tolist() == [12] * 4
+
+
 def test_a_mapped_function_must_repeat_itself(devices):
     rng = np.random.default_rng(0)
     noisy = pdev.shard_map(lambda x: x * rng.normal(size=x.shape), 0, 0)

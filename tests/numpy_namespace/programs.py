@@ -161,7 +161,7 @@ class Program:
         value, axis = self.shaped(self.shape(name)), self.pick(0, -1, None)
         reduced = f"np.{self.pick('sum', 'max', 'min', 'any')}({value}, {axis}, keepdims=True)"
         product = f"({name} * 1.0) @ np.ones({self.shape(name)[-1:]})"
-        picked = f"{name}[{self.advanced(name)}].copy()"  # NumPy promises no order in memory.
+        picked = f"{name}[{self.advanced(name)}]"
         chosen = self.selection(name, f"{name}.real > 1")
         total = f"np.{self.pick('sum', 'mean')}({chosen})"
         choices = value, f"{name}.copy()", picked, reduced, product, chosen, total

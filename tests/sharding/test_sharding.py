@@ -190,6 +190,21 @@ def test_shard_map(mesh):
         mapped(pdev.shard(x, mesh))
 
 
+def test_shard_map_takes_arrays_by_keyword(dev):
+    def scale(x, by):
+        return x * by.sum()
+
+    x = pdev.shard(np.arange(4.0), dev)
+    assert pdev.shard_map(scale, 0, 0)(x, by=x).tolist() == [0, 6, 12, 18]
+    assert pdev.shard_map(scale, 0, 0)(by=x, x=x).tolist() == [0, 6, 12, 18]
+    assert pdev.shard_map(scale, (0, 0), 0)(x, by=x).tolist() == [0, 1, 10, 15]
+
+
+def test_the_parts_of_a_float16_product_do_not_overflow(dev):
+    x = np.array([200, 200, 200, -200, -200, -199], np.float16)
+    assert_same((pdev.shard(x, dev) @ abs(x)).numpy(), np.asarray(x @ abs(x)))
+
+
 def test_sharded_variables(mesh):
     whole = np.arange(15.0).reshape(5, 3)
     v = pdev.Variable(pdev.shard(whole, mesh, P("data")))

@@ -5,6 +5,7 @@ Ranks keep nothing but arrays between steps, so that step calls the function aga
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -25,7 +26,7 @@ from parallel_device._rank.commands import Run
 from parallel_device._sharding.array import ShardedArray, tiled_of
 from parallel_device._sharding.tiled import Tiled
 from parallel_device._sharding.tiling import Tiling
-from parallel_device.errors import InvalidArgumentError, UnimplementedError
+from parallel_device.errors import InvalidArgumentError
 
 Modes = tuple[Callable[..., Any], Callable[..., Any]]  # `reverse` and `forward`, for use in a step.
 
@@ -39,12 +40,13 @@ class _Step:
 
 
 class _Body(_Step):
-    def __init__(self, fn: Any, modes: Modes, structure: nests.Structure, kwargs: Any) -> None:
+    def __init__(self, fn: Any, modes: Modes, structure: nests.Structure) -> None:
         super().__init__(fn, modes)
-        self._structure, self._kwargs = structure, kwargs
+        self._structure = structure
 
     def __call__(self, *blocks: Any) -> list[Any]:
-        return nests.flatten(self.fn(*self._structure.unflatten(blocks), **self._kwargs))[0]
+        args, kwargs = self._structure.unflatten(blocks)
+        return nests.flatten(self.fn(*args, **kwargs))[0]
 
 
 class _Derivative(_Step):
@@ -156,21 +158,22 @@ defjvp_argnums(_mapped, _mapped_jvp)
 
 
 def shard_map(mapped: Any, fn: Any, args: Any, kwargs: Any, tilers: Any, modes: Modes) -> Any:
-    if any(map(isbox, nests.leaves_of(kwargs))):
-        raise UnimplementedError("shard_map takes traced values only as positional arguments.")
-    leaves, structure = nests.flatten(args)
-    outputs, result = nests.flatten(mapped(*structure.unflatten(map(getval, leaves)), **kwargs))
+    leaves, structure = nests.flatten((args, kwargs))
+    args, kwargs = structure.unflatten(map(getval, leaves))
+    outputs, result = nests.flatten(mapped(*args, **kwargs))
     if not outputs:
         return result.unflatten(outputs)
     engine = tiled_of(outputs[0]).engine
 
     def tiling(leaf: Any, tiler: Any) -> Any:
-        if isinstance(value := getval(leaf), Distributed | np.ndarray):
+        """What is given by keyword has no tiler, and goes to every rank."""
+        if tiler and isinstance(value := getval(leaf), Distributed | np.ndarray):
             return tiler(engine.layout, np.shape(value))
-        return Tiling.of(engine.layout, (), None) if isbox(leaf) else None
+        is_array = isbox(leaf) or isinstance(leaf, Distributed)
+        return Tiling.of(engine.layout, np.shape(getval(leaf)), None) if is_array else None
 
-    tilings = list(map(tiling, leaves, nests.flatten(tilers)[0]))
-    of = _Map(engine, _Body(fn, modes, structure, kwargs), tilings)
+    tilings = [tiling(*pair) for pair in itertools.zip_longest(leaves, nests.flatten(tilers)[0])]
+    of = _Map(engine, _Body(fn, modes, structure), tilings)
     traced = _mapped(of, lambda _: outputs, *leaves)
     return result.unflatten(
         item(traced, at) if is_inexact(y) else y for at, y in enumerate(outputs)

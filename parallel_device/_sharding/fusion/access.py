@@ -9,7 +9,7 @@ from typing import Any, cast
 
 import numpy as np
 
-from parallel_device._base.arrays import Array, writable
+from parallel_device._base.arrays import Array, has_gaps, writable
 from parallel_device._base.boxes import Box, slices_of
 from parallel_device._base.nests import Sealed
 from parallel_device._rank.commands import CopyOff
@@ -156,10 +156,11 @@ def _cached_whole(buffer: Buffer) -> Array | None:
 
 
 def _assembled(found: list[tuple[Box, Array]], view: StridedView, dtype: np.dtype[Any]) -> Array:
+    allocate = np.zeros if has_gaps(dtype) else np.empty  # Its bytes may be saved, or hashed.
     if (order := view.memory_order()) is None:
-        result = np.empty(view.shape, dtype)
+        result = allocate(view.shape, dtype)
     else:
-        result = np.empty(view.transposed(order).shape, dtype).transpose(undoing(order))
+        result = allocate(view.transposed(order).shape, dtype).transpose(undoing(order))
     for box, values in found:
         spans = [slice(None) if view.axes[a] == NEW else slice(*b) for a, b in enumerate(box)]
         result[*spans, ...] = values

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from parallel_device._base import masks
-from parallel_device._base.arrays import Array
+from parallel_device._base.arrays import Array, with_zeros_in_gaps
 from parallel_device._kernels.code import where
 
 
@@ -78,8 +78,13 @@ class Part:
                 x = x.view(argument) if kind == "view" else getattr(x, kind)
         return x
 
+    def read(self, x: Array) -> Array:
+        """The values of that part."""
+        shows_bytes = any(kind == "view" for kind, _ in self.steps)
+        return self.of(with_zeros_in_gaps(x) if shows_bytes else x)
+
     def __call__(self, x: Array, out: Array) -> None:
-        out[...] = self.of(x)
+        out[...] = self.read(x)
 
 
 @dataclass(frozen=True)

@@ -113,7 +113,18 @@ def _contract(
         }
         plan[host] = tiling.even_cut(alignment.lengths[host], plan[host].axes + summed)
 
-    return _Product(function, alignment, args, options, room).of(alignment.labelled, plan, [])
+    labelled = alignment.labelled
+    if is_half := _gives_halves(labelled, options):  # NumPy too adds those up in single precision.
+        labelled = [(as_strong_operand(x).astype(np.float32), own) for x, own in labelled]
+        options = {name: value for name, value in options.items() if name != "dtype"}
+    result = _Product(function, alignment, args, options, room).of(labelled, plan, [])
+    return cast(Tiled, result.astype(np.float16)) if is_half else result
+
+
+def _gives_halves(labelled: list[tuple[Any, Labels]], options: Any) -> bool:
+    dtypes = [as_strong_operand(x).dtype for x, _ in labelled]
+    is_half = all(np.can_cast(dtype, np.float16) for dtype in dtypes) and np.float16 in dtypes
+    return is_half and np.dtype(options.get("dtype") or np.float16) == np.float16
 
 
 class _Product(NamedTuple):

@@ -68,7 +68,13 @@ def _delete(function: Function, arr: Any, obj: Any, axis: Any = None) -> Any:
 
 
 def _without(x: Any, axis: int, start: int, stop: int) -> Any:
-    return np.concatenate([part(x, axis, 0, start), part(x, axis, stop, None)], axis)
+    return _joined([part(x, axis, 0, start), part(x, axis, stop, None)], axis)
+
+
+def _joined(parts: list[Any], axis: int) -> Any:
+    """In the first part's dtype, which `concatenate` would strip of gaps and byte order."""
+    whole, dtype = np.concatenate(parts, axis), parts[0].dtype
+    return whole if whole.dtype == dtype and dtype.metadata is None else whole.astype(dtype)
 
 
 @composite(np.insert)
@@ -89,7 +95,7 @@ def _insert(function: Function, arr: Any, obj: Any, values: Any, axis: Any = Non
         new = values if places.size == 1 else part(values, axis, index, index + 1)
         parts += [part(arr, axis, start, place), new]
         start = place
-    return np.concatenate([*parts, part(arr, axis, start, None)], axis)
+    return _joined([*parts, part(arr, axis, start, None)], axis)
 
 
 def _places(obj: Any, length: int) -> Any:

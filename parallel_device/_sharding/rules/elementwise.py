@@ -5,6 +5,7 @@ from typing import Any, cast
 import numpy as np
 
 from parallel_device._base import nests
+from parallel_device._base.arrays import Array, DType, Shape
 from parallel_device._functions.description import Family, Function
 from parallel_device._functions.registry import rule
 from parallel_device._sharding.aligning import align
@@ -14,9 +15,15 @@ from parallel_device._sharding.blocks import (
     blockwise,
     dtype_from,
     locally,
+    on_ranks,
 )
+from parallel_device._sharding.composing import without_extra_axes
 from parallel_device._sharding.dispatch import unimplemented
 from parallel_device._sharding.tiled import Tiled
+from parallel_device.collectives import all_reduce
+
+_UNITS = "generic", "Y", "M", "W", "D", "h", "m", "s", "ms", "us", "ns", "ps", "fs", "as"
+_FILLS = "fill_value", "nan", "posinf", "neginf"
 
 
 @rule(Family.ELEMENTWISE, Family.CONVERSION, np.real, np.i0)
@@ -25,9 +32,14 @@ def _elementwise(function: Function, /, *args: Any, **kwargs: Any) -> Any:
         unimplemented(f"This form of {function.name}")
     if function.canonical is np.empty_like:
         function = function.via(np.zeros_like)  # Copies must be equal.
-    values = [*args, *kwargs.values()]
-    if function.family is not Family.CONVERSION:  # To those, a list is a dtype.
-        values = list(map(as_operand, values))
+    values, names = [*args, *kwargs.values()], [*_names_of(function, len(args)), *kwargs]
+    for place, name in enumerate(names):
+        if name in _FILLS:
+            values[place] = _as_fill(values[place], np.shape(args[0]))
+        elif name == "dtype" and values[place] is not None:
+            values[place] = _settled(function, args[0], np.dtype(values[place]))
+        elif name != "signature":
+            values[place] = as_operand(values[place])
     places = [place for place, value in enumerate(values) if _is_array(value)]
     # Broadcasting lines axes up from the right.
     labels = [range(-values[place].ndim, 0) for place in places]
@@ -53,6 +65,35 @@ def _ufunc_outer(function: Function, a: Any, b: Any) -> Any:
 @rule(np.outer)
 def _outer(function: Function, a: Any, b: Any) -> Any:
     return np.multiply.outer(np.ravel(a), np.ravel(b))
+
+
+def _names_of(function: Function, count: int) -> list[str]:
+    """Of the arguments by position, as far as they are not plain operands."""
+    names = ["", "dtype"] if function.family is Family.CONVERSION else []
+    names = {np.full_like: ["", "fill_value", "dtype"], np.copy: []}.get(function.canonical, names)
+    return [*names, *[""] * count][:count]
+
+
+def _as_fill(value: Any, shape: Shape) -> Any:
+    """It is assigned to an array of that shape, and so cannot make the result any larger."""
+    value = as_operand(value)
+    return without_extra_axes(value, shape) if _is_array(value) else value
+
+
+def _settled(function: Function, x: Any, dtype: DType) -> DType:
+    """The dtype that every rank is to make. Text decides the unit of dates that have none."""
+    if dtype.shape:
+        unimplemented(f"{function.name} with a dtype that adds axes")
+    is_parsed = function.canonical is np.astype and x.dtype.kind in "SU" and dtype.kind == "M"
+    if not is_parsed or np.datetime_data(dtype)[0] != "generic":
+        return dtype
+    finest = x.like(on_ranks(function.name, _finest_unit, x), []).numpy()
+    return np.dtype(f"{dtype.str}[{_UNITS[finest]}]") if finest else dtype
+
+
+def _finest_unit(block: Array) -> Any:
+    unit = np.datetime_data(block.astype("M8").dtype)[0]
+    return all_reduce(np.array(_UNITS.index(unit)), "max")
 
 
 def _is_array(value: Any) -> bool:

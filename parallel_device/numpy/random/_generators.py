@@ -15,7 +15,7 @@ from typing import Any, cast
 
 import numpy as np
 
-from parallel_device._base.arrays import SIMPLE_TYPES, Split
+from parallel_device._base.arrays import SIMPLE_TYPES, Proxy, Split
 from parallel_device._base.lifetime import this_process
 from parallel_device._base.running import running
 from parallel_device._functions.registry import entry_of
@@ -103,6 +103,10 @@ def _on_host(numpys: Any, parent: Any, args: Any, kwargs: dict[str, Any]) -> Any
     return numpys(parent, *map(gathered, args), **{key: gathered(x) for key, x in kwargs.items()})
 
 
+def _plain_seed(seed: Any) -> Any:
+    return np.asarray(seed) if isinstance(seed, Proxy) else gathered(seed)
+
+
 def _wants_numpys(caller: FrameType, args: Any, kwargs: dict[str, Any]) -> bool:
     """An installed library that is written for NumPy may hand what it draws to compiled code."""
     is_foreign = caller.f_globals.get("np") is np and is_library(caller)
@@ -150,7 +154,7 @@ class RandomState(np.random.RandomState, metaclass=_OrNumpys):
     )
 
     def __init__(self, seed: Any = None) -> None:
-        self._plain = np.random.RandomState(gathered(seed))
+        self._plain = np.random.RandomState(_plain_seed(seed))
         super().__init__(self._plain._bit_generator)
 
     def __reduce__(self) -> Any:
@@ -180,5 +184,5 @@ def default_rng(seed: Any = None) -> Any:
     """As NumPy's. A generator of NumPy's gives one of ours that shares its state."""
     if issubclass(type(seed), Generator):
         return seed
-    plain = np.random.default_rng(gathered(seed))
+    plain = np.random.default_rng(_plain_seed(seed))
     return plain if running.context is not None else Generator(plain.bit_generator)

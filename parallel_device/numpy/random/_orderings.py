@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
+from parallel_device._base import arrays
+from parallel_device._sharding.array import ShardedArray
 from parallel_device._sharding.placement import using_placement
 from parallel_device.numpy._conversion import asarray
 from parallel_device.numpy._gathering import gathered
@@ -15,11 +17,13 @@ from parallel_device.numpy.random._distributions import as_array, by_numpy
 
 
 def permutation(parent: Any, x: Any, **axis: Any) -> Any:
+    if isinstance(x, ShardedArray) and not x.ndim:  # It stands for one of NumPy's scalars.
+        x = x.numpy()[()]
     if not is_split(x := as_array(x)) or not x.ndim:
         return by_numpy(parent, "permutation", x, **axis)
     along = normalize_axis_index(axis.get("axis", 0), x.ndim)
     with using_placement(x._placement):
-        return np.take(x, by_numpy(parent, "permutation", x.shape[along]), along)
+        return x[arrays.along(along, by_numpy(parent, "permutation", x.shape[along]))]
 
 
 def shuffle(parent: Any, x: Any, **axis: Any) -> None:

@@ -114,7 +114,7 @@ class Entry:
         visit.line = waits.line()
         request = Request(context, visit, call.kind, lambda: self._depart(visit, finish))
         work = functools.partial(self._meet, visit, exchange, None)
-        context.lane(self.group.key).submit(visit, work)
+        context.submit(self.group.key, visit, work)
         return request.result() if self._waits_for_result else request
 
     def refuse(self, error: InvalidArgumentError) -> NoReturn:

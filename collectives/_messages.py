@@ -135,13 +135,14 @@ def post(
         context.meter.send(message)
     if synchronous:
         message.on_receipt = functools.partial(waits.finish, receipt := Pending(channel))
-    try:
-        loan = context.transport.post(waits, message, wait)
-    except BaseException as error:
-        waits.fail(error)  # It may be half way there.
-        raise
-    # The message is on its way before we look for the line, which takes a while.
-    turn = waits.sent[channel.to].add(channel, line := waits.line())
+    with waits.sending:
+        try:
+            loan = context.transport.post(waits, message, wait)
+        except BaseException as error:
+            waits.fail(error)  # It may be half way there.
+            raise
+        # The message is on its way before we look for the line, which takes a while.
+        turn = waits.sent[channel.to].add(channel, line := waits.line())
     if context.on_point:
         waits.sleeper.give_way()
     if (pending := receipt or loan) is None:

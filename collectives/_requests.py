@@ -22,19 +22,20 @@ class Request:
         self._context, self._pending, self._name = context, pending, name
         self._finish: Callable[[], Any] | None = finish
         context.waits.untaken[pending] = name
-        context.jobs += isinstance(pending, Job)
+        if isinstance(pending, Job):
+            context.jobs.add(pending)
 
     def result(self) -> Any:
         """Wait for the call to finish, and return what it gives; the same, if asked again."""
         if self._finish is not None:
-            context, pending = self._own_context("result"), self._pending
+            context, pending = self._own_context("Request.result"), self._pending
             if context.meter is not None:
                 context.meter.pause()
             await_one(context, pending)
-            if context.waits.untaken.pop(pending, None):
-                context.jobs -= isinstance(pending, Job)
-            self._value = self._finish()
-            self._finish = None
+            context.waits.untaken.pop(pending, None)
+            context.jobs.discard(pending)
+            if (finish := self._finish) is not None:  # It may have been withdrawn meanwhile.
+                self._value, self._finish = finish(), None
         return self._value
 
     def done(self) -> bool:
@@ -42,16 +43,17 @@ class Request:
         if self._finish is None:
             return True
         pending = self._pending
-        return bool(poll(self._own_context("done"), lambda: [pending] * pending.is_done))
+        return bool(poll(self._own_context("Request.done"), lambda: [pending] * pending.is_done))
 
     def __repr__(self) -> str:
         state = "taken" if self._finish is None else "not yet taken"
         return f"<Request for {self._name} at {self._pending.line}, {state}>"
 
     def _own_context(self, caller: str) -> StepContext:
-        if current(f"Request.{caller}") is not self._context:
+        """The calling thread's, which may be another of the same rank."""
+        if (context := current(caller)).holdings is not self._context.holdings:
             raise FailedPreconditionError(f"{self!r} belongs to another rank or step.")
-        return self._context
+        return context
 
 
 def wait_any(requests: Iterable[Request]) -> int:
@@ -83,6 +85,7 @@ def withdraw(request: Request) -> bool:
     if is_withdrawn := isinstance(pending, Receive) and waits.mail.withdraw(pending):
         del waits.untaken[pending]
         request._finish = request._value = None  # noqa: SLF001
+        waits.finish(pending, pending.time)  # Another thread may be waiting for it.
     return is_withdrawn
 
 

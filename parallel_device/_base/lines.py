@@ -1,39 +1,63 @@
 """Keeping whole the lines that several threads print."""
 
 import contextlib
+import re
 import select
 import sys
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TextIO
 
 _NAMES = "stdout", "stderr"
+_LINE_END = re.compile(r"(?<=\n)|(?<=\r)(?!\n)")  # A progress bar ends its lines with a return.
 
 
 class _Writer(threading.local):
-    prefix = ""
-    unfinished: dict["_SharedStream", str] | None = None  # Each stream's line so far.
+    prefix: str | None = None
 
 
 _writer = _Writer()
 _lock = threading.RLock()
 
 
-class _SharedStream:
-    def __init__(self, stream: TextIO) -> None:
-        self._stream = stream
+class WholeLines:
+    """A stream that holds each thread's text back until its line is complete.
+
+    `prefix` gives what the calling thread's lines begin with, or None if they are not to be held.
+    """
+
+    def __init__(self, stream: TextIO, prefix: Callable[[], str | None]) -> None:
+        self._stream, self._prefix = stream, prefix
+        self._unfinished: dict[int, str] = {}  # With its prefix, by the system's id of the thread.
 
     def write(self, text: str) -> int:
-        if (unfinished := _writer.unfinished) is None:
+        if (prefix := self._prefix()) is None or not isinstance(text, str):
             return self._stream.write(text)
-        *lines, unfinished[self] = (unfinished.get(self, "") + text).split("\n")
+        thread = threading.get_native_id()
+        first, *others = _LINE_END.split(text)
+        *lines, rest = self._unfinished.pop(thread, prefix) + first, *(prefix + o for o in others)
+        if rest != prefix:
+            self._unfinished[thread] = rest
         if lines:
             with _lock:
-                self._stream.write("".join(f"{_writer.prefix}{line}\n" for line in lines))
+                self._stream.write("".join(lines))
         return len(text)
 
     def writelines(self, texts: Iterable[str]) -> None:
         self.write("".join(texts))
+
+    def show_unfinished(self, end: str = "") -> None:
+        """Let out the line that this thread has begun."""
+        if text := self._unfinished.pop(threading.get_native_id(), ""):
+            self._stream.write(text + end)
+            self._stream.flush()
+
+    def end_lines(self) -> None:
+        """Let out every thread's line, and hold no more."""
+        self._prefix = lambda: None
+        with contextlib.suppress(OSError, ValueError):  # It has been closed, at either end.
+            while self._unfinished:
+                self._stream.write(self._unfinished.popitem()[1] + "\n")
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._stream, name)
@@ -42,8 +66,8 @@ class _SharedStream:
 @contextlib.contextmanager
 def shared_streams() -> Iterator[None]:
     """Around the whole life of the threads that use `whole_lines`."""
-    replaced = {n: own for n in _NAMES if type(own := getattr(sys, n)) is not _SharedStream}
-    shared = {name: _SharedStream(stream) for name, stream in replaced.items()}
+    replaced = {n: own for n in _NAMES if type(own := getattr(sys, n)) is not WholeLines}
+    shared = {n: WholeLines(stream, lambda: _writer.prefix) for n, stream in replaced.items()}
     vars(sys).update(shared)
     try:
         yield
@@ -51,27 +75,17 @@ def shared_streams() -> Iterator[None]:
         vars(sys).update({n: replaced[n] for n in replaced if getattr(sys, n) is shared[n]})
 
 
-def show_unfinished() -> None:
-    """Let out the lines that this thread has begun."""
-    unfinished, _writer.unfinished = _writer.unfinished, None
-    for stream in list(unfinished or ()):
-        stream.write(unfinished.pop(stream))  # type: ignore[union-attr]
-        stream.flush()
-    _writer.unfinished = unfinished
-
-
 @contextlib.contextmanager
-def whole_lines(prefix: str = "") -> Iterator[None]:
+def whole_lines(prefix: str) -> Iterator[None]:
     """What this thread prints goes out a line at a time, after `prefix`."""
     with shared_streams():
-        unfinished: dict[_SharedStream, str] = {}
-        _writer.prefix, _writer.unfinished = prefix, unfinished
+        _writer.prefix, streams = prefix, [getattr(sys, name) for name in _NAMES]
         try:
             yield
         finally:
-            for stream in [stream for stream, text in unfinished.items() if text]:
-                stream.write("\n")
-            _writer.unfinished = None
+            for stream in streams:
+                stream.show_unfinished(end="\n")
+            _writer.prefix = None
 
 
 def is_cut_off(error: BaseException) -> bool:

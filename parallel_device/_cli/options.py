@@ -1,6 +1,7 @@
 """The command line's grammar and help."""
 
 import argparse
+import math
 import re
 from pathlib import Path
 from typing import Any
@@ -36,11 +37,16 @@ def make_parser() -> argparse.ArgumentParser:
     add("script", **script)
 
     about = "Run an mpi4py program, with no MPI installed, and name its deadlocks."
-    add = command("mpiexec", about, "(SCRIPT | -m MODULE)")
+    add = command("mpiexec", about, "[python [FLAG ...]] (SCRIPT | -m MODULE | -c CODE)")
     add("-n", "-np", dest="devices", type=int, default=1, metavar="N", help="how many ranks")
     add("--backend", choices=["ray", "threads", "simulator"], default="ray", help=_WHERE)
     add("--address", help=_ADDRESS)
     add("--machine", default="h100", help=_MACHINE)
+    add("--placement", choices=PLACEMENTS, help="how Ray puts the ranks on nodes (default pack)")
+    add("--cpus-per-rank", type=_amount, metavar="N", help="what each reserves on Ray (default 1)")
+    add("--gpus-per-rank", type=_amount, metavar="N", help="likewise; it may be a fraction")
+    add("--timeout", type=_seconds, metavar="SECONDS", help="end a job that takes longer")
+    add("--tag-output", action="store_true", help="begin each line with its rank")
     add("--synchronous-sends", action="store_true", help="make each send wait for its receive")
     add("--trace", type=Path, metavar="FILE", help="save a profile's trace of the job")
     add("-m", dest="module", nargs=argparse.REMAINDER, help="run a module, in place of a script")
@@ -58,6 +64,18 @@ def make_parser() -> argparse.ArgumentParser:
     add("--json", action="store_true", help="print JSON, in bytes and seconds")
     add("--machine", type=Path, metavar="FILE", help="also write a machine file for the simulator")
     return parser
+
+
+def _amount(text: str) -> float:
+    if not re.fullmatch(r"\d*\.?\d+(e-?\d+)?", text) or math.isinf(float(text)):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number of zero or more")
+    return float(text)
+
+
+def _seconds(text: str) -> float:
+    if not (seconds := _amount(text)):
+        raise argparse.ArgumentTypeError("it must be more than zero")
+    return seconds
 
 
 def _size(text: str) -> int:

@@ -120,7 +120,14 @@ class WaitGraph:
                 missing[event] -= 1
                 if not missing[event]:
                     strike_off(event)
-        return stuck, {event for event, count in missing.items() if count > 0}
+        return stuck, {e for e, count in missing.items() if count > 0 and self._matters(e, stuck)}
+
+    def _matters(self, event: Hashable, stuck: set[int]) -> bool:
+        """A rank that waits for something else, which may come, can yet give up a message."""
+        return any(
+            isinstance(wait.on, Call) or rank in stuck or not self._of(rank).waits
+            for rank, wait in self._parties[event].items()
+        )
 
     def _deadlock(self, stuck: set[int], doomed: set[Hashable]) -> DeadlockError:
         culprits = {
@@ -141,7 +148,7 @@ class WaitGraph:
 
 def unreceived_messages(reports: Mapping[int, Progress]) -> CollectiveMismatchError | None:
     """For use once every rank has returned."""
-    left = _unmatched(reports, reports)
+    left = _unmatched(reports, {rank for rank, own in reports.items() if not own.may_leave_mail})
     return verdicts.never_received(left) if left else None
 
 

@@ -131,7 +131,7 @@ class _Recorder:
         while not self._has_ended.wait(_SAMPLE_SECONDS):
             now = time.perf_counter() - self._began - self._in_ops
             if not self._inner:
-                place = _place_of(sys._current_frames().get(self._thread))  # noqa: SLF001
+                place = _place_of(sys._current_frames().get(self._thread))
                 self._sampled[place] += max(now - self._sampled.total(), 0)  # type: ignore[assignment]
 
 

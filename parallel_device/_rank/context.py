@@ -12,12 +12,12 @@ from parallel_device._base.arrays import Array
 from parallel_device._base.running import running
 from parallel_device._rank.component import Component
 from parallel_device._rank.holdings import Holdings
-from parallel_device._rank.lanes import Lane
+from parallel_device._rank.lanes import Job, Lane
 from parallel_device._rank.layout import GroupSpec
 from parallel_device._rank.meter import Meter
 from parallel_device._rank.resource import Resource
 from parallel_device._rank.transport import Recipe, Transport
-from parallel_device._rank.waits import Waits
+from parallel_device._rank.waits import Waiter, Waits
 from parallel_device.errors import FailedPreconditionError
 
 
@@ -41,7 +41,7 @@ class StepContext:
         self.interceptor: Callable[[Callable[..., Any], dict[str, Any]], Any] | None = None
         # Under test: called as the user's code enters each collective, send and recv.
         self.on_point: Callable[[], None] | None = None
-        self.jobs = 0  # Collectives with `wait=False` whose results are yet to be taken.
+        self.jobs: set[Job] = set()  # Collectives whose results are yet to be taken.
         self.recipes: list[Recipe] | None = None  # Set during a collective that may be repeated.
         self.lanes: dict[int, Lane] = {}  # By the group's key.
         self.note: Any = None  # For the driver, if the command is a `Report`.
@@ -59,16 +59,17 @@ class StepContext:
         """The step is over. An abandoned rank must not keep its writes alive, or be metered."""
         self.holdings.writes, self.meter, self.on_point, self.guest = {}, None, None, None
 
-    def lane(self, key: int) -> Lane:
-        """That of a group. It takes over an idle one, so that threads do not pile up."""
+    def submit(self, key: int, job: Job, work: Callable[[Waiter], Any]) -> None:
+        """To a group's lane. A group takes over an idle one, so that threads do not pile up."""
         lanes = self.lanes
-        if key not in lanes:
-            idle = next((other for other, lane in lanes.items() if not lane.is_busy()), None)
-            if idle is None:
-                lanes[key] = Lane(self.waits, self.transport.sleeper(self.rank, is_lane=True))
-            else:
-                lanes[key] = lanes.pop(idle)
-        return lanes[key]
+        with self.waits.sending:
+            if key not in lanes:
+                idle = next((other for other, lane in lanes.items() if not lane.is_busy()), None)
+                if idle is None:
+                    lanes[key] = Lane(self.waits, self.transport.sleeper(self.rank, is_lane=True))
+                else:
+                    lanes[key] = lanes.pop(idle)
+            lanes[key].submit(job, work)
 
 
 def current(caller: str) -> StepContext:

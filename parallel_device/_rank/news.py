@@ -111,6 +111,7 @@ class Progress(NamedTuple):
     held: dict[Channel, Held]
     waits: Sequence[Wait]  # It is blocked until any one of these ends.
     underway: Sequence[Wait]  # Its requests.
+    may_leave_mail: bool = False  # Then a message that it never receives does not fail the step.
 
 
 # A stretch of one rank's time: name, line, start, end and, for a collective, its `Exchange`. There

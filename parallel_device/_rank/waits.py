@@ -2,11 +2,12 @@
 
 import collections
 import os
+import threading
 import time
 from collections.abc import Callable, Sequence
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NoReturn, Protocol, TypeVar
 
-from parallel_device._base.background import Bell
+from parallel_device._base.background import TICK_SECONDS, Bell
 from parallel_device._base.text import user_line
 from parallel_device._rank.layout import Layout
 from parallel_device._rank.mail import Mail, Message, Pending
@@ -15,6 +16,7 @@ from parallel_device._rank.trials import Passage
 from parallel_device.errors import CancelledError, FailedPreconditionError
 
 Event = TypeVar("Event", Pending, Message)
+_Awaited = tuple[Call, int] | list[Pending] | None
 
 
 class Sleeper(Bell):
@@ -98,11 +100,25 @@ class Waiter:
         raise NotImplementedError
 
 
+class Threads(Protocol):
+    """A rank's threads, once it has started any that may communicate."""
+
+    def is_alone(self) -> bool: ...
+
+    def waits(self) -> tuple[list[Wait], list[Wait]]: ...
+
+    def dismiss(self) -> None: ...
+
+
 class Waits(Waiter):
     """The rank's own thread, which keeps the counts from which the driver finds deadlocks."""
 
     passage: Passage | None = None
     on_cancelled: Callable[[], None] | None = None  # Under test: called before each such error.
+    on_failure: Callable[[BaseException], None] | None = None
+    crew: Threads | None = None
+    may_leave_mail = False
+    relayed: Progress | None = None  # That of another process, which does this rank's work.
 
     def __init__(
         self,
@@ -121,6 +137,8 @@ class Waits(Waiter):
         self.driver_line = ""
         self.find_line: Callable[[], str] = user_line
         self.lanes: list[Waiter] = []
+        self.sending = threading.RLock()  # Messages must be counted in the order in which they go.
+        self._last_report: Progress | None = None
 
         self._is_disowned = False
         self.fatal_error: BaseException | None = None
@@ -130,18 +148,22 @@ class Waits(Waiter):
         self.sent: dict[int, Sent] = collections.defaultdict(Sent)
         self.untaken: dict[Pending, str] = {}  # Requests, each with the name of its call.
         # Any one of these ends the wait. A plain tuple is a collective and its turn.
-        self._awaited: tuple[Call, int] | list[Pending] | None = None
-        self._located: tuple[object, str] = None, ""  # A value of `_awaited`, and its line.
+        self._awaited: _Awaited = None
+        self._located: tuple[_Awaited, str] = None, ""  # A value of `_awaited`, and its line.
         self._polling_since: float | None = None
 
     def cancel(self) -> None:
         super().cancel()
         for lane in self.lanes:
             lane.cancel()
+        if self.crew is not None:
+            self.crew.dismiss()
 
     def fail(self, error: BaseException) -> None:
         if not self.cancelled:
             self.fatal_error = error
+            if self.on_failure is not None:
+                self.on_failure(error)
             self.cancel()
 
     def disown(self) -> None:
@@ -149,10 +171,12 @@ class Waits(Waiter):
         self.cancelled = self._is_disowned = True
 
     def close(self) -> None:
-        """The rank has finished, and no lane may report after it."""
-        if self.lanes:
+        """The rank has finished, and no other thread of it may report after that."""
+        if self.lanes or self.crew:
             with self.mail.lock:
                 self._report = None
+            if self.crew is not None:
+                self.crew.dismiss()
             while self.lanes:
                 self.lanes.pop().cancel()
         self.sleeper.retire()
@@ -188,7 +212,7 @@ class Waits(Waiter):
         """From any thread."""
         pending.time = time
         pending.finish()
-        self.sleeper.ring()
+        self.mail.bell.ring()
 
     def polled_in_vain(self) -> None:
         """A rank that only polls never blocks, but its request may be past hope."""
@@ -201,6 +225,9 @@ class Waits(Waiter):
 
     def report_waiting(self) -> None:
         self._reported = self.mail.changes
+        if self.crew is not None and not self.crew.is_alone():
+            # Nothing rings when another thread comes to rest, so this one looks again and again.
+            self._reported, self.patience = None, max(self.patience, TICK_SECONDS)
         if self._awaited is not None:
             self._locate()
             self.report()
@@ -208,23 +235,33 @@ class Waits(Waiter):
     def report(self) -> None:
         """From any thread. The lock keeps reports in order."""
         with self.mail.lock:
-            if self._report is not None:
-                self._report(Waiting(self.rank, self.progress(), self.passage))
+            if self._report is not None and (progress := self.progress()) != self._last_report:
+                self._last_report = progress if self.crew else None
+                self._report(Waiting(self.rank, progress, self.passage))
 
     def progress(self) -> Progress:
         """The counts are read last, so they are never older than the waits."""
+        if self.relayed is not None:
+            return self.relayed
         with self.mail.lock:
-            awaited, line = self._located
-            waits: list[Wait] = []
-            if awaited is self._awaited and isinstance(awaited, tuple):
-                waits = [Wait(awaited[0], awaited[1], line)]
-            elif awaited is self._awaited and isinstance(awaited, list):
-                waits = _still_open(awaited, line)
-                waits = waits if len(waits) == len(awaited) else []
-            underway = _still_open(list(self.untaken), "") if self.untaken else []
+            waits, underway = (self.blocked_on(), []) if self.crew is None else self.crew.waits()
+            if self.untaken:
+                begun = _still_open(list(self.untaken), "")
+                is_known = waits or self.crew is None or self.crew.is_alone()
+                underway += [wait for wait in begun if is_known or isinstance(wait.on, Call)]
             sent = {to: own.copy() for to, own in self.sent.copy().items()}
             counts = dict(self.entered), sent, dict(self.mail.arrived), self.mail.unmatched()
-            return Progress(*counts, waits, underway)
+            return Progress(*counts, waits, underway, self.may_leave_mail)
+
+    def blocked_on(self) -> list[Wait]:
+        """Nothing, until the thread has waited long enough to look for its line."""
+        awaited, line = self._located
+        if awaited is not self._awaited or awaited is None:
+            return []
+        if isinstance(awaited, tuple):
+            return [Wait(awaited[0], awaited[1], line)]
+        waits = _still_open(awaited, line)
+        return waits if len(waits) == len(awaited) else []
 
     def line(self) -> str:
         return self.find_line() or self.driver_line

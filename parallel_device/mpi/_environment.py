@@ -6,8 +6,10 @@ import time
 from typing import Any
 
 from parallel_device._base.running import running
-from parallel_device.mpi._constants import SUBVERSION, THREAD_FUNNELED, THREAD_MULTIPLE, VERSION
+from parallel_device._rank.waits import Waits
+from parallel_device.mpi._constants import SUBVERSION, THREAD_MULTIPLE, VERSION
 from parallel_device.mpi._session import session
+from parallel_device.mpi._threads import rank_of_this_thread
 
 Wtime = time.perf_counter
 Get_processor_name = socket.gethostname
@@ -26,7 +28,7 @@ def Init_thread(required: int = THREAD_MULTIPLE) -> int:
 
 
 def Query_thread() -> int:
-    return THREAD_FUNNELED
+    return THREAD_MULTIPLE
 
 
 def Is_initialized() -> bool:
@@ -34,7 +36,7 @@ def Is_initialized() -> bool:
 
 
 def Is_thread_main() -> bool:
-    return running.context is not None
+    return running.context is not None and type(running.context.waits) is Waits
 
 
 def Finalize() -> None:
@@ -43,7 +45,7 @@ def Finalize() -> None:
 
 
 def Is_finalized() -> bool:
-    return Is_thread_main() and session().is_finalized
+    return rank_of_this_thread() is not None and session().is_finalized
 
 
 def Get_version() -> tuple[int, int]:

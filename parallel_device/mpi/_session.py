@@ -16,6 +16,7 @@ from parallel_device._rank.layout import Group, digest
 from parallel_device.collectives._requests import Request, withdraw
 from parallel_device.errors import FailedPreconditionError
 from parallel_device.mpi._errors import find_line
+from parallel_device.mpi._threads import follow_threads, join_rank
 
 
 class Place:
@@ -39,7 +40,7 @@ class Place:
 class Session:
     def __init__(self, context: StepContext) -> None:
         context.layout.refuse_if_alike("MPI")
-        self.context = context
+        follow_threads()
         members = {"MPI_COMM_WORLD": range(context.layout.size), "MPI_COMM_SELF": [context.rank]}
         self.predefined = {
             name: Place(digest((name, ranks)), ranks, context.rank, name)
@@ -53,6 +54,11 @@ class Session:
         self._dumps: Callable[[Any], bytes] = context.transport.dumps
         self.loads: Callable[[Any], Any] = context.transport.loads
         context.guest, context.waits.find_line = self, find_line
+
+    @property
+    def context(self) -> StepContext:
+        """The calling thread's."""
+        return running.context  # type: ignore[no-any-return]
 
     def pickle_by_name(self) -> None:
         """Each rank of a script has its own classes, as under mpi4py."""
@@ -73,10 +79,10 @@ class Session:
 
 
 def session() -> Session:
-    context = running.context
+    context = running.context or join_rank()
     if context is None:
         raise FailedPreconditionError(
-            "MPI works only in the main thread of a rank: run the script with "
+            "MPI works only in a rank and the threads that it starts: run the script with "
             "`parallel-device mpiexec -n N`, or call this inside a step."
         )
-    return context.guest or Session(context)
+    return context.guest or Session(context)  # type: ignore[return-value]

@@ -11,10 +11,17 @@ from pathlib import Path
 import psutil
 import pytest
 
+import parallel_device as pdev
+from parallel_device._backends.ray.open_files import OpenFile
 from parallel_device._cli import main
+from parallel_device._cli.mpiexec.job import Job
+from parallel_device._cli.mpiexec.streams import Taps
+from parallel_device._cli.mpiexec.supervisor import Processes
+from parallel_device._cli.mpiexec.words import read_program
 
 pytestmark = pytest.mark.slow
 COMMAND = Path(sys.executable).with_name("parallel-device")
+NO_PIPE = OpenFile(0, 0, 0)  # As one of the driver's looks from another machine.
 PRELUDE = "import sys\nfrom mpi4py import MPI\ncomm = MPI.COMM_WORLD\n"
 
 
@@ -66,7 +73,71 @@ def test_each_rank_runs_a_script_of_its_own(start, tmp_path, backend):
     assert (tmp_path / "left open 1").read_text() == "flushed"
 
 
-@pytest.mark.parametrize("words", ["-m job x", "python -m mpi4py job.py x", "python3 -m job x"])
+LAST_WORDS = """
+    import atexit, concurrent.futures, os, threading, weakref
+    other, is_over = 1 - comm.rank, threading.Event()
+    def swap(word):
+        print(comm.sendrecv(word, other, len(word), None, other, len(word)), file=log)
+    class Pool:
+        def __del__(self):
+            swap("the last object")
+    log, pool = open(f"log {os.environ['PMI_RANK']}", "w"), Pool()
+    atexit.register(swap, "a handler")
+    work = concurrent.futures.ThreadPoolExecutor(1)
+    first = work.submit(lambda: (is_over.wait(), swap("work")))
+    threading.Thread(target=lambda: (first.result(), swap("a thread"))).start()
+    threading.Thread(target=comm.recv, args=(None, other, 99), daemon=True).start()
+    comm.send("unread", other, 77)
+    print("optimized" * sys.flags.optimize, end="")
+    is_over.set()
+"""
+
+
+@pytest.mark.every_backend
+def test_a_rank_ends_as_python_does_while_mpi_works(start, tmp_path, real_backend):
+    job = start(LAST_WORDS, "--tag-output", "python", "-O", "job.py", backend=real_backend)
+    status, out, err = outcome(job)
+    assert (status, sorted(out.splitlines())) == (0, ["[0] optimized", "[1] optimized"]), err
+    assert err.startswith("Warning: a message was never received") and "send(tag=77)" in err
+    for rank in range(2):
+        said = (tmp_path / f"log {rank}").read_text().splitlines()
+        assert said == ["work", "a thread", "a handler", "the last object"]
+
+
+def test_a_signal_reaches_handlers_that_may_still_call_mpi(start):
+    program = """
+        import signal, threading
+        asked = threading.Event()
+        signal.signal(signal.SIGTERM, lambda *args: asked.set())
+        comm.barrier()
+        comm.rank or print("up")
+        asked.wait()
+        total = comm.reduce(21)
+        comm.rank or print(total)
+    """
+    job = start(program, "--cpus-per-rank", "0.5", "job.py", backend="ray")
+    assert job.stdout.readline() == "up\n"
+    job.terminate()
+    assert outcome(job) == (0, "42\n", "")
+
+
+def test_a_job_goes_through_ray_where_nodes_may_not_connect(cluster, tmp_path, capfd):
+    program = """
+        import numpy as np
+        comm.Allreduce(MPI.IN_PLACE, x := np.ones(10**6))
+        print(x.min(), comm.sendrecv(x, 1 - comm.rank).size)
+    """
+    (path := tmp_path / "job.py").write_text(PRELUDE + textwrap.dedent(program))
+    apart = [f"/job:worker/task:{task}/device:CPU:0" for task in range(2)]
+    with pdev.ParallelDevice(apart, backend=pdev.Ray(direct=False)) as dev:
+        job, taps = Job(read_program([str(path)]), False, False, False), Taps((NO_PIPE,) * 3)
+        ranks = Processes(dev, job, taps)
+        ranks.run(pdev.CancellationManager(), 60)
+        assert [ending.failure for ending in ranks.dismiss(False, True)] == [None, None]
+    assert capfd.readouterr().out == "2.0 1000000\n" * 2
+
+
+@pytest.mark.parametrize("words", ["-m job x", "python -m mpi4py job.py x", "python3 -um job x"])
 def test_the_ways_to_name_a_program(start, words):
     status, out, _ = outcome(start("print(__name__, sys.argv[1:])", *words.split()))
     assert (status, out) == (0, "__main__ ['x']\n" * 2)
@@ -77,7 +148,7 @@ ENDINGS = [
     ("comm.rank and sys.exit(4)", 4, "Rank 1 exited with status 4."),
     ("comm.rank and comm.Abort(3)", 3, "Abort at job.py:4: the job was aborted with code 3"),
     ("comm.rank and sys.exit()", 1, "waits for rank 1 in Barrier() at job.py:5"),
-    ("import mpi4py.futures", 1, "UnimplementedError: mpi4py.futures, at job.py:4"),
+    ("import mpi4py.bench", 1, "mpi4py.bench, at job.py:4"),
 ]
 
 
@@ -88,10 +159,24 @@ def test_one_rank_ends_the_job(start, line, wanted, message):
 
 
 @pytest.mark.every_backend
-def test_a_rank_that_is_busy_does_not_hold_up_a_failure(start, real_backend):
-    program = "import threading\ncomm.barrier()\nthreading.Event().wait() if comm.rank else 1 / 0"
+def test_a_rank_that_is_busy_does_not_hold_up_a_failure(start, tmp_path, real_backend):
+    program = """
+        import threading
+        (log := open(f"log {comm.rank}", "w")).write("kept")
+        sys.excepthook = lambda kind, *rest: log.write(f" {kind.__name__}")
+        comm.barrier()
+        threading.Event().wait() if comm.rank else 1 / 0
+    """
     status, _, err = outcome(start(program, backend=real_backend))
-    assert status == 1 and 'job.py", line 6' in err and "ZeroDivisionError" in err
+    assert status == 1 and 'job.py", line 8' in err and "ZeroDivisionError" in err
+    logs = [(tmp_path / f"log {rank}").read_text() for rank in range(2)]
+    assert logs == ["kept ZeroDivisionError", "kept"]
+
+
+def test_a_timeout_ends_the_job(start):
+    program = "import threading\nthreading.Event().wait() if comm.rank else comm.barrier()"
+    status, _, err = outcome(start(program, "--timeout", "1", "job.py"))
+    assert status == 124 and "The job passed its timeout of 1 s" in err
 
 
 def test_reliance_on_buffering_is_found_on_request(start):
@@ -125,6 +210,9 @@ def test_a_trace_has_the_users_lines(start, tmp_path):
     [
         ("-n 2", "name a script or a module"),
         ("absent.py", "there is no script 'absent.py'"),
+        ("python -Z job.py", "option -Z not recognized"),
+        ("--timeout 0 -m job", "more than zero"),
+        ("--backend threads --gpus-per-rank 1 -m job", "--gpus-per-rank needs --backend ray"),
         ("--trace absent/t.json -m job", "a folder that exists"),
         ("--backend threads --address a:1 -m job", "needs --backend ray"),
     ],

@@ -1,4 +1,4 @@
-"""A `__main__` for each rank and, where ranks are threads, a copy of each of the user's modules.
+"""Where ranks are threads: a `__main__` for each, and a copy of each of the user's modules.
 
 `import` then gives a rank its own copy, and `sys.modules` has a stand-in, for pickle's sake.
 """
@@ -11,9 +11,10 @@ import os
 import site
 import sys
 import sysconfig
-import threading
 import types
 from typing import Any
+
+from parallel_device.mpi._threads import rank_of_this_thread
 
 OURS = os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + os.sep
 _INSTALLED = OURS, sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages()
@@ -23,27 +24,30 @@ _find = importlib.machinery.PathFinder.find_spec
 Modules = dict[str, types.ModuleType]
 
 
-class _Rank(threading.local):
-    modules: Modules | None = None
+_ranks: dict[int, Modules] = {}
 
 
-_rank = _Rank()
-_ranks: list[Modules] = []
-
-
-def is_users(path: str) -> bool:
+def _is_users(path: str) -> bool:
     return not path.startswith((*_INSTALLED, "<"))
 
 
-def make_main(shares_process: bool) -> types.ModuleType:
+def make_main(rank: int) -> types.ModuleType:
     """The process serves this one job, so nothing is put back."""
-    main = types.ModuleType("__main__")
-    if shares_process:
-        _rank.modules = {"__main__": main}
-        _ranks.append(_rank.modules)
-        builtins.__import__, importlib.import_module = _import_own, _import_own_module
-    sys.modules["__main__"] = _StandIn("__main__") if shares_process else main
+    _ranks[rank] = {"__main__": (main := types.ModuleType("__main__"))}
+    builtins.__import__, importlib.import_module = _import_own, _import_own_module
+    sys.modules["__main__"] = _StandIn("__main__")
     return main
+
+
+def is_own(function: types.FunctionType) -> bool:
+    """Whether it is from one of the calling rank's modules."""
+    return any(function.__globals__ is vars(own) for own in _modules().values())
+
+
+def leave_to_python() -> None:
+    """At its end it clears the modules that it knows of, which closes their files."""
+    for rank, modules in list(_ranks.items()):
+        sys.modules.update({f"{name} of rank {rank}": own for name, own in list(modules.items())})
 
 
 class _StandIn(types.ModuleType):
@@ -59,15 +63,8 @@ def _name_of(stand_in: types.ModuleType) -> str:
 
 
 def _modules() -> Modules:
-    """A thread that a rank has started is known by the code that it runs."""
-    frame = sys._getframe() if _rank.modules is None else None
-    while frame is not None:
-        for modules in _ranks:
-            module = modules.get(frame.f_globals.get("__name__", ""))
-            if module is not None and vars(module) is frame.f_globals:
-                return modules
-        frame = frame.f_back
-    return _rank.modules or _ranks[0]
+    context = rank_of_this_thread()
+    return _ranks.get(context.rank if context else 0) or next(iter(_ranks.values()))
 
 
 def _is_private(name: str) -> bool:
@@ -77,7 +74,7 @@ def _is_private(name: str) -> bool:
     spec = _find(top) if top not in sys.stdlib_module_names else None
     if spec is None or not (spec.origin or ".py").endswith(".py"):
         return False
-    return is_users(spec.origin or next(iter(spec.submodule_search_locations or ()), "<"))
+    return _is_users(spec.origin or next(iter(spec.submodule_search_locations or ()), "<"))
 
 
 def _own(name: str) -> types.ModuleType:

@@ -1,42 +1,36 @@
 """A job's standard streams: whole lines out, in the order written, and input for rank 0.
 
-Workers on the driver's node write to pipes of the driver's. Others print as in any step.
+Processes on the driver's node write to pipes of the driver's. Others print as their worker would.
 """
 
 import contextlib
-import ctypes
 import fcntl
 import io
 import os
 import select
 import sys
+import tempfile
 import threading
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator
+from typing import IO, Any, NamedTuple
 
 from parallel_device._backends.ray.open_files import OpenFile
 from parallel_device._base.background import TICK_SECONDS
-from parallel_device._base.lines import shared_streams, show_unfinished, whole_lines
-from parallel_device._base.running import running
+from parallel_device._base.lines import WholeLines
 from parallel_device._driver.device import ParallelDevice
+from parallel_device.mpi._threads import rank_of_this_thread
 
 _CHUNK_BYTES = 64 * 1024
 
 
 class Taps(NamedTuple):
-    pipes: tuple[OpenFile, ...] = ()  # For input, output and errors. Threads need none.
+    pipes: tuple[OpenFile, ...]  # For input, output and errors.
     typed: bytes | None = None  # All the input, for a rank 0 that cannot reach its pipe.
 
 
 @contextlib.contextmanager
-def connected(dev: ParallelDevice, shares_process: bool) -> Iterator[Taps]:
-    """On the driver, around the job."""
-    if shares_process:
-        sys.stdin = _Input(sys.stdin)
-        sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
-        with shared_streams():
-            yield Taps()
-        return
+def connected(dev: ParallelDevice) -> Iterator[Taps]:
+    """On the driver, around a job on Ray."""
     (typed, typing), *outputs = (os.pipe() for _ in range(3))
     pipes = tuple(map(OpenFile.of, [typed, *(written for _, written in outputs)]))
     if dev.unpack(dev.run(_can_open, pipes[0]))[0]:
@@ -56,35 +50,62 @@ def connected(dev: ParallelDevice, shares_process: bool) -> Iterator[Taps]:
 
 
 @contextlib.contextmanager
-def tapped(taps: Taps, rank: int) -> Iterator[None]:
-    """On a rank, around the script."""
-    if taps.pipes:
-        is_near, typed = _can_open(taps.pipes[0]), io.BytesIO(taps.typed or b"")
-        source = io.BufferedReader(taps.pipes[0].open("rb")) if is_near and not rank else typed
-        sys.stdin = _Input(io.TextIOWrapper(source))
-        if is_near:
-            sys.stdout, sys.stderr = (_Output.on(pipe) for pipe in taps.pipes[1:])
-            os.dup2(sys.stdout.fileno(), 1)
-    try:
-        with whole_lines():
-            yield
-    finally:
-        ctypes.CDLL(None).fflush(None)  # What native code has printed, since no exit follows.
+def opened(taps: Taps, rank: int) -> Iterator[tuple[IO[Any], ...]]:
+    """On a worker: the streams for its rank's process."""
+    with contextlib.ExitStack() as files:
+        is_near = _can_open(taps.pipes[0])
+        if is_near and not rank:
+            stdin = files.enter_context(taps.pipes[0].open("rb"))
+        else:
+            stdin = files.enter_context(tempfile.TemporaryFile())
+            os.pwrite(stdin.fileno(), b"" if rank else taps.typed or b"", 0)
+        outputs = (files.enter_context(pipe.open("wb")) for pipe in taps.pipes[1:])
+        yield stdin, *(outputs if is_near else (sys.stdout, sys.stderr))
+
+
+def take_over_own(rank: int, tags_output: bool) -> list[WholeLines]:
+    """In a rank's process. A child that it forks may end with no word, so its text is not held."""
+    pid, prefix = os.getpid(), _tag(rank) * tags_output
+    for name in "stdout", "stderr":
+        usual = getattr(sys, name)
+        raw = _Output(usual.fileno(), "wb", closefd=False)
+        setattr(sys, name, io.TextIOWrapper(raw, usual.encoding, usual.errors, write_through=True))
+    lines = _keep_lines_whole(lambda: prefix if os.getpid() == pid else None)
+    vars(sys).update(__stdout__=sys.stdout, __stderr__=sys.stderr)
+    return lines
+
+
+def share_own(tags_output: bool) -> list[WholeLines]:
+    """In a driver whose ranks are threads."""
+
+    def prefix() -> str | None:
+        context = rank_of_this_thread()
+        return None if context is None else _tag(context.rank) * tags_output
+
+    sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
+    return _keep_lines_whole(prefix)
+
+
+def _tag(rank: int) -> str:
+    return f"[{rank}] "
+
+
+def _keep_lines_whole(prefix: Callable[[], str | None]) -> list[WholeLines]:
+    lines = [WholeLines(stream, prefix) for stream in (sys.stdout, sys.stderr)]
+    vars(sys).update(stdin=_Input(sys.stdin, lines), stdout=lines[0], stderr=lines[1])
+    return lines
 
 
 class _Output(io.FileIO):
-    """A pipe keeps only short writes apart."""
-
-    @classmethod
-    def on(cls, pipe: OpenFile) -> Any:
-        with pipe.open("wb") as file:
-            raw = cls(os.dup(file.fileno()), "wb")
-        return io.TextIOWrapper(raw, "utf-8", "backslashreplace", write_through=True)
+    """A pipe keeps only short writes apart, and a signal may cut a long one short."""
 
     def write(self, data: Any) -> int:
         fcntl.flock(self, fcntl.LOCK_EX)
         try:
-            return super().write(data)
+            rest = whole = memoryview(data).cast("B")
+            while rest:
+                rest = rest[super().write(rest) :]
+            return len(whole)
         finally:
             fcntl.flock(self, fcntl.LOCK_UN)
 
@@ -92,13 +113,15 @@ class _Output(io.FileIO):
 class _Input:
     """Empty for all ranks but 0."""
 
-    def __init__(self, stream: Any) -> None:
-        self._stream, self._empty = stream, io.TextIOWrapper(io.BytesIO())
+    def __init__(self, stream: Any, outputs: list[WholeLines]) -> None:
+        self._stream, self._outputs = stream, outputs
+        self._empty = open(os.open(os.devnull, os.O_RDONLY), closefd=False)  # noqa: SIM115
 
     def __getattr__(self, name: str) -> Any:
-        if running.context is not None and running.context.rank:
+        if (context := rank_of_this_thread()) is not None and context.rank:
             return getattr(self._empty, name)
-        show_unfinished()  # It may be a prompt.
+        for output in self._outputs:
+            output.show_unfinished()  # It may be a prompt.
         return getattr(self._stream, name)
 
     def __iter__(self) -> Iterator[str]:

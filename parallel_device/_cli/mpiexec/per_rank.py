@@ -1,0 +1,103 @@
+"""What a process has only once, made once for each rank where ranks are threads.
+
+That is the hook and streams of `sys`, its `argv`, the launcher's variables, and exit handlers.
+"""
+
+import atexit
+import functools
+import os
+import sys
+import types
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from parallel_device._base.text import is_installed
+from parallel_device.mpi._threads import rank_of_this_thread
+
+_STREAMS = "stdin", "stdout", "stderr"
+_register, _unregister = atexit.register, atexit.unregister
+
+
+class Own:
+    def __init__(self, variables: dict[str, str]) -> None:
+        self.variables = variables
+        self.of_sys: dict[str, Any] = {}
+        self.exit_handlers: list[functools.partial[Any]] = []
+
+
+_ranks: dict[int, Own] = {}
+_shared: dict[str, Any] = {}
+
+
+def begin(rank: int, variables: dict[str, str]) -> Own:
+    _ranks[rank] = own = Own(variables)
+    return own
+
+
+def install() -> None:
+    """The process serves this one job, so nothing is put back."""
+    _shared.update({name: getattr(sys, name) for name in (*_STREAMS, "argv", "excepthook")})
+    # `print` and `input` look in the module's dictionary, past its properties.
+    vars(sys).update({name: _Stream(name) for name in _STREAMS})
+    sys.__class__ = type("module", (types.ModuleType,), {name: _of_sys(name) for name in _shared})
+    os.environ.__class__ = _Environment
+    atexit.register, atexit.unregister = _register_for_rank, _unregister_for_rank
+
+
+def _own() -> Own | None:
+    context = rank_of_this_thread()
+    return None if context is None else _ranks.get(context.rank)
+
+
+def _of_sys(name: str) -> property:
+    def read(module: object) -> Any:
+        return (own.of_sys if (own := _own()) and name in own.of_sys else _shared)[name]
+
+    def write(module: object, value: Any) -> None:
+        value = _shared[name] if isinstance(value, _Stream) else value
+        (own.of_sys if (own := _own()) else _shared)[name] = value
+
+    return property(read, write)
+
+
+class _Stream:
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(getattr(sys, self._name), name)
+
+
+class _Environment(type(os.environ)):  # type: ignore[misc]
+    def __getitem__(self, name: str) -> Any:
+        own = _own()
+        return own.variables[name] if own and name in own.variables else super().__getitem__(name)
+
+    def __iter__(self) -> Iterator[str]:
+        own = _own()
+        return iter(dict.fromkeys([*super().__iter__(), *(own.variables if own else ())]))
+
+
+def _register_for_rank(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    if (own := _own()) is None or _is_for_the_process(sys._getframe(1)):
+        return _register(function, *args, **kwargs)
+    own.exit_handlers.append(functools.partial(function, *args, **kwargs))
+    return function
+
+
+def _unregister_for_rank(function: Callable[..., Any], /) -> None:
+    _unregister(function)
+    if own := _own():
+        own.exit_handlers[:] = [each for each in own.exit_handlers if each.func != function]
+
+
+def _is_for_the_process(caller: types.FrameType) -> bool:
+    """Python's modules, and installed ones as they are imported, register once for all ranks."""
+    package = str(caller.f_globals.get("__name__")).partition(".")[0]
+    if package in sys.stdlib_module_names or package == "parallel_device":
+        return True
+    frame: types.FrameType | None = caller
+    while frame is not None and frame.f_code.co_name != "<module>":
+        frame = frame.f_back
+    is_imported = frame is not None and frame.f_globals.get("__name__") != "__main__"
+    return is_imported and is_installed(frame.f_code.co_filename)  # type: ignore[union-attr]

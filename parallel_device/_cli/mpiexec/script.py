@@ -1,0 +1,104 @@
+"""One rank's script, from its first line to the objects that it leaves behind."""
+
+import ctypes
+import gc
+import importlib.util
+import os
+import signal
+import sys
+import traceback
+import types
+from collections.abc import Callable
+from typing import Any
+
+from parallel_device._base.lines import is_cut_off
+from parallel_device._cli.mpiexec import package
+from parallel_device._cli.mpiexec.job import Failure, Job, exit_failure, failure, in_terms_of_a_job
+from parallel_device._cli.mpiexec.modules import OURS
+from parallel_device._cli.mpiexec.words import Program
+from parallel_device._rank.context import StepContext
+from parallel_device.mpi._errors import Aborted
+from parallel_device.mpi._session import session
+
+
+def prepare(job: Job, context: StepContext, fail: Callable[[Failure], None]) -> None:
+    """`fail` hears of what must end the job, whatever the script catches."""
+
+    def on_failure(error: BaseException) -> None:
+        if isinstance(error, Aborted):
+            fail(failure(error.status, f"{error} Raised on rank {context.rank}."))
+        else:
+            fail(failure(1, in_terms_of_a_job(error), is_ours=True))
+
+    own = session()
+    own.sends_are_synchronous = job.synchronous_sends
+    own.pickle_by_name()
+    context.waits.on_failure, context.waits.may_leave_mail = on_failure, True
+    package.install()
+
+
+def run(program: Program, main: types.ModuleType, context: StepContext) -> Failure | None:
+    """What a rank does once the job has been stopped is no failure of its own."""
+    stderr = sys.stderr
+    try:
+        exec(_code_of(program, main), vars(main))
+    except BaseException as error:
+        return None if context.waits.cancelled else _failure_of(error, context.rank, stderr)
+    return None
+
+
+def finalize_objects(is_chosen: Callable[[types.FunctionType], bool]) -> None:
+    """Call the chosen `__del__` methods now, while MPI works. Python will not call them again.
+
+    Python itself would call them only once it has stopped our threads.
+    """
+    methods: dict[int, bool] = {}  # By the class's id, since a metaclass may hash in any way.
+    for each in gc.get_objects():
+        if (kind := id(type(each))) not in methods:
+            owners = type.mro(type(each)) if type(each) is not type else ()
+            method = next((vars(c)["__del__"] for c in owners if "__del__" in vars(c)), None)
+            methods[kind] = isinstance(method, types.FunctionType) and is_chosen(method)
+        if methods[kind]:
+            ctypes.pythonapi.PyObject_CallFinalizer(ctypes.py_object(each))
+
+
+def _code_of(program: Program, main: types.ModuleType) -> types.CodeType:
+    _, kind, path, arguments = program
+    folder = os.getcwd() if kind else os.path.dirname(os.path.realpath(path))
+    if sys.path[0] != folder and not {"-P", "-I"} & {*program.flags}:
+        sys.path.insert(0, folder)
+    if kind == "-c":
+        sys.argv = [kind, *arguments]
+        return compile(path, "<string>", "exec", dont_inherit=True)
+    if kind == "-m":
+        spec = importlib.util.find_spec(program.target)
+        if spec is not None and spec.submodule_search_locations is not None:
+            spec = importlib.util.find_spec(f"{program.target}.__main__")
+        if spec is None or spec.origin is None:
+            sys.exit(f"No module named {program.target}")
+        path, main.__spec__, main.__package__ = spec.origin, spec, spec.parent
+    main.__file__, sys.argv = os.path.abspath(path), [path, *arguments]
+    with open(path, "rb") as source:
+        return compile(source.read(), main.__file__, "exec", dont_inherit=True)
+
+
+def _failure_of(error: BaseException, rank: int, stderr: Any) -> Failure | None:
+    if isinstance(error, SystemExit):
+        if error.code is None or isinstance(error.code, int):
+            return exit_failure(rank, int(error.code) % 256) if error.code else None
+        return failure(1, f"{error.code}\nRank {rank} exited with status 1.")
+    if is_cut_off(error):
+        return failure(128 + signal.SIGPIPE, "")
+    shown = traceback.TracebackException.from_exception(error)
+    shown.stack[:] = [frame for frame in shown.stack if not frame.filename.startswith(OURS)]
+    ending = failure(1, f"Rank {rank} failed.\n{''.join(shown.format()).rstrip()}")
+    # Python's own hook would repeat the traceback for each rank, where the driver shows one.
+    if sys.excepthook is not sys.__excepthook__ or sys.stderr is not stderr:
+        frames = error.__traceback__ and error.__traceback__.tb_next
+        try:
+            sys.excepthook(type(error), error.with_traceback(frames), frames)
+        except SystemExit as leaving:
+            return _failure_of(leaving, rank, stderr)
+        except Exception:
+            traceback.print_exc()
+    return ending

@@ -1,0 +1,136 @@
+"""A rank with several threads, any of which may communicate.
+
+Such a rank is blocked only while each of its threads waits, either for other ranks or for another
+of its own. Until then it reports only its collectives, which nothing can call off.
+"""
+
+from __future__ import annotations
+
+import copy
+import sys
+import threading
+import time
+
+from parallel_device._base.background import TICK_SECONDS, Bell
+from parallel_device._base.parked import is_idle_worker, parked_on
+from parallel_device._rank.context import StepContext
+from parallel_device._rank.mail import Receive
+from parallel_device._rank.news import Call, Progress, Wait
+from parallel_device._rank.waits import Sleeper, Waiter, Waits
+
+
+class Crew(Bell):
+    """It takes the place of the mail's bell, and wakes all who wait."""
+
+    def __init__(self, context: StepContext) -> None:
+        """In the rank's own thread."""
+        self._context, self._first = context, threading.current_thread()
+        self._threads = [self._first]
+        self._waiters = {self._first: context.waits}
+        self._last_look: list[object] = []
+        self._is_dismissed = False
+        context.waits.crew = context.waits.mail.bell = self
+
+    def ring(self) -> None:
+        for waiter in list(self._waiters.values()):
+            waiter.sleeper.ring()
+
+    def add(self, thread: threading.Thread) -> None:
+        """Before it starts."""
+        with self._context.waits.mail.lock:
+            self._threads = [*self._living(), thread]
+            self._waiters = {t: own for t, own in self._waiters.items() if t in self._threads}
+
+    def remove(self, thread: threading.Thread) -> None:
+        """It could not be started."""
+        with self._context.waits.mail.lock:
+            self._threads.remove(thread)
+
+    def enlist(self) -> StepContext:
+        """A context for the calling thread. It shares all but its waiting with the rank's."""
+        context, thread = copy.copy(self._context), threading.current_thread()
+        with context.waits.mail.lock:
+            context.waits, context.recipes = _ThreadWaits(self._context.waits), None
+            context.waits.cancelled |= self._is_dismissed
+            self._waiters[thread] = context.waits
+            if thread not in self._threads:
+                self._threads.append(thread)
+        return context
+
+    def dismiss(self) -> None:
+        """The step is over, for good or ill."""
+        with self._context.waits.mail.lock:
+            self._is_dismissed = True
+            for thread, waiter in self._waiters.items():
+                if thread is not self._first:
+                    waiter.cancel()
+
+    def is_alone(self) -> bool:
+        return len(self._living()) == 1
+
+    def await_threads(self) -> None:
+        """As Python does at its end, wait for those that are not daemons and have work."""
+        while self._holding_up_the_end():
+            time.sleep(TICK_SECONDS / 10)
+
+    def waits(self) -> tuple[list[Wait], list[Wait]]:
+        """What blocks the whole rank, or else the collectives in which some of its threads wait."""
+        own = {thread: waiter.blocked_on() for thread, waiter in self._waiters.items()}
+        waits = [wait for each in own.values() for wait in each]
+        living = self._living()
+        look = [bool(own.get(thread)) or self._parked_on(thread, living) for thread in living]
+        # Threads are not seen at one instant, so two looks must find them at the same places.
+        is_still, self._last_look = all(look) and look == self._last_look, look
+        if is_still or len(living) == 1:
+            return waits, []
+        return [], [wait for wait in waits if isinstance(wait.on, Call)]
+
+    def _living(self) -> list[threading.Thread]:
+        """Python counts its main thread as ended while it waits for the others."""
+        return [t for t in self._threads if t is self._first or t.ident is None or t.is_alive()]
+
+    def _parked_on(self, thread: threading.Thread, living: list[threading.Thread]) -> object:
+        if (frame := sys._current_frames().get(thread.ident or 0)) is None:
+            return None
+        if frame.f_code is Crew.await_threads.__code__:
+            return self._holding_up_the_end()
+        return parked_on(frame, living)
+
+    def _holding_up_the_end(self) -> list[threading.Thread]:
+        frames = sys._current_frames()
+        return [
+            thread
+            for thread in self._living()[1:]
+            if not thread.daemon
+            # An executor's threads end only with the interpreter, which waits for them itself.
+            and type(thread).__module__ != "concurrent.futures.process"
+            and not (thread.ident in frames and is_idle_worker(frames[thread.ident]))
+        ]
+
+
+class _ThreadWaits(Waits):
+    """Those of a thread that the rank has started. The counts and the reports are the rank's."""
+
+    def __init__(self, first: Waits) -> None:
+        vars(self).update(vars(first), _awaited=None, _reported=None, sleeper=Sleeper())
+        self._first = first
+
+    def cancel(self) -> None:
+        Waiter.cancel(self)
+        for pending in awaited if isinstance(awaited := self._awaited, list) else ():
+            if isinstance(pending, Receive):  # It must not take a message of the next step.
+                self.mail.withdraw(pending)
+
+    def fail(self, error: BaseException) -> None:
+        if not self.cancelled:
+            self._first.fail(error)
+
+    def check_cancelled(self) -> None:
+        if self.cancelled:
+            raise SystemExit  # It ends a thread in silence. The rank's own thread has the error.
+
+    def report(self) -> None:
+        self._first.report()
+
+    def progress(self) -> Progress:
+        return self._first.progress()

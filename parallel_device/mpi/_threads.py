@@ -1,0 +1,62 @@
+"""`THREAD_MULTIPLE`: a thread belongs to the rank that started it."""
+
+import functools
+import threading
+from typing import cast
+
+from parallel_device._base.running import running
+from parallel_device._rank.context import StepContext
+from parallel_device._rank.crew import Crew
+
+_ORIGIN = "_parallel_device_rank"  # An attribute of a thread.
+_sole: list[StepContext] = []
+
+
+def rank_of_this_thread() -> StepContext | None:
+    """A context of the rank that it belongs to, but perhaps not its own."""
+    context = running.context or getattr(threading.current_thread(), _ORIGIN, None)
+    return context or next(iter(_sole), None)
+
+
+def join_rank() -> StepContext | None:
+    """Give this thread a context of its own, if it belongs to a rank."""
+    if (origin := rank_of_this_thread()) is None:
+        return None
+    running.context = context = crew_of(origin).enlist()
+    return context
+
+
+def crew_of(context: StepContext) -> Crew:
+    return cast(Crew, context.waits.crew or Crew(context))
+
+
+def claim_process(context: StepContext) -> None:
+    """In a process with one rank, even a thread that native code has started belongs to it."""
+    crew_of(context)
+    _sole.append(context)
+
+
+@functools.cache
+def follow_threads() -> None:
+    """Python does not record who started a thread, so we note that in `Thread.start`."""
+    usual = threading.Thread.start
+
+    @functools.wraps(usual)
+    def start(thread: threading.Thread) -> None:
+        context = rank_of_this_thread()
+        if context is None or context.guest is None or _never_communicates(thread):
+            return usual(thread)
+        setattr(thread, _ORIGIN, context)
+        (crew := crew_of(context)).add(thread)
+        try:
+            return usual(thread)
+        except RuntimeError:
+            crew.remove(thread)
+            raise
+
+    threading.Thread.start = start  # type: ignore[method-assign, assignment]
+
+
+def _never_communicates(thread: threading.Thread) -> bool:
+    """These wake by the clock or wait unseen, which would keep any deadlock from being named."""
+    return thread.name.startswith("parallel-device") or type(thread).__module__ == "tqdm._monitor"

@@ -68,7 +68,7 @@ def hide_secrets(text: str, url: str, values: Iterable[object]) -> str:
     """Another library's message, less the secrets of any URL in it, of `url`, and the `values`."""
     secrets = _secrets_in(url)
     for value in values:
-        if not isinstance(value, bool | None):
+        if not isinstance(value, int | float | None):
             plain = os.fsdecode(value) if isinstance(value, bytes) else str(value)
             secrets |= {plain.rstrip("/"), repr(value), *_secrets_in(plain)}
     forms = {f for s in secrets for f in (s, unquote(s), repr(s)[1:-1], *_escaped(s))} - {""}

@@ -17,8 +17,9 @@ class Info:
     def default_device(self) -> Any:
         return device_side().default_device()
 
-    def devices(self) -> list[Any]:
-        return [self.default_device()]
+    def devices(self) -> Any:
+        """A list or a tuple, by the version of the standard that NumPy follows."""
+        return type(self._numpys.devices())([self.default_device()])
 
     def default_dtypes(self, *, device: Any = None) -> Any:
         return self._numpys.default_dtypes()

@@ -19,7 +19,7 @@ from parallel_device.numpy.random._distributions import as_array, by_numpy
 def permutation(parent: Any, x: Any, **axis: Any) -> Any:
     if isinstance(x, ShardedArray) and not x.ndim:  # It stands for one of NumPy's scalars.
         x = x.numpy()[()]
-    if not is_split(x := as_array(x)) or not x.ndim:
+    if not is_split(x := as_array(x)) or not x.ndim or axis.keys() - {"axis"}:
         return by_numpy(parent, "permutation", x, **axis)
     along = normalize_axis_index(axis.get("axis", 0), x.ndim)
     with using_placement(x._placement):

@@ -4,10 +4,10 @@ Inside a step, use `from parallel_device import mpi as MPI`. Under `parallel-dev
 is what `from mpi4py import MPI` gives.
 """
 
-import pickle
 from typing import Any
 
-from parallel_device.mpi import _datatypes, _errors, _ops
+from parallel_device.mpi import _basic_types, _datatypes, _errors, _ops
+from parallel_device.mpi._addresses import Aint_add, Aint_diff, Get_address
 from parallel_device.mpi._cartesian import Compute_dims
 from parallel_device.mpi._communicators import (
     COMM_NULL,
@@ -15,6 +15,9 @@ from parallel_device.mpi._communicators import (
     COMM_WORLD,
     Cartcomm,
     Comm,
+    Distgraphcomm,
+    Graphcomm,
+    Intercomm,
     Intracomm,
     Topocomm,
 )
@@ -42,13 +45,18 @@ from parallel_device.mpi._environment import (
 )
 from parallel_device.mpi._errors import Exception, Get_error_class, Get_error_string
 from parallel_device.mpi._groups import GROUP_EMPTY, GROUP_NULL, Group
+from parallel_device.mpi._infos import INFO_ENV, INFO_NULL, Info
+from parallel_device.mpi._memory import buffer
 from parallel_device.mpi._messages import MESSAGE_NO_PROC, MESSAGE_NULL, Message
 from parallel_device.mpi._ops import Op
-from parallel_device.mpi._requests import Request, Status
+from parallel_device.mpi._pickling import Pickle, pickle
+from parallel_device.mpi._requests import Grequest, Prequest, Request, Status
 
 REQUEST_NULL = Request()
-buffer = memory = memoryview
-_typedict = _datatypes.BY_CODE  # It is private in mpi4py too, but many programs use it.
+memory = buffer
+# These are private in mpi4py too, but programs use them.
+_typedict = {code: _datatypes.datatype_of(each) for code, each in _basic_types.BY_CODE.items()}
+_typealign = _datatypes.alignment_of
 globals().update(_datatypes.PREDEFINED | _ops.PREDEFINED)
 
 
@@ -64,9 +72,12 @@ class _OutOfScope(type):
         return _errors.refusal(f"MPI.{cls.__name__}.{name}")
 
 
-_CLASSES = "Win File Info Errhandler Session Intercomm Graphcomm Distgraphcomm Prequest Grequest"
-_FUNCTIONS = "Open_port Close_port Publish_name Unpublish_name Lookup_name Get_address Aint_add"
-_PREFIXES = "MODE_ LOCK_ WIN_ FILE_ SEEK_ ORDER_ DISTRIBUTE_ COMBINER_ TYPECLASS_ Add_error_"
+_CLASSES = "Win File Errhandler Session"
+_FUNCTIONS = (
+    "Open_port Close_port Publish_name Unpublish_name Lookup_name Register_datarep Flush_buffer "
+    "Iflush_buffer Get_hw_resource_info"
+)
+_PREFIXES = "WIN_ Add_error_ Remove_error_"
 globals().update({name: _OutOfScope(name, (), {}) for name in _CLASSES.split()})
 globals().update({name: _errors.refusal(f"MPI.{name}") for name in _FUNCTIONS.split()})
 

@@ -3,7 +3,7 @@
 from typing import Any
 
 from parallel_device.mpi import _collectives as do
-from parallel_device.mpi._buffers import blocks, vector
+from parallel_device.mpi._buffers import blocks, mixed, vector
 from parallel_device.mpi._handle import Handle
 from parallel_device.mpi._ops import SUM, Op
 
@@ -68,6 +68,12 @@ class BufferCollectives(Handle):
 
     def Ialltoallv(self, sendbuf: Any, recvbuf: Any) -> Any:
         return do.all_to_all(self._place, sendbuf, recvbuf, vector, wait=False)
+
+    def Alltoallw(self, sendbuf: Any, recvbuf: Any) -> None:
+        do.all_to_all(self._place, sendbuf, recvbuf, mixed, wait=True)
+
+    def Ialltoallw(self, sendbuf: Any, recvbuf: Any) -> Any:
+        return do.all_to_all(self._place, sendbuf, recvbuf, mixed, wait=False)
 
     def Reduce(self, sendbuf: Any, recvbuf: Any, op: Op = SUM, root: int = 0) -> None:
         do.reduce(self._place, "reduce", sendbuf, recvbuf, op, root, wait=True)

@@ -3,19 +3,22 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from parallel_device import collectives
 from parallel_device._base.arrays import Array
 from parallel_device.collectives._bytes import deal
 from parallel_device.collectives._entry import Entry
 from parallel_device.mpi import _buffers, _ops
+from parallel_device.mpi._buffers import Room
 from parallel_device.mpi._constants import ERR_BUFFER, ERR_ROOT, IN_PLACE
-from parallel_device.mpi._datatypes import Datatype
 from parallel_device.mpi._errors import BadBuffer, failure, located
 from parallel_device.mpi._handle import member
 from parallel_device.mpi._requests import underway
 from parallel_device.mpi._session import Place, session
+from parallel_device.mpi._typemaps import Scattered, Typemap
 
-Cut = Callable[[Any, bool, int], tuple[list[Array], Datatype]]  # `blocks` or `vector`.
+Cut = Callable[[Any, bool, int], tuple[list[Any], Typemap]]  # `blocks`, `vector` or `mixed`.
 
 
 def exchange(
@@ -70,7 +73,11 @@ def scatter(place: Place, sendbuf: Any, recvbuf: Any, root: int, pieces: Cut, wa
 
 def all_gather(place: Place, sendbuf: Any, recvbuf: Any, pieces: Cut, wait: bool) -> Any:
     landings = dict(enumerate(pieces(recvbuf, True, place.size)[0]))
-    data = landings.pop(place.rank) if _is_in_place(sendbuf) else _own(sendbuf, False)[0]
+    data = (
+        _buffers.packed(landings.pop(place.rank))
+        if _is_in_place(sendbuf)
+        else _own(sendbuf, False)[0]
+    )
     return _move(place, "all_gather", None, dict.fromkeys(landings, data), landings, wait)
 
 
@@ -92,17 +99,21 @@ def reduce(
     rooted = {"root": checked_root(place, root)} if kind == "reduce" else {}
     is_wanted = me == root if rooted else kind != "exscan" or me > 0 or _is_in_place(sendbuf)
     if is_wanted:
-        target, datatype = _own(recvbuf, True)
+        target, typemap = _own(recvbuf, True)
     data, sent_as = (
-        (target, datatype) if is_wanted and _is_in_place(sendbuf) else _own(sendbuf, False)
+        (_buffers.packed(target), typemap)
+        if is_wanted and _is_in_place(sendbuf)
+        else _own(sendbuf, False)
     )
     if not is_wanted:
-        target, datatype = data, sent_as
-    _check_alike(data.size, sent_as, target.size, datatype)
-    op, dtype = _ops.checked(op, datatype), _ops.number_dtype(datatype)
+        target, typemap = data, sent_as
+    _check_alike(data.size, sent_as, target.size, typemap)
+    op, dtype = _ops.checked(op, typemap), _ops.number_dtype(typemap)
 
     def write(total: Array | None) -> None:
-        if total is not None:
+        if total is not None and type(target) is Scattered:
+            target.fill(np.ascontiguousarray(total, dtype).view(np.uint8))
+        elif total is not None:
             target.view(dtype)[...] = total
 
     if kind != "exscan" and (name := _ops.our_name(op)):
@@ -117,33 +128,34 @@ def reduce(
     }[kind]
     options = f"{dtype}[{data.size // dtype.itemsize}], op={op}" + f", root={root}" * bool(rooted)
     parcels = dict.fromkeys(receivers, data)
-    return _fold(place, kind, options, parcels, senders, op, target, datatype, wait)
+    return _fold(place, kind, options, parcels, senders, op, target, typemap, wait)
 
 
 def reduce_scatter(
     place: Place, sendbuf: Any, recvbuf: Any, counts: Any, op: Any, wait: bool
 ) -> Any:
     """`counts` is None if each rank's buffer gives its own, and "equal" for blocks."""
-    target, datatype = _own(recvbuf, True)
+    target, typemap = _own(recvbuf, True)
     source = recvbuf if (is_in_place := _is_in_place(sendbuf)) else sendbuf
     if counts is None and is_in_place:
         raise BadBuffer(located("With IN_PLACE it needs recvcounts."))
     if counts is None:
-        counts = collectives.all_gather(target.size // datatype.extent, group=place.group)
+        counts = collectives.all_gather(typemap.count_in(target.size), group=place.group)
     if isinstance(counts, str):
         parcels, sent_as = _buffers.blocks(source, False, place.size)
     else:
         data, sent_as = _own(source, False)
-        parcels = _buffers.vector([data, list(counts), None, sent_as], False, place.size)[0]
-    if is_in_place:
-        target = target[: parcels[place.rank].size]
-    _check_alike(parcels[place.rank].size, sent_as, target.size, datatype)
-    op = _ops.checked(op, datatype)
-    options = (
-        f"{datatype}, counts={[parcel.size // datatype.extent for parcel in parcels]}, op={op}"
-    )
+        lengths = [count * sent_as.size for count in map(int, counts)]
+        if sum(lengths) > data.size or (sum(lengths) < data.size and not is_in_place):
+            given = f"{sent_as.count_in(data.size)} of {sent_as}"
+            raise BadBuffer(located(f"It is given {given}, for counts of {list(counts)}."))
+        parcels = _buffers.vector([data, lengths, None, "B"], False, place.size)[0]
+    nbytes = parcels[place.rank].size
+    _check_alike(nbytes, sent_as, nbytes if is_in_place else target.size, typemap)
+    op, counts = _ops.checked(op, typemap), [typemap.count_in(each.size) for each in parcels]
+    options = f"{typemap}, counts={counts}, op={op}"
     routes = dict(enumerate(parcels)), range(place.size)
-    return _fold(place, "reduce_scatter", options, *routes, op, target, datatype, wait)
+    return _fold(place, "reduce_scatter", options, *routes, op, target, typemap, wait)
 
 
 def checked_root(place: Place, root: Any) -> int:
@@ -155,13 +167,16 @@ def _move(
     kind: str,
     root: int | None,
     parcels: Mapping[int, Array],
-    landings: Mapping[int, Array],
+    rooms: Mapping[int, Room],
     wait: bool,
 ) -> Any:
     def finish(arrived: list[Array]) -> None:
-        for parcel, (source, landing) in zip(arrived, landings.items(), strict=True):
-            _buffers.land(parcel, landing, source)
+        for parcel, (source, room) in zip(arrived, rooms.items(), strict=True):
+            _buffers.land(parcel, room, source)
 
+    landings: Any = rooms
+    if Scattered in map(type, rooms.values()):
+        landings = {source: _buffers.landing_in(room) for source, room in rooms.items()}
     options = "" if root is None else f"root={root}"
     return exchange(place, kind, options, parcels, landings, finish, wait)
 
@@ -173,15 +188,15 @@ def _fold(
     parcels: Mapping[int, Array],
     senders: Sequence[int],
     op: _ops.Op,
-    target: Array,
-    datatype: Datatype,
+    target: Room,
+    typemap: Typemap,
     wait: bool,
 ) -> Any:
     """Each rank that gets a result folds the others' values itself, in rank order."""
 
     def finish(arrived: list[Array]) -> None:
         if arrived:
-            target[...] = _ops.fold_buffers(op, arrived, datatype)
+            _buffers.write(_ops.fold_buffers(op, arrived, typemap), target)
 
     return exchange(place, kind, options, parcels, dict.fromkeys(senders), finish, wait)
 
@@ -195,14 +210,14 @@ def _is_in_place(spec: Any) -> bool:
     return spec is None or spec is IN_PLACE or first is IN_PLACE
 
 
-def _own(spec: Any, is_written: bool) -> tuple[Array, Datatype]:
+def _own(spec: Any, is_written: bool) -> tuple[Any, Typemap]:
     if spec is not None and _is_in_place(spec):
         raise failure(ERR_BUFFER, "IN_PLACE is not allowed for this buffer on this rank.")
     return _buffers.one(spec, is_written)
 
 
-def _check_alike(nbytes: int, sent_as: Datatype, room: int, datatype: Datatype) -> None:
-    if nbytes != room or sent_as._dtype != datatype._dtype:
-        sent, wanted = nbytes // sent_as.extent, room // datatype.extent
-        problem = f"It is given {sent} of {sent_as}, for a result of {wanted} of {datatype}."
+def _check_alike(nbytes: int, sent_as: Typemap, room: int, typemap: Typemap) -> None:
+    if nbytes != room or sent_as.dtype != typemap.dtype:
+        sent, wanted = sent_as.count_in(nbytes), typemap.count_in(room)
+        problem = f"It is given {sent} of {sent_as}, for a result of {wanted} of {typemap}."
         raise BadBuffer(located(problem))

@@ -12,12 +12,16 @@ import numpy as np
 
 from parallel_device.mpi import _cartesian, _collectives
 from parallel_device.mpi import _constants as c
+from parallel_device.mpi._attributes import Attributes
 from parallel_device.mpi._buffer_calls import BufferCollectives
 from parallel_device.mpi._errors import Aborted, failure, lacking, located
 from parallel_device.mpi._groups import Group, group_of
-from parallel_device.mpi._messages import LARGEST_TAG, PointToPoint
+from parallel_device.mpi._infos import Info
+from parallel_device.mpi._memory import bytes_of
+from parallel_device.mpi._messages import PointToPoint
 from parallel_device.mpi._neighbours import NeighbourCollectives
 from parallel_device.mpi._object_calls import ObjectCollectives
+from parallel_device.mpi._opaque import handle_on
 from parallel_device.mpi._requests import Request
 from parallel_device.mpi._session import Place, session
 
@@ -25,16 +29,18 @@ C = TypeVar("C", bound="Comm")
 
 
 @lacking(
-    "Alltoallw Ialltoallw Isendrecv Isendrecv_replace Send_init Recv_init Bsend_init Ssend_init "
-    "Rsend_init Psend_init Precv_init Barrier_init Bcast_init Gather_init Gatherv_init "
-    "Scatter_init Scatterv_init Allgather_init Allgatherv_init Alltoall_init Alltoallv_init "
-    "Alltoallw_init Reduce_init Allreduce_init Reduce_scatter_init Reduce_scatter_block_init "
-    "Scan_init Exscan_init Set_attr Delete_attr Create_keyval Free_keyval Set_info Get_info "
+    "Isendrecv Isendrecv_replace Psend_init Precv_init Barrier_init Bcast_init Gather_init "
+    "Gatherv_init Scatter_init Scatterv_init Allgather_init Allgatherv_init Alltoall_init "
+    "Alltoallv_init Alltoallw_init Reduce_init Allreduce_init Reduce_scatter_init "
+    "Reduce_scatter_block_init Scan_init Exscan_init Neighbor_allgather_init "
+    "Neighbor_allgatherv_init Neighbor_alltoall_init Neighbor_alltoallv_init "
+    "Neighbor_alltoallw_init Attach_buffer Detach_buffer Flush_buffer Iflush_buffer Is_revoked "
+    "Get_failed Ack_failed Iagree Ishrink "
     "Create_errhandler Call_errhandler Revoke Agree Shrink Join Disconnect Spawn Spawn_multiple "
     "Accept Connect Create_intercomm Create_graph Create_dist_graph Create_dist_graph_adjacent "
     "Graph_map Create_from_group py2f f2py toint fromint fromhandle"
 )
-class Comm(PointToPoint, BufferCollectives, ObjectCollectives):
+class Comm(PointToPoint, BufferCollectives, ObjectCollectives, Attributes):
     is_inter, is_intra = False, True
 
     def Get_rank(self) -> int:
@@ -47,7 +53,7 @@ class Comm(PointToPoint, BufferCollectives, ObjectCollectives):
         return group_of(self._place.group.ranks)
 
     def Get_name(self) -> str:
-        return self._place.name
+        return self._place.name if self else "MPI_COMM_NULL"
 
     def Set_name(self, name: str) -> None:
         self._place.name = name
@@ -72,10 +78,15 @@ class Comm(PointToPoint, BufferCollectives, ObjectCollectives):
         verdict = self.Get_group().Compare(comm.Get_group())
         return c.CONGRUENT if verdict == c.IDENT and self != comm else verdict
 
-    def Get_attr(self, keyval: int) -> Any:
-        ranks = self._open()[0].context.layout.size
-        known = {c.TAG_UB: LARGEST_TAG, c.UNIVERSE_SIZE: ranks, c.APPNUM: 0, c.IO: c.ANY_SOURCE}
-        return known.get(keyval, 0 if keyval == c.WTIME_IS_GLOBAL else None)
+    def Get_info(self) -> Info:
+        """The hints that are in use, which are none."""
+        self._open()
+        return Info.Create()
+
+    def Set_info(self, info: Info) -> None:
+        self._open()
+
+    info = property(Get_info, Set_info)
 
     def Get_errhandler(self) -> Any:
         return c.ERRORS_RETURN
@@ -84,8 +95,8 @@ class Comm(PointToPoint, BufferCollectives, ObjectCollectives):
         """An error is always raised, and ends the job unless it is caught."""
 
     @staticmethod
-    def Get_parent() -> Comm:
-        return Comm()
+    def Get_parent() -> Intercomm:
+        return Intercomm()
 
     def Abort(self, errorcode: int = 0) -> NoReturn:
         error = Aborted(located(f"the job was aborted with code {errorcode}."))
@@ -120,44 +131,46 @@ class Comm(PointToPoint, BufferCollectives, ObjectCollectives):
     def Free(self) -> None:
         if type(self._target) is not Place:
             raise failure(c.ERR_COMM, "A null or predefined communicator cannot be freed.")
+        for keyval in reversed(list(self._target.attributes)):
+            self._delete_attribute(keyval)
         self._target = None
 
     def free(self) -> None:
         if type(self._target) is Place:
-            self._target = None
+            Comm.Free(self)
 
     def __repr__(self) -> str:
         if isinstance(self._target, Place):
             return f"<MPI.{type(self).__name__} of {self._target.size} ranks>"
         return f"MPI.{(self._target or 'MPI_COMM_NULL')[4:]}"
 
-    def __copy__(self) -> Self:
-        return _pointing_at(type(self), self._target)
-
     def __deepcopy__(self, memo: object) -> Self:
         return self.__copy__()
 
     def __reduce__(self) -> tuple[Any, ...]:
+        for name, predefined in _PREDEFINED.items():
+            if self is predefined:
+                return _named, (name,)
         if isinstance(self._target, Place):
             raise ValueError("Only a predefined communicator can be pickled.")
-        return _pointing_at, (type(self), self._target)
+        return handle_on, (type(self), self._target)
 
     def _duplicate(self, wait: bool) -> tuple[Self, Request]:
         place = self._place
         child = place.child(place.next_key(), place.group.ranks)
-        child.grid = place.grid
+        child.grid, child.attributes = place.grid, self._copy_attributes()
         request = _collectives.exchange(place, "Dup", "", {}, {}, lambda nothing: None, wait)
-        return _pointing_at(type(self), child), request
+        return handle_on(type(self), child), request
 
     def _split(self, kind: type[C], color: Any, key: int) -> C:
         """A `color` of None is in no part."""
         own, place = self._open()
         everyone = range(place.size)
-        parcels = dict.fromkeys(everyone, own.dumps((color, key)))
+        parcels = dict.fromkeys(everyone, bytes_of(own.dumps((color, key))))
         notes = _collectives.exchange(place, "Split", "", parcels, dict.fromkeys(everyone), list)
         members = [(k, p) for p, (hue, k) in enumerate(map(own.loads, notes)) if hue == color]
         ranks, serial = [place.group.ranks[p] for _, p in sorted(members)], place.next_key()
-        return _pointing_at(kind, None if color is None else place.child(serial, ranks))
+        return handle_on(kind, None if color is None else place.child(serial, ranks))
 
     def _check_includes(self, group: Group) -> None:
         if not set(group._ranks) <= set(self._place.group.ranks):
@@ -171,7 +184,7 @@ class Intracomm(Comm):
             return Intracomm()
         child = self._place.child(self._place.next_key((group._ranks, tag)), group._ranks)
         _collectives.barrier(child, wait=True)
-        return _pointing_at(Intracomm, child)
+        return handle_on(Intracomm, child)
 
     def Create_cart(
         self, dims: Sequence[int], periods: Any = None, reorder: bool = False
@@ -242,11 +255,25 @@ class Cartcomm(Topocomm, NeighbourCollectives):
         return comm
 
 
-def _pointing_at(kind: type[C], target: Place | str | None) -> C:
-    comm = object.__new__(kind)  # A user's subclass may have any constructor.
-    comm._target = target
-    return comm
+@lacking("Merge Get_remote_size Get_remote_group Create_from_groups")
+class Intercomm(Comm):
+    """No call makes one of these three, but a program can name them, and hold a null one."""
+
+
+@lacking("Get_dims Get_topo Get_neighbors Get_neighbors_count")
+class Graphcomm(Topocomm):
+    pass
+
+
+@lacking("Get_dist_neighbors Get_dist_neighbors_count")
+class Distgraphcomm(Topocomm):
+    pass
+
+
+def _named(name: str) -> Comm:
+    return _PREDEFINED[name]
 
 
 COMM_NULL = Comm()
-COMM_SELF, COMM_WORLD = (_pointing_at(Intracomm, f"MPI_COMM_{name}") for name in ("SELF", "WORLD"))
+COMM_SELF, COMM_WORLD = (handle_on(Intracomm, f"MPI_COMM_{name}") for name in ("SELF", "WORLD"))
+_PREDEFINED = {"NULL": COMM_NULL, "SELF": COMM_SELF, "WORLD": COMM_WORLD}

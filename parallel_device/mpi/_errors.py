@@ -46,6 +46,10 @@ class BadBuffer(InvalidArgumentError, BufferError):
     """mpi4py raises either, depending on whose buffer it is."""
 
 
+class MissingModule(UnimplementedError, ModuleNotFoundError):
+    """A program that can do without the module catches it as an `ImportError`."""
+
+
 class Aborted(SystemExit):
     status = 1
 
@@ -86,11 +90,11 @@ def failure(ierr: int, problem: str) -> Exception:
     return Exception(ierr, f"{located(problem)} ({Get_error_string(ierr)})")
 
 
-def refuse(name: str) -> NoReturn:
-    raise UnimplementedError(
+def refuse(name: str, kind: type[UnimplementedError] = UnimplementedError) -> NoReturn:
+    raise kind(
         f"{name}, at {find_line()}, is not part of parallel_device.mpi, which has no one-sided "
-        f"calls, MPI-IO, spawning, intercommunicators, graph topologies, derived datatypes, "
-        f"persistent requests, infos or attributes."
+        f"calls, MPI-IO, spawning, intercommunicators or graph topologies. "
+        f"docs/mpi.md lists what it has."
     )
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, Self
 
 from parallel_device.mpi._constants import (
     ERR_ARG,
@@ -15,15 +15,16 @@ from parallel_device.mpi._constants import (
     UNDEFINED,
     UNEQUAL,
 )
-from parallel_device.mpi._errors import failure
+from parallel_device.mpi._errors import failure, lacking
+from parallel_device.mpi._opaque import Opaque, handle_on
 from parallel_device.mpi._session import session
 
 Ranges = Iterable[tuple[int, int, int]]
 
 
-class Group:
-    def __init__(self, group: Group | None = None) -> None:
-        self._members: tuple[int, ...] | None = None if group is None else group._members
+@lacking("Create_from_session_pset py2f f2py toint fromint fromhandle")
+class Group(Opaque, keyword="group"):
+    _target: tuple[int, ...] | None
 
     def Get_size(self) -> int:
         return len(self._ranks)
@@ -45,8 +46,8 @@ class Group:
             return IDENT
         return SIMILAR if set(self._ranks) == set(group._ranks) else UNEQUAL
 
-    def Dup(self) -> Group:
-        return group_of(self._ranks)
+    def Dup(self) -> Self:
+        return handle_on(type(self), self._ranks)
 
     @staticmethod
     def Union(group1: Group, group2: Group) -> Group:
@@ -81,21 +82,25 @@ class Group:
         return Group.Difference(self, self.Range_incl(ranks))
 
     def Free(self) -> None:
-        self._members = () if self is GROUP_EMPTY else None
+        self._target = () if self is GROUP_EMPTY else None
 
     free = Free
 
-    def __bool__(self) -> bool:
-        return self._members is not None
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        if self is GROUP_NULL or self is GROUP_EMPTY:
+            return "GROUP_EMPTY" if self else "GROUP_NULL"
+        if self._target:
+            raise ValueError("Only a predefined group can be pickled.")
+        return handle_on, (type(self), self._target)
 
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Group) and self._members == other._members
+    def __deepcopy__(self, memo: object) -> Self:
+        return self.__copy__()
 
     @property
     def _ranks(self) -> tuple[int, ...]:
-        if self._members is None:
+        if self._target is None:
             raise failure(ERR_GROUP, "The group is null, or has been freed.")
-        return self._members
+        return self._target
 
     def _position_of(self, rank: int) -> int:
         return self._ranks.index(rank) if rank in self._ranks else UNDEFINED
@@ -109,9 +114,7 @@ class Group:
 
 
 def group_of(ranks: Iterable[int]) -> Group:
-    group = Group()
-    group._members = tuple(ranks)
-    return group
+    return handle_on(Group, tuple(ranks))
 
 
 GROUP_NULL, GROUP_EMPTY = Group(), group_of(())

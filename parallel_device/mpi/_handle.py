@@ -7,21 +7,14 @@ from typing import Any
 
 from parallel_device.mpi._constants import ERR_COMM, ERR_RANK
 from parallel_device.mpi._errors import failure, located
+from parallel_device.mpi._opaque import Opaque
+from parallel_device.mpi._pickling import Pickle, pickle
 from parallel_device.mpi._session import Place, Session, session
 
 
-class Handle:
-    def __init__(self, comm: Handle | None = None) -> None:
-        self._target: Place | str | None = None if comm is None else comm._target
-
-    def __bool__(self) -> bool:
-        return self._target is not None
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Handle) and self._target == other._target
-
-    def __hash__(self) -> int:
-        return hash(self._target)
+class Handle(Opaque, keyword="comm"):
+    _target: Place | str | None
+    _pickle: Pickle = pickle
 
     def _open(self) -> tuple[Session, Place]:
         own, target = session(), self._target

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import operator
 from collections.abc import Callable
@@ -12,12 +13,24 @@ from parallel_device._base import nests
 from parallel_device._base.arrays import Array
 from parallel_device._rank import mail
 from parallel_device.collectives._messages import channel_to, post, receive_into
+from parallel_device.collectives._requests import withdraw
 from parallel_device.mpi import _buffers
 from parallel_device.mpi._constants import ANY_SOURCE, ANY_TAG, ERR_REQUEST, ERR_TAG, PROC_NULL
-from parallel_device.mpi._errors import failure
+from parallel_device.mpi._errors import failure, lacking
 from parallel_device.mpi._handle import Handle, member
-from parallel_device.mpi._requests import Outcome, Request, Status, completed, underway
+from parallel_device.mpi._opaque import Opaque, handle_on
+from parallel_device.mpi._pickling import Pickle
+from parallel_device.mpi._requests import (
+    Outcome,
+    Prequest,
+    Request,
+    Status,
+    completed,
+    persistent,
+    underway,
+)
 from parallel_device.mpi._session import Place, Session, session
+from parallel_device.mpi._typemaps import Scattered
 
 LARGEST_TAG = 2**31 - 1
 # MPI programs count on large sends being held up by a slow receiver, and would overfill its mail.
@@ -25,8 +38,64 @@ _PACED_FROM_BYTES = 1024 * 1024
 _FROM_NOBODY = Outcome(source=PROC_NULL)
 _STANDARD, _SYNCHRONOUS, _BUFFERED = range(3)
 
+Received = tuple[Array, collectives.Status]
+
+
+class _Claimed:
+    def __init__(self, received: Received, pickle: Pickle) -> None:
+        self.received, self.pickle = received, pickle
+
+
+@lacking("py2f f2py toint fromint fromhandle")
+class Message(Opaque, keyword="message"):
+    """What a matched probe has taken out of the mail."""
+
+    _target: _Claimed | int | None  # The number is `PROC_NULL`.
+    _request_kind = Request
+
+    @classmethod
+    def Probe(cls, comm: PointToPoint, *args: Any, **kwargs: Any) -> Any:
+        return handle_on(cls, comm.Mprobe(*args, **kwargs)._target)
+
+    @classmethod
+    def Iprobe(cls, comm: PointToPoint, *args: Any, **kwargs: Any) -> Any:
+        found = comm.Improbe(*args, **kwargs)
+        return found and handle_on(cls, found._target)
+
+    probe, iprobe = Probe, Iprobe
+
+    def Recv(self, buf: Any, status: Status | None = None) -> None:
+        Message.Irecv(self, buf).wait(status)
+
+    def Irecv(self, buf: Any) -> Request:
+        target = _room_in(None if self._target == PROC_NULL else buf)
+        return completed(self._take(lambda claimed: _landed(target, claimed.received)))
+
+    def recv(self, status: Status | None = None) -> Any:
+        return Message.irecv(self).wait(status)
+
+    def irecv(self) -> Request:
+        outcome = self._take(lambda claimed: _loaded(claimed.pickle, claimed.received))
+        return completed(outcome, self._request_kind)
+
+    def free(self) -> None:
+        if self is not MESSAGE_NO_PROC:
+            self._target = None
+
+    def _take(self, finish: Callable[[_Claimed], Outcome]) -> Outcome:
+        if (target := self._target) is None:
+            raise failure(ERR_REQUEST, "The message is null.")
+        Message.free(self)
+        return finish(target) if isinstance(target, _Claimed) else _FROM_NOBODY
+
+
+MESSAGE_NULL, MESSAGE_NO_PROC = Message(), handle_on(Message, PROC_NULL)
+
 
 class PointToPoint(Handle):
+    _request_kind = Request  # Of the calls on objects.
+    _message_kind = Message
+
     def Send(self, buf: Any, dest: int, tag: int = 0) -> None:
         self._send(_bytes, buf, dest, tag, _STANDARD, True)
 
@@ -52,22 +121,31 @@ class PointToPoint(Handle):
         return underway(self._send(_bytes, buf, dest, tag, _STANDARD, False))
 
     def send(self, obj: Any, dest: int, tag: int = 0) -> None:
-        self._send(Session.dumps, obj, dest, tag, _STANDARD, True)
+        self._send(self._pickle._encode, obj, dest, tag, _STANDARD, True)
 
     def ssend(self, obj: Any, dest: int, tag: int = 0) -> None:
-        self._send(Session.dumps, obj, dest, tag, _SYNCHRONOUS, True)
+        self._send(self._pickle._encode, obj, dest, tag, _SYNCHRONOUS, True)
 
     def bsend(self, obj: Any, dest: int, tag: int = 0) -> None:
-        self._send(Session.dumps, obj, dest, tag, _BUFFERED, True)
+        self._send(self._pickle._encode, obj, dest, tag, _BUFFERED, True)
 
     def isend(self, obj: Any, dest: int, tag: int = 0) -> Request:
-        return underway(self._send(Session.dumps, obj, dest, tag, _STANDARD, False))
+        return underway(
+            self._send(self._pickle._encode, obj, dest, tag, _STANDARD, False),
+            kind=self._request_kind,
+        )
 
     def issend(self, obj: Any, dest: int, tag: int = 0) -> Request:
-        return underway(self._send(Session.dumps, obj, dest, tag, _SYNCHRONOUS, False))
+        return underway(
+            self._send(self._pickle._encode, obj, dest, tag, _SYNCHRONOUS, False),
+            kind=self._request_kind,
+        )
 
     def ibsend(self, obj: Any, dest: int, tag: int = 0) -> Request:
-        return underway(self._send(Session.dumps, obj, dest, tag, _BUFFERED, False))
+        return underway(
+            self._send(self._pickle._encode, obj, dest, tag, _BUFFERED, False),
+            kind=self._request_kind,
+        )
 
     def Recv(
         self, buf: Any, source: int = ANY_SOURCE, tag: int = ANY_TAG, status: Status | None = None
@@ -88,6 +166,21 @@ class PointToPoint(Handle):
         ours = self._receive(target, source, tag, False)
         return underway(ours, functools.partial(_landed, target), target)
 
+    def Send_init(self, buf: Any, dest: int, tag: int = 0) -> Prequest:
+        return self._persist(PointToPoint.Isend, buf, dest, tag)
+
+    def Ssend_init(self, buf: Any, dest: int, tag: int = 0) -> Prequest:
+        return self._persist(PointToPoint.Issend, buf, dest, tag)
+
+    def Bsend_init(self, buf: Any, dest: int, tag: int = 0) -> Prequest:
+        return self._persist(PointToPoint.Ibsend, buf, dest, tag)
+
+    def Rsend_init(self, buf: Any, dest: int, tag: int = 0) -> Prequest:
+        return self._persist(PointToPoint.Irsend, buf, dest, tag)
+
+    def Recv_init(self, buf: Any, source: int = ANY_SOURCE, tag: int = ANY_TAG) -> Prequest:
+        return self._persist(PointToPoint.Irecv, buf, source, tag)
+
     def recv(
         self,
         buf: Any = None,
@@ -98,19 +191,25 @@ class PointToPoint(Handle):
         """An object of any size can be received, so `buf` is not needed."""
         if source == PROC_NULL:
             return _FROM_NOBODY.into(status)
-        return _loaded(self._receive(None, source, tag, True)).into(status)
+        return _loaded(self._pickle, self._receive(None, source, tag, True)).into(status)
 
     def irecv(self, buf: Any = None, source: int = ANY_SOURCE, tag: int = ANY_TAG) -> Request:
         if source == PROC_NULL:
             return completed(_FROM_NOBODY)
-        return underway(self._receive(None, source, tag, False), _loaded)
+        return underway(
+            self._receive(None, source, tag, False), functools.partial(_loaded, self._pickle)
+        )
 
     def Sendrecv(
         self, sendbuf: Any, dest: int, sendtag: int = 0, recvbuf: Any = None,
         source: int = ANY_SOURCE, recvtag: int = ANY_TAG, status: Status | None = None,
     ) -> None:  # fmt: skip
-        request = self.Irecv(recvbuf, source, recvtag)
-        self._send(_bytes, sendbuf, dest, sendtag, _BUFFERED, True)
+        request = PointToPoint.Irecv(self, recvbuf, source, recvtag)
+        try:
+            self._send(_bytes, sendbuf, dest, sendtag, _BUFFERED, True)
+        except Exception:
+            request.Cancel()  # Or it would take a message that is meant for a later call.
+            raise
         request.wait(status)
 
     def Sendrecv_replace(
@@ -118,14 +217,14 @@ class PointToPoint(Handle):
         source: int = ANY_SOURCE, recvtag: int = ANY_TAG, status: Status | None = None,
     ) -> None:  # fmt: skip
         self._send(_bytes, buf, dest, sendtag, _BUFFERED, True)
-        self.Recv(buf, source, recvtag, status)
+        PointToPoint.Recv(self, buf, source, recvtag, status)
 
     def sendrecv(
         self, sendobj: Any, dest: int, sendtag: int = 0, recvbuf: Any = None,
         source: int = ANY_SOURCE, recvtag: int = ANY_TAG, status: Status | None = None,
     ) -> Any:  # fmt: skip
-        self._send(Session.dumps, sendobj, dest, sendtag, _BUFFERED, True)
-        return self.recv(recvbuf, source, recvtag, status)
+        self._send(self._pickle._encode, sendobj, dest, sendtag, _BUFFERED, True)
+        return PointToPoint.recv(self, recvbuf, source, recvtag, status)
 
     def Probe(
         self, source: int = ANY_SOURCE, tag: int = ANY_TAG, status: Status | None = None
@@ -142,12 +241,12 @@ class PointToPoint(Handle):
     def Mprobe(
         self, source: int = ANY_SOURCE, tag: int = ANY_TAG, status: Status | None = None
     ) -> Any:
-        return self._claim(self._probe(source, tag, status, True))
+        return self._claim(source, tag, status, True)
 
     def Improbe(
         self, source: int = ANY_SOURCE, tag: int = ANY_TAG, status: Status | None = None
     ) -> Any:
-        return self._claim(self._probe(source, tag, status, False))
+        return self._claim(source, tag, status, False)
 
     mprobe, improbe = Mprobe, Improbe
 
@@ -174,10 +273,11 @@ class PointToPoint(Handle):
             context.on_point()
         return post(context, message, is_synchronous, wait, is_request_optional=True)
 
-    def _receive(self, target: Array | None, source: int, tag: int, wait: bool) -> Any:
+    def _receive(self, target: Any, source: int, tag: int, wait: bool) -> Any:
         own, place = self._open()
         sender, wanted = _envelope(place, source, tag)
-        return receive_into(own.context, target, sender, wanted, True, place.group, wait)
+        into = None if type(target) is Scattered else target
+        return receive_into(own.context, into, sender, wanted, True, place.group, wait)
 
     def _probe(self, source: int, tag: int, status: Status | None, block: bool) -> Outcome | None:
         place, found = self._place, _FROM_NOBODY
@@ -189,76 +289,48 @@ class PointToPoint(Handle):
         found.into(status)
         return found
 
-    def _claim(self, found: Outcome | None) -> Message | None:
-        if found is None:
+    def _claim(self, source: int, tag: int, status: Status | None, block: bool) -> Message | None:
+        """It takes the message in one move, since another thread may want the same one."""
+        if source == PROC_NULL:
+            _FROM_NOBODY.into(status)
+            return handle_on(self._message_kind, PROC_NULL)
+        if not block and self._probe(source, tag, None, False) is None:
             return None
-        is_real = found.source != PROC_NULL
-        return Message(
-            self._receive(None, found.source, found.tag, False) if is_real else PROC_NULL
-        )
+        ours = self._receive(None, source, tag, False)
+        if not block and withdraw(ours):
+            return None
+        received = ours.result()
+        Outcome(None, *received[1]).into(status)
+        return handle_on(self._message_kind, _Claimed(received, self._pickle))
+
+    def _persist(self, start: Callable[..., Request], buf: Any, peer: int, tag: int) -> Prequest:
+        """The request has handles of its own, since the user may free theirs."""
+        place, is_receive = self._place, start is PointToPoint.Irecv
+        if peer != PROC_NULL and is_receive:
+            _room_in(buf), _envelope(place, peer, tag)
+        elif peer != PROC_NULL:
+            _buffers.one(buf, False), member(place, peer, "dest"), _tag(tag)
+        if isinstance(buf, list | tuple):
+            buf = [copy.copy(item) if isinstance(item, Opaque) else item for item in buf]
+        return persistent(functools.partial(start, copy.copy(self), buf, peer, tag))
 
 
-class Message:
-    """What a matched probe has taken out of the mail."""
-
-    def __init__(self, ours: Any = None) -> None:
-        self._ours = ours
-
-    @staticmethod
-    def Probe(comm: PointToPoint, *args: Any, **kwargs: Any) -> Any:
-        return comm.Mprobe(*args, **kwargs)
-
-    @staticmethod
-    def Iprobe(comm: PointToPoint, *args: Any, **kwargs: Any) -> Any:
-        return comm.Improbe(*args, **kwargs)
-
-    probe, iprobe = Probe, Iprobe
-
-    def Recv(self, buf: Any, status: Status | None = None) -> None:
-        self.Irecv(buf).wait(status)
-
-    def Irecv(self, buf: Any) -> Request:
-        target = _room_in(buf)
-        return self._take(functools.partial(_landed, target), target)
-
-    def recv(self, status: Status | None = None) -> Any:
-        return self.irecv().wait(status)
-
-    def irecv(self) -> Request:
-        return self._take(_loaded)
-
-    def __bool__(self) -> bool:
-        return self._ours is not None
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Message) and self._ours == other._ours
-
-    def _take(self, finish: Callable[[Any], Outcome], target: Array | None = None) -> Request:
-        if (ours := self._ours) is None:
-            raise failure(ERR_REQUEST, "The message is null.")
-        self._ours = ours if self is MESSAGE_NO_PROC else None
-        return completed(_FROM_NOBODY) if ours == PROC_NULL else underway(ours, finish, target)
-
-
-MESSAGE_NULL, MESSAGE_NO_PROC = Message(), Message(PROC_NULL)
-
-
-def _bytes(own: Session, spec: Any) -> Array:
+def _bytes(own: Session, spec: Any) -> Any:
     return _buffers.one(spec, False)[0]
 
 
-def _room_in(spec: Any) -> Array:
+def _room_in(spec: Any) -> Any:
     return _buffers.one(spec, True, may_overstate=True)[0]
 
 
-def _landed(target: Array, received: tuple[Array, collectives.Status]) -> Outcome:
+def _landed(target: _buffers.Room, received: Received) -> Outcome:
     _buffers.land(received[0], target, received[1].source)
     return Outcome(None, *received[1])
 
 
-def _loaded(received: tuple[Array, collectives.Status]) -> Outcome:
+def _loaded(pickle: Pickle, received: Received) -> Outcome:
     data, envelope = received
-    return Outcome(session().loads(data) if envelope.nbytes else None, *envelope)
+    return Outcome(pickle._decode(session(), data) if envelope.nbytes else None, *envelope)
 
 
 def _envelope(place: Place, source: int, tag: int) -> tuple[Any, Any]:

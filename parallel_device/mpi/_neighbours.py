@@ -8,11 +8,12 @@ import numpy as np
 
 from parallel_device._base.arrays import Array, cut
 from parallel_device.mpi import _buffers
-from parallel_device.mpi._buffers import blocks, vector
+from parallel_device.mpi._buffers import blocks, mixed, vector
 from parallel_device.mpi._cartesian import neighbours
 from parallel_device.mpi._collectives import Cut, exchange
 from parallel_device.mpi._constants import PROC_NULL
 from parallel_device.mpi._handle import Handle
+from parallel_device.mpi._memory import bytes_of
 from parallel_device.mpi._object_calls import one_for_each
 
 
@@ -53,16 +54,28 @@ class NeighbourCollectives(Handle):
     def Ineighbor_alltoallv(self, sendbuf: Any, recvbuf: Any) -> Any:
         return self._swap(sendbuf, vector, recvbuf, vector, wait=False)
 
+    def Neighbor_alltoallw(self, sendbuf: Any, recvbuf: Any) -> None:
+        self._swap(sendbuf, mixed, recvbuf, mixed, wait=True)
+
+    def Ineighbor_alltoallw(self, sendbuf: Any, recvbuf: Any) -> Any:
+        return self._swap(sendbuf, mixed, recvbuf, mixed, wait=False)
+
     def neighbor_allgather(self, sendobj: Any) -> list[Any]:
         return self.neighbor_alltoall([sendobj] * self.indegree)
 
     def neighbor_alltoall(self, sendobj: Any) -> list[Any]:
         (own, place), sides = self._open(), self._sides()
         objs = one_for_each(sendobj, self.indegree)
-        parcels = {to: own.dumps({side ^ 1: objs[side] for side in sides[to]}) for to in sides}
+        parcels = {
+            to: bytes_of(own.dumps({s ^ 1: self._pickle._encode(own, objs[s]) for s in sides[to]}))
+            for to in sides
+        }
         arrived = exchange(place, "objects.permute", "", parcels, dict.fromkeys(sides), list)
         by_side = collections.ChainMap(*map(own.loads, arrived))
-        return [by_side.get(side) for side in range(len(objs))]
+        return [
+            self._pickle._decode(own, by_side[side]) if side in by_side else None
+            for side in range(len(objs))
+        ]
 
     def _sides(self) -> dict[int, list[int]]:
         """Along a short axis that wraps, one neighbour lies on both sides."""
@@ -92,7 +105,10 @@ class NeighbourCollectives(Handle):
                 for side, piece in zip(own, cut(parcel, [*lengths, parcel.size]), strict=True):
                     _buffers.land(piece, targets[side], source)
 
-        landings = {rank: targets[own[0]] if len(own) == 1 else None for rank, own in sides.items()}
+        landings = {
+            rank: _buffers.landing_in(targets[own[0]]) if len(own) == 1 else None
+            for rank, own in sides.items()
+        }
         return exchange(self._place, "permute", "", parcels, landings, finish, wait)
 
 

@@ -22,7 +22,7 @@ class ObjectCollectives(Handle):
 
     def bcast(self, obj: Any, root: int = 0) -> Any:
         root, everyone = checked_root(self._place, root), range(self._place.size)
-        parcels = _same(obj, everyone) if self._place.rank == root else {}
+        parcels = self._same(obj, everyone) if self._place.rank == root else {}
         return self._deal("broadcast", root, parcels, [root])[0]
 
     def gather(self, sendobj: Any, root: int = 0) -> list[Any] | None:
@@ -35,7 +35,7 @@ class ObjectCollectives(Handle):
 
     def allgather(self, sendobj: Any) -> list[Any]:
         everyone = range(self._place.size)
-        return self._deal("all_gather", None, _same(sendobj, everyone), everyone)
+        return self._deal("all_gather", None, self._same(sendobj, everyone), everyone)
 
     def alltoall(self, sendobj: Any) -> list[Any]:
         return self._deal("all_to_all", None, self._one_each(sendobj), range(self._place.size))
@@ -45,31 +45,38 @@ class ObjectCollectives(Handle):
 
     def allreduce(self, sendobj: Any, op: Fold = SUM) -> Any:
         everyone = range(self._place.size)
-        return _fold(op, self._deal("all_reduce", None, _same(sendobj, everyone), everyone))
+        return _fold(op, self._deal("all_reduce", None, self._same(sendobj, everyone), everyone))
 
     def scan(self, sendobj: Any, op: Fold = SUM) -> Any:
         me, ranks = self._place.rank, range(self._place.size)
-        return _fold(op, self._deal("scan", None, _same(sendobj, ranks[me:]), ranks[: me + 1]))
+        return _fold(op, self._deal("scan", None, self._same(sendobj, ranks[me:]), ranks[: me + 1]))
 
     def exscan(self, sendobj: Any, op: Fold = SUM) -> Any:
         me, ranks = self._place.rank, range(self._place.size)
-        return _fold(op, self._deal("exscan", None, _same(sendobj, ranks[me + 1 :]), ranks[:me]))
+        return _fold(
+            op, self._deal("exscan", None, self._same(sendobj, ranks[me + 1 :]), ranks[:me])
+        )
 
     def _gather(self, kind: str, obj: Any, root: int) -> list[Any]:
         root = checked_root(self._place, root)
         senders = range(self._place.size if self._place.rank == root else 0)
-        return self._deal(kind, root, _same(obj, [root]), senders)
+        return self._deal(kind, root, self._same(obj, [root]), senders)
 
     def _one_each(self, objs: Any) -> dict[int, Array]:
-        size = self._place.size
-        return dict(enumerate(map(session().dumps, one_for_each(objs, size))))
+        own, place = self._open()
+        encode = functools.partial(self._pickle._encode, own)
+        return dict(enumerate(map(encode, one_for_each(objs, place.size))))
+
+    def _same(self, obj: Any, receivers: Iterable[int]) -> dict[int, Array]:
+        return dict.fromkeys(receivers, self._pickle._encode(session(), obj))
 
     def _deal(
         self, kind: str, root: int | None, parcels: Mapping[int, Array], senders: Sequence[int]
     ) -> list[Any]:
         options, landings = "" if root is None else f"root={root}", dict.fromkeys(senders)
-        pickles = exchange(self._place, f"objects.{kind}", options, parcels, landings, list)
-        return list(map(session().loads, pickles))
+        own, place = self._open()
+        pickles = exchange(place, f"objects.{kind}", options, parcels, landings, list)
+        return list(map(functools.partial(self._pickle._decode, own), pickles))
 
 
 def one_for_each(objs: Any, count: int) -> list[Any]:
@@ -80,10 +87,6 @@ def one_for_each(objs: Any, count: int) -> list[Any]:
             located(f"Expected {count} objects, one per rank, but got {given}.")
         )
     return items
-
-
-def _same(obj: Any, receivers: Iterable[int]) -> dict[int, Array]:
-    return dict.fromkeys(receivers, session().dumps(obj))
 
 
 def _fold(op: Fold, objs: list[Any]) -> Any:

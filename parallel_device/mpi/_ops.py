@@ -5,15 +5,19 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from parallel_device._base.arrays import Array
+from parallel_device.errors import InvalidArgumentError
 from parallel_device.mpi import _buffers
 from parallel_device.mpi._constants import ERR_OP
-from parallel_device.mpi._datatypes import Datatype
-from parallel_device.mpi._errors import BadBuffer, failure, located
+from parallel_device.mpi._datatypes import datatype_of
+from parallel_device.mpi._errors import BadBuffer, failure, lacking, located
+from parallel_device.mpi._memory import buffer
+from parallel_device.mpi._opaque import Opaque, handle_on
+from parallel_device.mpi._typemaps import Scattered, Typemap
 
 
 class _Predefined(NamedTuple):
@@ -23,59 +27,61 @@ class _Predefined(NamedTuple):
     ours: str = ""  # Its name among our own collectives' ops.
 
 
-class Op:
-    def __init__(self, name: str = "OP_NULL") -> None:
-        self._name, self._predefined = name, _TABLE.get(name)
-        self._function: Callable[[Any, Any, Any], Any] | None = None
-        self.is_predefined = True
-        self.is_commutative = name not in ("REPLACE", "NO_OP")
+class _Users:
+    def __init__(self, function: Callable[[Any, Any, Any], Any], is_commutative: bool) -> None:
+        self.function, self.is_commutative = function, is_commutative
+
+
+@lacking("py2f f2py toint fromint fromhandle")
+class Op(Opaque, keyword="op"):
+    _target: str | _Users | None  # A predefined one has its name.
 
     @classmethod
-    def Create(cls, function: Callable[[Any, Any, Any], Any], commute: bool = False) -> Op:
+    def Create(cls, function: Callable[[Any, Any, Any], Any], commute: bool = False) -> Self:
         """`function(a, b, datatype)` leaves `a op b` in `b`; for objects, it returns that."""
-        op = cls("a user's op")
-        op._function, op.is_commutative, op.is_predefined = function, bool(commute), False
-        return op
+        return handle_on(cls, _Users(function, bool(commute)))
 
     def Free(self) -> None:
         if self.is_predefined:
             raise failure(ERR_OP, f"{self} cannot be freed.")
-        self._function = None
+        self._target = None
 
     def free(self) -> None:
-        self._function = None
+        if not self.is_predefined:
+            self._target = None
 
     def Is_commutative(self) -> bool:
-        return self.is_commutative
+        if isinstance(self._target, _Users):
+            return self._target.is_commutative
+        return self._target not in ("REPLACE", "NO_OP")
+
+    is_commutative = property(Is_commutative)
+
+    @property
+    def is_predefined(self) -> bool:
+        return not isinstance(self._target, _Users)
 
     def Reduce_local(self, inbuf: Any, inoutbuf: Any) -> None:
-        (a, datatype), (b, other) = _buffers.one(inbuf, False), _buffers.one(inoutbuf, True)
-        if a.size != b.size or datatype is not other:
+        (a, typemap), (b, other) = _buffers.one(inbuf, False), _buffers.one(inoutbuf, True)
+        if a.size != b.size or typemap is not other:
             raise BadBuffer(located("The buffers need the same count and datatype."))
-        b[...] = fold_buffers(checked(self, datatype), [a, b], datatype)
+        _buffers.write(fold_buffers(checked(self, typemap), [a, _buffers.packed(b)], typemap), b)
 
     def __call__(self, x: Any, y: Any) -> Any:
-        if self._predefined:
-            return self._predefined.on_objects(x, y)
-        if self._function is None:
-            raise failure(ERR_OP, "The op is null.")
-        return self._function(x, y, None)
-
-    def __bool__(self) -> bool:
-        return bool(self._predefined or self._function)
-
-    def __eq__(self, other: object) -> bool:
-        return self is other or (isinstance(other, Op) and not self and not other)
-
-    __hash__ = object.__hash__
+        if type(target := self._target) is str:
+            return _TABLE[target].on_objects(x, y)
+        if not isinstance(target, _Users):
+            raise InvalidArgumentError(located("The op is null."))
+        return target.function(x, y, None)
 
     def __repr__(self) -> str:
-        return f"MPI.{self._name}" if self.is_predefined else self._name
+        return f"MPI.{self._target or 'OP_NULL'}" if self.is_predefined else "a user's op"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        if self.is_predefined:
-            return _named, (self._name,)
-        return Op.Create, (self._function, self.is_commutative)
+        if isinstance(self._target, _Users):
+            return handle_on, (type(self), self._target)
+        name = self._target or "OP_NULL"
+        return (_named, (name,)) if self is PREDEFINED[name] else (type(self), (_named(name),))
 
 
 def _located(is_better: Callable[[Any, Any], Any]) -> _Predefined:
@@ -99,8 +105,8 @@ _TABLE = {
     "PROD": _Predefined(operator.mul, np.multiply, "biufc", "prod"),
     "MAX": _Predefined(max, np.maximum, "biuf", "max"),
     "MIN": _Predefined(min, np.minimum, "biuf", "min"),
-    "LAND": _Predefined(lambda x, y: x and y, np.logical_and, "biuf"),
-    "LOR": _Predefined(lambda x, y: x or y, np.logical_or, "biuf"),
+    "LAND": _Predefined(lambda x, y: bool(x and y), np.logical_and, "biuf"),
+    "LOR": _Predefined(lambda x, y: bool(x or y), np.logical_or, "biuf"),
     "LXOR": _Predefined(lambda x, y: bool(x) != bool(y), np.logical_xor, "biuf"),
     "BAND": _Predefined(operator.and_, np.bitwise_and, "biu"),
     "BOR": _Predefined(operator.or_, np.bitwise_or, "biu"),
@@ -110,7 +116,7 @@ _TABLE = {
     "REPLACE": _Predefined(lambda x, y: y),
     "NO_OP": _Predefined(lambda x, y: x),
 }
-PREDEFINED = {name: Op(name) for name in [*_TABLE, "OP_NULL"]}
+PREDEFINED = {name: handle_on(Op, name) for name in _TABLE} | {"OP_NULL": Op()}
 SUM = PREDEFINED["SUM"]
 
 
@@ -118,30 +124,51 @@ def _named(name: str) -> Op:
     return PREDEFINED[name]
 
 
-def checked(op: Any, datatype: Datatype) -> Op:
+def checked(op: Any, typemap: Typemap) -> Op:
+    """A handle of the call's own, since the user may free theirs while the call is under way."""
     if not isinstance(op, Op):
         raise TypeError(located(f"Expected an MPI.Op, but got {op!r}."))
-    if not op or (op._predefined and number_dtype(datatype).kind not in op._predefined.kinds):
-        raise failure(ERR_OP, f"{op} does not apply to {datatype}.")
+    if type(target := op._target) is _Users:
+        return handle_on(Op, target)
+    kinds = _TABLE[target].kinds if type(target) is str and typemap.dtype is not None else ""
+    if number_dtype(typemap).kind not in kinds:
+        raise failure(ERR_OP, f"{op} does not apply to {typemap}.")
     return op
 
 
 def our_name(op: Op) -> str:
-    return op._predefined.ours if op._predefined else ""
+    return _TABLE[op._target].ours if type(op._target) is str else ""
 
 
-def number_dtype(datatype: Datatype) -> np.dtype[Any]:
-    return np.dtype(np.int8) if datatype.typechar == "S" else datatype._dtype
+def number_dtype(typemap: Typemap) -> np.dtype[Any]:
+    """Of the packed elements. Characters, and elements of several kinds, count as bytes."""
+    dtype = typemap.dtype
+    return np.dtype(np.int8) if dtype is None or dtype.kind == "S" else dtype
 
 
-def fold_buffers(op: Op, parts: Sequence[Array], datatype: Datatype) -> Array:
-    """New bytes."""
-    if op._predefined and op._predefined.on_arrays:
-        dtype = number_dtype(datatype)
-        total = functools.reduce(op._predefined.on_arrays, [part.view(dtype) for part in parts])
-        return np.array(total, dtype).view(np.uint8)
-    assert op._function is not None
-    total = parts[-1].copy()
-    for part in parts[-2::-1] if total.size else ():
-        op._function(part.copy().data, total.data, datatype)
-    return total
+def fold_buffers(op: Op, parts: Sequence[Array], typemap: Typemap) -> Array:
+    """New packed bytes."""
+    if isinstance(op._target, _Users):
+        return _fold_by(op._target.function, parts, typemap)
+    dtype, on_arrays = number_dtype(typemap), _TABLE[str(op._target)].on_arrays
+    assert on_arrays is not None
+    total = functools.reduce(on_arrays, [part.view(dtype) for part in parts])
+    return np.array(total, dtype).view(np.uint8)
+
+
+def _fold_by(function: Callable[..., Any], parts: Sequence[Array], typemap: Typemap) -> Array:
+    """The user's function expects its operands as the datatype lays them out, with their gaps."""
+    if not (count := typemap.count_in(parts[-1].size)):
+        return parts[-1].copy()
+    low, high = typemap.reach(count)
+    origin, length = max(-low, 0), max(high, count * typemap.extent)
+
+    def lay_out(part: Array) -> tuple[buffer, Scattered]:
+        memory = np.zeros(origin + length, np.uint8)
+        (room := Scattered(memory, origin, count, typemap)).fill(part)
+        return buffer(memory[origin:]), room
+
+    total, room = lay_out(parts[-1])
+    for part in parts[-2::-1]:
+        function(lay_out(part)[0], total, datatype_of(typemap))
+    return total.view(np.ndarray) if typemap.is_dense else room.copy()

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from parallel_device import collectives
-from parallel_device._base.arrays import Array
 from parallel_device._rank.mail import Message
 from parallel_device.collectives._requests import detach, withdraw
+from parallel_device.mpi._basic_types import typemap_of
+from parallel_device.mpi._buffers import Room, write
 from parallel_device.mpi._constants import ANY_SOURCE, ANY_TAG, ERR_REQUEST, SUCCESS, UNDEFINED
-from parallel_device.mpi._datatypes import BYTE, Datatype
+from parallel_device.mpi._datatypes import PREDEFINED, Datatype
 from parallel_device.mpi._errors import failure, lacking, located
+from parallel_device.mpi._opaque import Opaque, handle_on
 from parallel_device.mpi._session import session
 
 
@@ -33,15 +35,14 @@ class Outcome(NamedTuple):
 
 
 EMPTY = Outcome()
+_FIELDS = "source", "tag", "error", "count", "cancelled"
 
 
-class Status:
+@lacking("tomemory py2f f2py")
+class Status(Opaque, keyword="status"):
     source, tag, error = ANY_SOURCE, ANY_TAG, SUCCESS
     count = 0  # In bytes.
     cancelled = False
-
-    def __init__(self, status: Status | None = None) -> None:
-        vars(self).update(vars(status) if status is not None else {})
 
     def Get_source(self) -> int:
         return self.source
@@ -52,10 +53,13 @@ class Status:
     def Get_error(self) -> int:
         return self.error
 
-    def Get_count(self, datatype: Datatype = BYTE) -> int:
-        return UNDEFINED if self.count % datatype.extent else self.count // datatype.extent
+    def Get_count(self, datatype: Datatype = PREDEFINED["BYTE"]) -> int:
+        size = typemap_of(datatype).size
+        return 0 if not size else UNDEFINED if self.count % size else self.count // size
 
-    Get_elements = Get_count
+    def Get_elements(self, datatype: Datatype) -> int:
+        elements = typemap_of(datatype).elements_in(self.count)
+        return UNDEFINED if elements is None else elements
 
     def Is_cancelled(self) -> bool:
         return self.cancelled
@@ -70,14 +74,25 @@ class Status:
         self.error = error
 
     def Set_elements(self, datatype: Datatype, count: int) -> None:
-        self.count = count * datatype.extent
+        self.count = typemap_of(datatype).bytes_of(count)
 
     def Set_cancelled(self, flag: bool) -> None:
         self.cancelled = bool(flag)
 
+    def __bool__(self) -> bool:
+        return True
+
     def __eq__(self, other: object) -> bool:
-        fields = "source", "tag", "error", "count", "cancelled"
-        return all(getattr(self, name) == getattr(other, name, None) for name in fields)
+        return all(getattr(self, name) == getattr(other, name, None) for name in _FIELDS)
+
+    def __copy__(self) -> Self:
+        twin = object.__new__(type(self))
+        twin._adopt(self)
+        return twin
+
+    def _adopt(self, other: Status) -> None:
+        """A status is a value, and no handle."""
+        vars(self).update({name: getattr(other, name) for name in _FIELDS})
 
 
 class _Operation:
@@ -85,7 +100,7 @@ class _Operation:
 
     outcome = EMPTY
 
-    def __init__(self, ours: collectives.Request | None, finish: Any, target: Array | None) -> None:
+    def __init__(self, ours: collectives.Request | None, finish: Any, target: Room | None) -> None:
         self.ours, self._finish, self._target = ours, finish, target
         if ours is not None:
             self._unfinished = session().unfinished
@@ -115,7 +130,7 @@ class _Operation:
         def forget(message: Message | None) -> None:
             unfinished.pop(ours, None)
             if message is not None and target is not None:
-                target[: message.nbytes] = message.arrays[0][: target.size]
+                write(message.arrays[0][: target.size], target)
 
         detach(ours, forget)
 
@@ -125,67 +140,90 @@ class _Operation:
         self.ours = self._finish = self._target = None
 
 
+class _Persistent:
+    """A call that can be started many times. It has an `operation` while it is active."""
+
+    operation: _Operation | None = None
+
+    def __init__(self, start: Callable[[], Request]) -> None:
+        self.start = start
+
+
 def underway(
     ours: collectives.Request | None,
     finish: Callable[[Any], Outcome | None] | None = None,
-    target: Array | None = None,
+    target: Room | None = None,
+    kind: type[Request] | None = None,
 ) -> Request:
     """A receive fills its `target` even if the request is freed, when `finish` is not called."""
-    request = Request()
-    request._operation = _Operation(ours, finish, target)
-    return request
+    return handle_on(kind or Request, _Operation(ours, finish, target))
 
 
-def completed(outcome: Outcome = EMPTY) -> Request:
-    request = underway(None)
-    request._operation.outcome = outcome  # type: ignore[union-attr]
-    return request
+def completed(outcome: Outcome = EMPTY, kind: type[Request] | None = None) -> Request:
+    operation = _Operation(None, None, None)
+    operation.outcome = outcome
+    return handle_on(kind or Request, operation)
+
+
+def persistent(start: Callable[[], Request]) -> Prequest:
+    return handle_on(Prequest, _Persistent(start))
 
 
 Requests = Sequence["Request"]
 Statuses = list[Status] | None
 
 
-@lacking("Start Startall Get_status_any Get_status_all Get_status_some")
-class Request:
-    """The upper-case methods give flags and indices, and the lower-case ones also the objects."""
+@lacking(
+    "Get_status_any Get_status_all Get_status_some get_status_any get_status_all get_status_some "
+    "py2f f2py toint fromint fromhandle"
+)
+class Request(Opaque, keyword="request"):
+    """The upper-case methods give flags and indices, and the lower-case ones also the objects.
 
-    def __init__(self, request: Request | None = None) -> None:
-        self._operation: _Operation | None = None if request is None else request._operation
+    None calls another through `self`, since a subclass may define either by way of the other.
+    """
+
+    _target: _Operation | _Persistent | None
 
     def wait(self, status: Status | None = None) -> Any:
-        operation, self._operation = self._operation, None
+        operation: Any = self._target
+        if type(operation) is _Persistent:
+            operation.operation, operation = None, operation.operation
+        else:
+            self._target = None
         return (EMPTY if operation is None else operation.settle()).into(status)
 
     def Wait(self, status: Status | None = None) -> bool:
-        self.wait(status)
+        Request.wait(self, status)
         return True
 
     def test(self, status: Status | None = None) -> tuple[bool, Any]:
-        return (True, self.wait(status)) if self._is_done() else (False, None)
+        return (True, Request.wait(self, status)) if self._is_done() else (False, None)
 
     def Test(self, status: Status | None = None) -> bool:
-        return self.test(status)[0]
+        return Request.test(self, status)[0]
 
     def Get_status(self, status: Status | None = None) -> bool:
         if is_done := self._is_done():
-            Request(self).wait(status)
+            handle_on(Request, self._operation).wait(status)
         return is_done
 
     get_status = Get_status
 
     def Cancel(self) -> None:
         """Only a receive that has not been matched can be."""
-        self._active().cancel()
+        self._check_not_null()
+        if operation := self._operation:
+            operation.cancel()
 
     cancel = Cancel
 
     def Free(self) -> None:
-        self._active()
-        self.free()
+        self._check_not_null()
+        self._target = None
 
     def free(self) -> None:
-        self._operation = None
+        self._target = None
 
     @staticmethod
     def waitall(requests: Requests, statuses: Statuses = None) -> list[Any]:
@@ -212,7 +250,7 @@ class Request:
         return (
             (UNDEFINED, EMPTY.into(status))
             if index is None
-            else (index, requests[index].wait(status))
+            else (index, Request.wait(requests[index], status))
         )
 
     @staticmethod
@@ -222,9 +260,11 @@ class Request:
     @staticmethod
     def testany(requests: Requests, status: Status | None = None) -> tuple[int, bool, Any]:
         for index, request in enumerate(requests):
-            if request and request._is_done():
-                return index, True, request.wait(status)
-        return (UNDEFINED, False, None) if any(requests) else (UNDEFINED, True, EMPTY.into(status))
+            if request._operation and request._is_done():
+                return index, True, Request.wait(request, status)
+        if any(request._operation for request in requests):
+            return UNDEFINED, False, None
+        return UNDEFINED, True, EMPTY.into(status)
 
     @staticmethod
     def Testany(requests: Requests, status: Status | None = None) -> tuple[int, bool]:
@@ -246,26 +286,44 @@ class Request:
     def Testsome(requests: Requests, statuses: Statuses = None) -> Any:
         return Request.testsome(requests, statuses)[0]
 
-    def __bool__(self) -> bool:
-        return self._operation is not None
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Request) and self._operation is other._operation
-
     __hash__ = object.__hash__
 
-    def _is_done(self) -> bool:
-        return self._operation is None or self._operation.is_done()
+    @property
+    def _operation(self) -> _Operation | None:
+        """None if it is null or inactive."""
+        target = self._target
+        return target.operation if isinstance(target, _Persistent) else target
 
-    def _active(self) -> _Operation:
-        if self._operation is None:
+    def _is_done(self) -> bool:
+        operation = self._operation
+        return operation is None or operation.is_done()
+
+    def _check_not_null(self) -> None:
+        if self._target is None:
             raise failure(ERR_REQUEST, "The request is null.")
-        return self._operation
+
+
+@lacking("Pready Pready_range Pready_list Parrived")
+class Prequest(Request):
+    def Start(self) -> None:
+        if not isinstance(target := self._target, _Persistent) or target.operation:
+            raise failure(ERR_REQUEST, "Only an inactive persistent request can be started.")
+        target.operation = target.start()._operation
+
+    @staticmethod
+    def Startall(requests: Sequence[Prequest]) -> None:
+        for request in requests:
+            Prequest.Start(request)
+
+
+@lacking("Start Complete complete")
+class Grequest(Request):
+    """No call makes one, but a program can name the class."""
 
 
 def _first_done(requests: Requests) -> int | None:
     """Wait for one, if any is active."""
-    active = {i: r._operation.ours for i, r in enumerate(requests) if r._operation is not None}
+    active = {i: found.ours for i, r in enumerate(requests) if (found := r._operation)}
     for index, ours in active.items():
         if ours is None:
             return index
@@ -273,15 +331,21 @@ def _first_done(requests: Requests) -> int | None:
 
 
 def _take_done(requests: Requests, statuses: Statuses, known: int | None) -> tuple[Any, Any]:
-    if not any(requests):
+    if not any(request._operation for request in requests):
         return None, None
-    indices = [i for i, r in enumerate(requests) if r and (i == known or r._is_done())]
+    indices = [i for i, r in enumerate(requests) if r._operation and (i == known or r._is_done())]
     return indices, _take(requests, indices, statuses)
 
 
 def _take(requests: Requests, indices: Sequence[int], statuses: Statuses) -> list[Any]:
     if statuses is None:
-        return [requests[index].wait() for index in indices]
+        return [
+            Request.wait(
+                requests[index],
+            )
+            for index in indices
+        ]
     if len(statuses) < len(indices):
-        statuses += [Status() for _ in range(len(indices) - len(statuses))]
-    return [requests[index].wait(status) for index, status in zip(indices, statuses, strict=False)]
+        more = [Status() for _ in range(len(indices) - len(statuses))]
+        statuses += more if isinstance(statuses, list) else tuple(more)
+    return [Request.wait(requests[i], status) for i, status in zip(indices, statuses, strict=False)]

@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 import collections
+import functools
 import pickle
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
-import numpy as np
-
-from parallel_device._base.arrays import Array
 from parallel_device._base.running import running
 from parallel_device._rank.context import StepContext
 from parallel_device._rank.layout import Group, digest
@@ -26,6 +24,7 @@ class Place:
         self.group, self.name = Group(key, tuple(ranks), key), name
         self.rank, self.size = ranks.index(rank), len(ranks)
         self.grid: tuple[list[int], list[int]] | None = None  # A Cartesian one's dims and periods.
+        self.attributes: dict[int, tuple[Any, Any, Any]] = {}  # Each value, with its callbacks.
         self._children: collections.Counter[Hashable] = collections.Counter()
 
     def next_key(self, kind: Hashable = None) -> int:
@@ -50,8 +49,11 @@ class Session:
         self.sends_are_synchronous = self.is_finalized = False
         self.attached: Any = None
         self.unpaced_bytes: collections.Counter[int] = collections.Counter()  # By receiver.
+        self.pickles: dict[Any, Any] = {}  # The settings of `MPI.pickle` and its like, if changed.
+        self.post: Any = None  # While this rank is a worker of `mpi4py.futures`.
+        self.master: Any = None  # Of the workers that `-m mpi4py.futures` has given this rank.
         # A step's classes may have no name that another rank could look up.
-        self._dumps: Callable[[Any], bytes] = context.transport.dumps
+        self.dumps: Callable[[Any], bytes] = context.transport.dumps
         self.loads: Callable[[Any], Any] = context.transport.loads
         context.guest, context.waits.find_line = self, find_line
 
@@ -62,11 +64,8 @@ class Session:
 
     def pickle_by_name(self) -> None:
         """Each rank of a script has its own classes, as under mpi4py."""
-        self._dumps = lambda value: pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
+        self.dumps = functools.partial(pickle.dumps, protocol=pickle.HIGHEST_PROTOCOL)
         self.loads = pickle.loads
-
-    def dumps(self, value: Any) -> Array:
-        return np.frombuffer(self._dumps(value), np.uint8)
 
     def finish(self) -> None:
         """Many programs never wait for some requests."""

@@ -94,7 +94,7 @@ MISTAKES = [
     (lambda: MPI.Win.Create(ROOM), errors.UnimplementedError, "MPI.Win.Create"),
     (lambda: MPI.File.Open(comm, "f"), errors.UnimplementedError, "MPI.File.Open"),
     (lambda: comm.Spawn("x"), errors.UnimplementedError, "Spawn"),
-    (lambda: MPI.INT.Create_vector(1, 1, 1), errors.UnimplementedError, "Create_vector"),
+    (lambda: MPI.INT.Pack_external(), errors.UnimplementedError, "Pack_external"),
 ]
 
 

@@ -1,15 +1,25 @@
 """A package named `mpi4py`, which exists only in the processes of a job."""
 
-import importlib.machinery
+import importlib
+import importlib.abc
+import importlib.util
 import sys
 import types
+from importlib.machinery import ModuleSpec
 from typing import Any
 
-import numpy as np
-
 from parallel_device import mpi
-from parallel_device.mpi import _datatypes
-from parallel_device.mpi._errors import refuse
+from parallel_device.mpi._errors import MissingModule, refusal, refuse
+
+# Each is a module under `parallel_device.mpi`, which is imported when the program asks for it.
+_SERVED = {
+    "mpi4py.futures": "futures",
+    "mpi4py.futures.__main__": "futures.__main__",
+    "mpi4py.typing": "_typing",
+    "mpi4py.util.dtlib": "_dtlib",
+    "mpi4py.util.pkl5": "_pkl5",
+    "mpi4py.util.pool": "futures._pool",
+}
 
 
 class _Options(types.SimpleNamespace):
@@ -19,31 +29,41 @@ class _Options(types.SimpleNamespace):
         vars(self).update(options)
 
 
-class _Refuser:
-    @staticmethod
-    def find_spec(name: str, path: Any = None, target: Any = None) -> None:
-        if name.startswith("mpi4py."):
-            refuse(name)
+class _Importer(importlib.abc.MetaPathFinder, importlib.abc.Loader):
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        if not name.startswith("mpi4py."):
+            return None
+        if name not in _SERVED:
+            refuse(name, MissingModule)
+        ours = importlib.util.find_spec(f"{mpi.__name__}.{_SERVED[name]}")
+        assert ours is not None
+        if name.endswith("__main__"):
+            return ours
+        spec = ModuleSpec(name, self, origin=ours.origin)
+        spec.submodule_search_locations = ours.submodule_search_locations
+        return spec
+
+    def create_module(self, spec: ModuleSpec) -> types.ModuleType:
+        return importlib.import_module(f"{mpi.__name__}.{_SERVED[spec.name]}")
+
+    def exec_module(self, module: types.ModuleType) -> None:
+        """It has run already, under its own name."""
 
 
-def _module(name: str, **contents: Any) -> types.ModuleType:
+def _package(name: str, **contents: Any) -> types.ModuleType:
     module = types.ModuleType(name)
-    vars(module).update(contents, __path__=[], __spec__=importlib.machinery.ModuleSpec(name, None))
+    vars(module).update(contents, __path__=[], __spec__=ModuleSpec(name, None, is_package=True))
     return module
 
 
-_dtlib = _module(
-    "mpi4py.util.dtlib",
-    from_numpy_dtype=lambda dtype: _datatypes.of_dtype(np.dtype(dtype)),
-    to_numpy_dtype=lambda datatype: datatype._dtype,  # noqa: SLF001
-)
-_util = _module("mpi4py.util", dtlib=_dtlib)
-_rc = _Options(initialize=True, finalize=None, threads=True, thread_level="funneled")
-_root = _module("mpi4py", MPI=mpi, util=_util, rc=_rc, get_config=dict, __version__="4.1.0")
+_importer, _util = _Importer(), _package("mpi4py.util")
+_rc = _Options(initialize=True, finalize=None, threads=True, thread_level="multiple")
+_root = _package("mpi4py", MPI=mpi, util=_util, rc=_rc, get_config=dict, __version__="4.1.0")
+vars(_root).update({name: refusal(f"mpi4py.{name}") for name in ("get_include", "profile")})
 
 
 def install() -> None:
-    sys.modules.update({module.__name__: module for module in (_root, _util, _dtlib)})
-    sys.modules["mpi4py.MPI"] = mpi
-    if _Refuser not in sys.meta_path:
-        sys.meta_path.insert(0, _Refuser)
+    modules: Any = {"mpi4py": _root, "mpi4py.util": _util, "mpi4py.MPI": mpi, "mpi4py.rc": _rc}
+    sys.modules.update(modules)
+    if _importer not in sys.meta_path:
+        sys.meta_path.insert(0, _importer)

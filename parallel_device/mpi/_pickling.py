@@ -1,0 +1,115 @@
+"""`MPI.pickle`: how the lower-case calls turn objects into bytes, which a program may change."""
+
+from __future__ import annotations
+
+import operator
+import pickle as standard
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from parallel_device._base.arrays import Array
+from parallel_device.mpi._memory import buffer
+from parallel_device.mpi._session import Session, session
+
+_USUAL_THRESHOLD = 2**18
+
+
+class _Settings(NamedTuple):
+    dumps: Callable[..., bytes] | None = None
+    loads: Callable[[Any], Any] | None = None
+    protocol: int | None = standard.HIGHEST_PROTOCOL
+    threshold: int = _USUAL_THRESHOLD
+
+
+_USUAL = _Settings()
+
+
+class Pickle:
+    _settings = _USUAL
+
+    def __init__(
+        self,
+        dumps: Callable[..., bytes] | None = None,
+        loads: Callable[[Any], Any] | None = None,
+        protocol: int | None = None,
+        threshold: int | None = None,
+    ) -> None:
+        """`dumps` is given the protocol too, if there is one."""
+        self._change(dumps=dumps, loads=loads)
+        self.PROTOCOL, self.THRESHOLD = protocol, threshold
+
+    @property
+    def PROTOCOL(self) -> int | None:
+        return self._read().protocol
+
+    @PROTOCOL.setter
+    def PROTOCOL(self, protocol: int | None) -> None:
+        is_usual = protocol is None and self._read().dumps in (None, standard.dumps)
+        self._change(protocol=_USUAL.protocol if is_usual else protocol)
+
+    @property
+    def THRESHOLD(self) -> int:
+        """The size from which `dumps_oob` leaves a buffer out of the pickle."""
+        return self._read().threshold
+
+    @THRESHOLD.setter
+    def THRESHOLD(self, nbytes: int | None) -> None:
+        self._change(threshold=_USUAL_THRESHOLD if nbytes is None else operator.index(nbytes))
+
+    def dumps(self, obj: Any) -> bytes:
+        dumps, _, protocol, _ = self._read()
+        return (dumps or standard.dumps)(obj, *([] if protocol is None else [protocol]))
+
+    def loads(self, data: Any) -> Any:
+        return (self._read().loads or standard.loads)(data)
+
+    def dumps_oob(self, obj: Any) -> tuple[bytes, list[buffer]]:
+        buffers, threshold = [], self.THRESHOLD
+
+        def is_kept_inside(offered: standard.PickleBuffer) -> bool:
+            if (raw := offered.raw()).nbytes >= threshold:
+                buffers.append(buffer(raw))
+            return raw.nbytes < threshold
+
+        return standard.dumps(
+            obj, standard.HIGHEST_PROTOCOL, buffer_callback=is_kept_inside
+        ), buffers
+
+    def loads_oob(self, data: Any, buffers: Iterable[Any]) -> Any:
+        return standard.loads(data, buffers=buffers)
+
+    def _encode(self, own: Session, obj: Any) -> Array:
+        is_usual = (
+            own.pickles.get(self, self._settings) if own.pickles else self._settings
+        ) is _USUAL
+        return np.frombuffer(own.dumps(obj) if is_usual else self.dumps(obj), np.uint8)
+
+    def _decode(self, own: Session, data: Array) -> Any:
+        loads = (own.pickles.get(self, self._settings) if own.pickles else self._settings).loads
+        return own.loads(data) if loads is None else loads(data.tobytes())
+
+    def _read(self) -> _Settings:
+        return self._settings
+
+    def _change(self, **changes: Any) -> None:
+        settings = self._read()._replace(**changes)
+        self._keep(_USUAL if settings == _USUAL else settings)
+
+    def _keep(self, settings: _Settings) -> None:
+        self._settings = settings
+
+
+class RankPickle(Pickle):
+    """A module's own instance. Ranks that are threads share it, so each has its own settings."""
+
+    def _read(self) -> _Settings:
+        settings: _Settings = session().pickles.get(self, _USUAL)
+        return settings
+
+    def _keep(self, settings: _Settings) -> None:
+        session().pickles[self] = settings
+
+
+pickle = RankPickle.__new__(RankPickle)  # Its `__init__` needs a rank.

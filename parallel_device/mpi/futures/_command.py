@@ -1,0 +1,27 @@
+"""Under `-m mpi4py.futures`, rank 0 runs the program, and the other ranks serve its executors."""
+
+import sys
+
+from parallel_device.mpi._communicators import COMM_WORLD
+from parallel_device.mpi._session import session
+from parallel_device.mpi.futures._master import recruit
+from parallel_device.mpi.futures._program import Program
+
+
+def main() -> None:
+    program = Program.parse(sys.argv[1:])
+    COMM_WORLD.Barrier()  # Ranks that are threads share `sys.argv`, and all must have read it.
+    program.enter()
+    COMM_WORLD.Barrier()
+    if (master := recruit(COMM_WORLD, 0, program)) is None:
+        return
+    session().master = master
+    is_failed = True
+    try:
+        program.run("__main__")
+        is_failed = False
+    except SystemExit as ending:
+        is_failed = ending.code not in (None, 0)
+        raise
+    finally:
+        master.dismiss(is_failed)

@@ -1,0 +1,187 @@
+"""The master of some workers: it hands each idle one a task, and gives futures their results."""
+
+from __future__ import annotations
+
+import collections
+import threading
+from concurrent.futures import BrokenExecutor, Future
+from typing import Any, NamedTuple
+
+from parallel_device.mpi._collectives import checked_root
+from parallel_device.mpi._communicators import COMM_SELF, Intracomm
+from parallel_device.mpi._constants import UNDEFINED
+from parallel_device.mpi._memory import NOTHING
+from parallel_device.mpi._session import session
+from parallel_device.mpi.futures import _worker
+from parallel_device.mpi.futures._program import Program
+from parallel_device.mpi.futures._worker import Call, Post, Reply
+
+
+class Client:
+    """What a master knows of one executor."""
+
+    def __init__(self) -> None:
+        self.unfinished: set[Future[Any]] = set()
+        self.fault: BaseException | None = None  # Why a worker could not be prepared for it.
+
+    def broken(self) -> BrokenExecutor:
+        error = BrokenExecutor(f"A worker could not be initialized: {self.fault!r}")
+        error.__cause__ = self.fault
+        return error
+
+
+class Task(NamedTuple):
+    future: Future[Any]
+    call: Call
+    client: Client
+    is_preparation: bool = False
+
+
+Settled = list[tuple[Future[Any], Reply]]
+
+
+class Master:
+    """Whoever submits a task, or hears a reply, hands out what can be.
+
+    A thread listens only while a worker is busy, so nothing polls, and nothing hides a deadlock.
+    """
+
+    def __init__(self, comm: Intracomm, workers: list[int]) -> None:
+        self._comm, self.workers = comm, workers
+        self._changed = threading.Condition()
+        self._idle = list(workers)
+        self._shared: collections.deque[Task] = collections.deque()
+        self._own = {worker: collections.deque[Task]() for worker in workers}
+        self._running: dict[int, Task] = {}
+        self._is_listening = self._is_dismissed = False
+
+    def submit(self, client: Client, call: Call, worker: int | None = None) -> Future[Any]:
+        """A task for a given worker prepares it, and goes before the others."""
+        future: Future[Any] = Future()
+        with self._changed:
+            if self._is_dismissed:
+                raise RuntimeError("The workers have been dismissed, and take no more tasks.")
+            client.unfinished.add(future)
+            future.add_done_callback(client.unfinished.discard)
+            queue = self._shared if worker is None else self._own[worker]
+            queue.append(Task(future, call, client, worker is not None))
+            settled = self._hand_out()
+            if self._running and not self._is_listening:
+                threading.Thread(target=self._listen, name="mpi4py.futures").start()
+                self._is_listening = True
+        _settle(settled)
+        return future
+
+    def dismiss(self, is_failed: bool = False) -> None:
+        """Once the tasks are done. A master that has failed drops those that have not begun."""
+        with self._changed:
+            waiting = list(self._shared) if is_failed else []
+        for task in waiting:
+            task.future.cancel()
+        with self._changed:
+            # A worker that is busy finds the empty message after its task.
+            self._changed.wait_for(
+                lambda: not self._is_listening or (is_failed and not any(self._own.values()))
+            )
+            self._is_dismissed = True
+        if not session().context.waits.cancelled:
+            self._stop_workers()
+
+    def _listen(self) -> None:
+        try:
+            while self._hear():
+                pass
+        except BaseException as error:  # The job is over, and nobody must be left waiting.
+            with self._changed:
+                queues = [self._shared, *self._own.values()]
+                lost = list(self._running.values())
+                lost += [t for q in queues for t in q if t.future.set_running_or_notify_cancel()]
+                for queue in queues:
+                    queue.clear()
+                self._is_listening, self._is_dismissed = False, True
+                self._changed.notify_all()
+            _settle([(task.future, Reply(error=error)) for task in lost])
+
+    def _hear(self) -> bool:
+        """Take one reply. Returns whether another is due."""
+        worker, reply = self._receive()
+        with self._changed:
+            task = self._running.pop(worker)
+            self._idle.append(worker)
+            settled = [_concluded(task, reply), *self._hand_out()]
+        _settle(settled)  # The callbacks may submit more.
+        with self._changed:
+            self._is_listening = bool(self._running)
+            self._changed.notify_all()
+            return self._is_listening
+
+    def _hand_out(self) -> Settled:
+        """Returns the tasks that could not be sent. The caller holds the lock."""
+        settled = []
+        for worker in list(self._idle):
+            while worker not in self._running and (queue := self._own[worker] or self._shared):
+                task = queue.popleft()
+                if not task.future.set_running_or_notify_cancel():
+                    continue
+                try:
+                    if task.client.fault is not None:
+                        raise task.client.broken()
+                    self._send(worker, task.call)
+                except Exception as error:
+                    settled.append(_concluded(task, Reply(error=error)))
+                else:
+                    self._running[worker] = task
+                    self._idle.remove(worker)
+        return settled
+
+    def _send(self, worker: int, call: Call) -> None:
+        self._comm.Bsend(_worker.encode(call), worker)
+
+    def _receive(self) -> tuple[int, Reply]:
+        worker, message = _worker.receive(self._comm)
+        loaded = _worker.run((_worker.decode, (message,), {}))
+        return worker, loaded if loaded.error else Reply(*loaded.value)
+
+    def _stop_workers(self) -> None:
+        for worker in self.workers:
+            self._comm.Bsend(NOTHING, worker)
+
+
+class LoneMaster(Master):
+    """With no other rank, the thread that would listen runs the tasks."""
+
+    def _send(self, worker: int, call: Call) -> None:
+        self._call = call
+
+    def _receive(self) -> tuple[int, Reply]:
+        with _worker.posted(Post(COMM_SELF, None)):
+            return 0, _worker.run(self._call)
+
+    def _stop_workers(self) -> None:
+        pass
+
+
+def recruit(comm: Intracomm, root: int, program: Program | None = None) -> Master | None:
+    """Collective. The root gets its master at once. The others return once dismissed."""
+    root, private = checked_root(comm._place, root), Intracomm(comm).Split()
+    if private.size == 1:
+        return LoneMaster(private, [0])
+    fellows = private.Split(UNDEFINED if private.rank == root else 0)
+    if private.rank == root:
+        return Master(private, [rank for rank in range(private.size) if rank != root])
+    _worker.serve(private, root, Post(fellows, program))
+    return None
+
+
+def _concluded(task: Task, reply: Reply) -> tuple[Future[Any], Reply]:
+    if task.is_preparation and task.client.fault is None:
+        task.client.fault = reply.error
+    return task.future, reply
+
+
+def _settle(settled: Settled) -> None:
+    for future, (value, error) in settled:
+        if error is None:
+            future.set_result(value)
+        else:
+            future.set_exception(error)

@@ -1,0 +1,113 @@
+"""A worker of an executor: it runs each call that the master sends, and replies."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+import traceback
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+from parallel_device._base.arrays import Array
+from parallel_device._base.text import add_note
+from parallel_device.mpi._communicators import Intracomm
+from parallel_device.mpi._constants import ANY_SOURCE
+from parallel_device.mpi._errors import Aborted, located
+from parallel_device.mpi._pickling import pickle
+from parallel_device.mpi._session import session
+from parallel_device.mpi.futures._program import Program
+
+Call = tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]
+
+
+class Reply(NamedTuple):
+    value: Any = None
+    error: BaseException | None = None
+
+
+class Post:
+    """Who a rank is while it serves."""
+
+    def __init__(self, fellows: Intracomm, program: Program | None) -> None:
+        self.fellows, self.unimported = fellows, program
+
+
+def get_comm_workers() -> Intracomm:
+    post: Post | None = session().post
+    if post is None:
+        raise RuntimeError(located("get_comm_workers works only in a task of an executor."))
+    return post.fellows
+
+
+def serve(comm: Intracomm, root: int, post: Post) -> None:
+    """Until the master sends an empty message."""
+    with posted(post):
+        while (message := receive(comm, root)[1]).size:
+            comm.Bsend(_encode_reply(*_answer(message)), root)
+
+
+@contextlib.contextmanager
+def posted(post: Post) -> Iterator[None]:
+    own = session()
+    outer, own.post = own.post, post
+    try:
+        yield
+    finally:
+        own.post = outer
+
+
+def prepare(options: dict[str, Any]) -> None:
+    """What an executor asks of each worker before the initializer, which may need it to load."""
+    sys.path.extend(path for path in options.get("path") or () if path not in sys.path)
+    os.environ.update(options.get("env") or {})
+    if options.get("wdir"):
+        os.chdir(options["wdir"])
+    post, given = session().post, dict(options.get("globals") or {})
+    vars(sys.modules["__main__"]).update(given)
+    if post and post.unimported and options.get("main", True):
+        program, post.unimported = post.unimported, None
+        if program.is_importable:
+            program.run("__worker__")
+
+
+def run(call: Call) -> Reply:
+    function, args, kwargs = call
+    try:
+        return Reply(function(*args, **kwargs))
+    except BaseException as error:
+        if isinstance(error, Aborted) or session().context.waits.cancelled:
+            raise
+        return Reply(error=error)
+
+
+def encode(value: Any) -> Array:
+    """Messages are bytes, so that what fails to pickle or to load fails only its own task."""
+    return pickle._encode(session(), value)
+
+
+def decode(message: Array) -> Any:
+    return pickle._decode(session(), message)
+
+
+def receive(comm: Intracomm, source: int = ANY_SOURCE) -> tuple[int, Array]:
+    data, envelope = comm._receive(None, source, 0, True)
+    return envelope.source, data
+
+
+def _answer(message: Array) -> Reply:
+    loaded = run((decode, (message,), {}))
+    return loaded if loaded.error else run(loaded.value)
+
+
+def _encode_reply(value: Any, error: BaseException | None) -> Array:
+    if error is not None:
+        # A traceback cannot be pickled, so it travels as text.
+        frames = traceback.format_tb(error.__traceback__)[1:]
+        add_note(error, f"Raised on rank {session().context.rank}:\n{''.join(frames).rstrip()}")
+    try:
+        return encode((value, error))
+    except Exception as failure:
+        if error is not None:
+            add_note(failure, "".join(traceback.format_exception(error)))
+        return encode((None, failure))

@@ -49,8 +49,8 @@ def broadcast(place: Place, buf: Any, root: int, wait: bool) -> Any:
     root = checked_root(place, root)
     data = _buffers.one(buf, place.rank != root)[0]
     if place.rank == root:
-        return _move(place, "broadcast", root, dict.fromkeys(_others(place), data), {}, wait)
-    return _move(place, "broadcast", root, {}, {root: data}, wait)
+        return move(place, "broadcast", root, dict.fromkeys(_others(place), data), {}, wait)
+    return move(place, "broadcast", root, {}, {root: data}, wait)
 
 
 def gather(place: Place, sendbuf: Any, recvbuf: Any, root: int, pieces: Cut, wait: bool) -> Any:
@@ -58,8 +58,8 @@ def gather(place: Place, sendbuf: Any, recvbuf: Any, root: int, pieces: Cut, wai
     landings = dict(enumerate(pieces(recvbuf, True, place.size)[0])) if place.rank == root else {}
     if place.rank == root and _is_in_place(sendbuf):
         del landings[root]
-        return _move(place, "gather", root, {}, landings, wait)
-    return _move(place, "gather", root, {root: _own(sendbuf, False)[0]}, landings, wait)
+        return move(place, "gather", root, {}, landings, wait)
+    return move(place, "gather", root, {root: _own(sendbuf, False)[0]}, landings, wait)
 
 
 def scatter(place: Place, sendbuf: Any, recvbuf: Any, root: int, pieces: Cut, wait: bool) -> Any:
@@ -67,8 +67,8 @@ def scatter(place: Place, sendbuf: Any, recvbuf: Any, root: int, pieces: Cut, wa
     parcels = dict(enumerate(pieces(sendbuf, False, place.size)[0])) if place.rank == root else {}
     if place.rank == root and _is_in_place(recvbuf):
         del parcels[root]
-        return _move(place, "scatter", root, parcels, {}, wait)
-    return _move(place, "scatter", root, parcels, {root: _own(recvbuf, True)[0]}, wait)
+        return move(place, "scatter", root, parcels, {}, wait)
+    return move(place, "scatter", root, parcels, {root: _own(recvbuf, True)[0]}, wait)
 
 
 def all_gather(place: Place, sendbuf: Any, recvbuf: Any, pieces: Cut, wait: bool) -> Any:
@@ -78,7 +78,7 @@ def all_gather(place: Place, sendbuf: Any, recvbuf: Any, pieces: Cut, wait: bool
         if _is_in_place(sendbuf)
         else _own(sendbuf, False)[0]
     )
-    return _move(place, "all_gather", None, dict.fromkeys(landings, data), landings, wait)
+    return move(place, "all_gather", None, dict.fromkeys(landings, data), landings, wait)
 
 
 def all_to_all(place: Place, sendbuf: Any, recvbuf: Any, pieces: Cut, wait: bool) -> Any:
@@ -88,7 +88,7 @@ def all_to_all(place: Place, sendbuf: Any, recvbuf: Any, pieces: Cut, wait: bool
     else:
         parcels = pieces(sendbuf, False, place.size)[0]
     routes = dict(enumerate(parcels)), dict(enumerate(landings))
-    return _move(place, "all_to_all", None, *routes, wait)
+    return move(place, "all_to_all", None, *routes, wait)
 
 
 def reduce(
@@ -162,7 +162,7 @@ def checked_root(place: Place, root: Any) -> int:
     return member(place, root, "root", ERR_ROOT)
 
 
-def _move(
+def move(
     place: Place,
     kind: str,
     root: int | None,

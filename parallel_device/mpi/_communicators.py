@@ -10,12 +10,15 @@ from typing import Any, NoReturn, Self, TypeVar
 
 import numpy as np
 
-from parallel_device.mpi import _cartesian, _collectives
+from parallel_device._rank.layout import digest
+from parallel_device.mpi import _buffers, _cartesian, _collectives
 from parallel_device.mpi import _constants as c
 from parallel_device.mpi._attributes import Attributes
+from parallel_device.mpi._bridges import Bridge
 from parallel_device.mpi._buffer_calls import BufferCollectives
 from parallel_device.mpi._errors import Aborted, failure, lacking, located
 from parallel_device.mpi._groups import Group, group_of
+from parallel_device.mpi._handle import member
 from parallel_device.mpi._infos import Info
 from parallel_device.mpi._memory import bytes_of
 from parallel_device.mpi._messages import PointToPoint
@@ -37,7 +40,7 @@ C = TypeVar("C", bound="Comm")
     "Neighbor_alltoallw_init Attach_buffer Detach_buffer Flush_buffer Iflush_buffer Is_revoked "
     "Get_failed Ack_failed Iagree Ishrink "
     "Create_errhandler Call_errhandler Revoke Agree Shrink Join Disconnect Spawn Spawn_multiple "
-    "Accept Connect Create_intercomm Create_graph Create_dist_graph Create_dist_graph_adjacent "
+    "Accept Connect Create_graph Create_dist_graph Create_dist_graph_adjacent "
     "Graph_map Create_from_group py2f f2py toint fromint fromhandle"
 )
 class Comm(PointToPoint, BufferCollectives, ObjectCollectives, Attributes):
@@ -69,10 +72,10 @@ class Comm(PointToPoint, BufferCollectives, ObjectCollectives, Attributes):
         return self._place.grid is not None
 
     def Is_inter(self) -> bool:
-        return False
+        return self.is_inter
 
     def Is_intra(self) -> bool:
-        return True
+        return self.is_intra
 
     def Compare(self, comm: Comm) -> int:
         verdict = self.Get_group().Compare(comm.Get_group())
@@ -129,19 +132,19 @@ class Comm(PointToPoint, BufferCollectives, ObjectCollectives, Attributes):
         return self._split(Intracomm, None if position == c.UNDEFINED else group._ranks, position)
 
     def Free(self) -> None:
-        if type(self._target) is not Place:
+        if not isinstance(self._target, Place):
             raise failure(c.ERR_COMM, "A null or predefined communicator cannot be freed.")
         for keyval in reversed(list(self._target.attributes)):
             self._delete_attribute(keyval)
         self._target = None
 
     def free(self) -> None:
-        if type(self._target) is Place:
+        if isinstance(self._target, Place):
             Comm.Free(self)
 
     def __repr__(self) -> str:
         if isinstance(self._target, Place):
-            return f"<MPI.{type(self).__name__} of {self._target.size} ranks>"
+            return f"<MPI.{type(self).__name__} of {len(self._target.group.ranks)} ranks>"
         return f"MPI.{(self._target or 'MPI_COMM_NULL')[4:]}"
 
     def __deepcopy__(self, memo: object) -> Self:
@@ -185,6 +188,23 @@ class Intracomm(Comm):
         child = self._place.child(self._place.next_key((group._ranks, tag)), group._ranks)
         _collectives.barrier(child, wait=True)
         return handle_on(Intracomm, child)
+
+    def Create_intercomm(
+        self, local_leader: int, peer_comm: Intracomm, remote_leader: int, tag: int = 0
+    ) -> Intercomm:
+        own, place = self._open()
+        leader, parcels = member(place, local_leader, "local_leader"), {}
+        ours = place.next_key(), place.group.ranks
+        if place.rank == leader:
+            peer_comm.Bsend(
+                own.dumps(ours), member(peer_comm._place, remote_leader, "remote_leader"), tag
+            )
+            note = peer_comm._receive(None, remote_leader, tag, True)[0]
+            parcels = dict.fromkeys(range(place.size), note)
+        notes = _collectives.exchange(place, "Split", "", parcels, {leader: None}, list)
+        theirs = own.loads(notes[0])
+        key = digest(sorted([ours, theirs]))
+        return handle_on(Intercomm, Bridge(key, ours[1], theirs[1], own.context.rank))
 
     def Create_cart(
         self, dims: Sequence[int], periods: Any = None, reorder: bool = False
@@ -255,14 +275,71 @@ class Cartcomm(Topocomm, NeighbourCollectives):
         return comm
 
 
-@lacking("Merge Get_remote_size Get_remote_group Create_from_groups")
+@lacking(
+    "Create_from_groups Split Split_type Create gather scatter allgather alltoall reduce allreduce "
+    "scan exscan Gather Igather Gatherv Igatherv Scatter Iscatter Scatterv Iscatterv Allgather "
+    "Iallgather Allgatherv Iallgatherv Alltoall Ialltoall Alltoallv Ialltoallv Alltoallw "
+    "Ialltoallw Reduce Ireduce Allreduce Iallreduce Scan Iscan Exscan Iexscan Reduce_scatter "
+    "Ireduce_scatter Reduce_scatter_block Ireduce_scatter_block"
+)
 class Intercomm(Comm):
-    """No call makes one of these three, but a program can name them, and hold a null one."""
+    """Of the collectives, it has only barriers and broadcasts."""
+
+    is_inter, is_intra = True, False
+    _place: Bridge
+
+    def Get_size(self) -> int:
+        return len(self._place.local)
+
+    def Get_group(self) -> Group:
+        return group_of(self._place.local)
+
+    def Get_remote_size(self) -> int:
+        return self._place.size
+
+    def Get_remote_group(self) -> Group:
+        return group_of(self._place.remote)
+
+    size, group = property(Get_size), property(Get_group)
+    remote_size, remote_group = property(Get_remote_size), property(Get_remote_group)
+
+    def Merge(self, high: bool = False) -> Intracomm:
+        return handle_on(Intracomm, self._place.whole)._split(Intracomm, 0, bool(high))
+
+    def Barrier(self) -> None:
+        _collectives.barrier(self._place.whole, wait=True)
+
+    barrier = Barrier
+
+    def Ibarrier(self) -> Any:
+        return _collectives.barrier(self._place.whole, wait=False)
+
+    def Bcast(self, buf: Any, root: int = 0) -> None:
+        Intercomm.Ibcast(self, buf, root).Wait()
+
+    def Ibcast(self, buf: Any, root: int = 0) -> Any:
+        receivers, senders = self._place.routes_from(root)
+        data = _buffers.one(buf if receivers or senders else None, bool(senders))[0]
+        routes = dict.fromkeys(receivers, data), dict.fromkeys(senders, data)
+        return _collectives.move(self._place.whole, "broadcast", None, *routes, False)
+
+    def bcast(self, obj: Any, root: int = 0) -> Any:
+        receivers, senders = self._place.routes_from(root)
+        parcels, landings = self._same(obj, receivers) if receivers else {}, dict.fromkeys(senders)
+        got = _collectives.exchange(
+            self._place.whole, "objects.broadcast", "", parcels, landings, list
+        )
+        return self._pickle._decode(session(), got[0]) if got else None
+
+    def _duplicate(self, wait: bool) -> tuple[Self, Request]:
+        twin = self._place.twin()
+        twin.attributes = self._copy_attributes()
+        return handle_on(type(self), twin), _collectives.barrier(self._place.whole, wait)
 
 
 @lacking("Get_dims Get_topo Get_neighbors Get_neighbors_count")
 class Graphcomm(Topocomm):
-    pass
+    """No call makes one, nor the next kind, but a program can name them."""
 
 
 @lacking("Get_dist_neighbors Get_dist_neighbors_count")

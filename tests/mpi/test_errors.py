@@ -74,6 +74,7 @@ def test_a_classic_bug_is_named(dev, unhurried, bug, kind, message):
 
 
 ROOM = np.ones(4)
+WIDE, BACKWARDS = (MPI.DOUBLE.Create_vector(2, 1, stride).Commit() for stride in (4, -1))
 MISTAKES = [
     (lambda: comm.Send([1, 2, 3, 4, 5], 0), ValueError, "Send.*a list of 2 to 4 items"),
     (lambda: comm.Send({}, 0), TypeError, "Send.*A dict is not a buffer"),
@@ -91,6 +92,14 @@ MISTAKES = [
     (lambda: comm.Allreduce(ROOM, ROOM + 1, MPI.BOR), MPI.Exception, "does not apply"),
     (lambda: comm.Create_cart([3]), MPI.Exception, "Create_cart.*more than the 2 ranks"),
     (lambda: MPI.COMM_NULL.Barrier(), MPI.Exception, "Barrier.*null"),
+    (lambda: comm.Send([ROOM, 1, WIDE], 0), MPI.Exception, "Send.*has 32 bytes.*need 40"),
+    (lambda: comm.Recv([ROOM, 1, BACKWARDS]), MPI.Exception, "Recv.*begin at byte -8"),
+    (lambda: comm.Bcast([ROOM, WIDE]), ValueError, "Bcast.*Its extent is 40. Give a count"),
+    (lambda: comm.Bcast([ROOM, MPI.INT.Create_contiguous(2)]), MPI.Exception, "not been committed"),
+    (lambda: comm.Alltoallw(None, [ROOM, 1, [0, 30], "ii"]), MPI.Exception, "Alltoallw.*need 34"),
+    (lambda: MPI.INT.Pack(ROOM, bytearray(32), 1, comm), MPI.Exception, "Pack.*need 33"),
+    (lambda: MPI.INT.Create_indexed([-1], [0]), MPI.Exception, "Create_indexed.*negative"),
+    (lambda: MPI.INT.Create_subarray([4], [2], [3]), MPI.Exception, "subarray.*does not lie in"),
     (lambda: MPI.Win.Create(ROOM), errors.UnimplementedError, "MPI.Win.Create"),
     (lambda: MPI.File.Open(comm, "f"), errors.UnimplementedError, "MPI.File.Open"),
     (lambda: comm.Spawn("x"), errors.UnimplementedError, "Spawn"),

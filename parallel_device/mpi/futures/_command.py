@@ -16,12 +16,9 @@ def main() -> None:
     if (master := recruit(COMM_WORLD, 0, program)) is None:
         return
     session().master = master
-    is_failed = True
     try:
         program.run("__main__")
-        is_failed = False
     except SystemExit as ending:
-        is_failed = ending.code not in (None, 0)
-        raise
-    finally:
-        master.dismiss(is_failed)
+        if ending.code not in (None, 0):  # A failure ends the job, with no wait for its tasks.
+            raise
+    master.dismiss()

@@ -177,7 +177,7 @@ def _results(
 ) -> Iterator[Any]:
     """What is left when the caller stops, or meets an error, is cancelled."""
     pending: set[Future[Any]] = set()
-    turns: queue.SimpleQueue[Future[Any]] = queue.SimpleQueue()
+    turns: queue.Queue[Future[Any]] = queue.Queue()
 
     def expect(futures: Iterable[Future[Any]]) -> None:
         for future in futures:

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import threading
-from concurrent.futures import BrokenExecutor, Future
+from concurrent.futures import BrokenExecutor, Future, InvalidStateError
 from typing import Any, NamedTuple
 
+from parallel_device.errors import CancelledError
 from parallel_device.mpi._collectives import checked_root
 from parallel_device.mpi._communicators import COMM_SELF, Intracomm
 from parallel_device.mpi._constants import UNDEFINED
 from parallel_device.mpi._memory import NOTHING
-from parallel_device.mpi._session import session
 from parallel_device.mpi.futures import _worker
 from parallel_device.mpi.futures._program import Program
 from parallel_device.mpi.futures._worker import Call, Post, Reply
@@ -53,6 +54,7 @@ class Master:
         self._shared: collections.deque[Task] = collections.deque()
         self._own = {worker: collections.deque[Task]() for worker in workers}
         self._running: dict[int, Task] = {}
+        self._unfinished: set[Future[Any]] = set()
         self._is_listening = self._is_dismissed = False
 
     def submit(self, client: Client, call: Call, worker: int | None = None) -> Future[Any]:
@@ -61,8 +63,9 @@ class Master:
         with self._changed:
             if self._is_dismissed:
                 raise RuntimeError("The workers have been dismissed, and take no more tasks.")
-            client.unfinished.add(future)
-            future.add_done_callback(client.unfinished.discard)
+            for unfinished in client.unfinished, self._unfinished:
+                unfinished.add(future)
+                future.add_done_callback(unfinished.discard)
             queue = self._shared if worker is None else self._own[worker]
             queue.append(Task(future, call, client, worker is not None))
             settled = self._hand_out()
@@ -72,20 +75,12 @@ class Master:
         _settle(settled)
         return future
 
-    def dismiss(self, is_failed: bool = False) -> None:
-        """Once the tasks are done. A master that has failed drops those that have not begun."""
+    def dismiss(self) -> None:
+        """Wait for the tasks, and let the workers go."""
         with self._changed:
-            waiting = list(self._shared) if is_failed else []
-        for task in waiting:
-            task.future.cancel()
-        with self._changed:
-            # A worker that is busy finds the empty message after its task.
-            self._changed.wait_for(
-                lambda: not self._is_listening or (is_failed and not any(self._own.values()))
-            )
+            self._changed.wait_for(lambda: not self._is_listening)
             self._is_dismissed = True
-        if not session().context.waits.cancelled:
-            self._stop_workers()
+        self._stop_workers()
 
     def _listen(self) -> None:
         try:
@@ -93,14 +88,13 @@ class Master:
                 pass
         except BaseException as error:  # The job is over, and nobody must be left waiting.
             with self._changed:
-                queues = [self._shared, *self._own.values()]
-                lost = list(self._running.values())
-                lost += [t for q in queues for t in q if t.future.set_running_or_notify_cancel()]
-                for queue in queues:
-                    queue.clear()
                 self._is_listening, self._is_dismissed = False, True
                 self._changed.notify_all()
-            _settle([(task.future, Reply(error=error)) for task in lost])
+            if not isinstance(error, Exception):
+                error = CancelledError("The job has been stopped.")
+            for future in self._unfinished.copy():
+                with contextlib.suppress(InvalidStateError):
+                    future.set_exception(error)
 
     def _hear(self) -> bool:
         """Take one reply. Returns whether another is due."""

@@ -1,7 +1,7 @@
 """A rank that is a Python process of its own, as under MPI. A `Supervisor` has started it.
 
 It has its own wires to the other ranks, and tells its supervisor what a worker would tell the
-driver. Its end is Python's own. Our exit handler runs last, and waits there for the whole job, as
+driver. Its end is Python's own. After the last exit handler it waits for the whole job, as
 `MPI_Finalize` would.
 """
 
@@ -19,6 +19,7 @@ from typing import Any, NoReturn
 
 from parallel_device._backends.ray.exchange.linking import Linker
 from parallel_device._backends.ray.exchange.site import Done, Site
+from parallel_device._base.ending import after_exit_handlers
 from parallel_device._base.running import running
 from parallel_device._base.text import is_installed
 from parallel_device._cli.mpiexec import script, streams
@@ -31,23 +32,18 @@ from parallel_device._rank.worker import Worker
 from parallel_device.mpi._session import session
 from parallel_device.mpi._threads import claim_process
 
-# Exit handlers run last first, so ours is registered before anything has been imported.
-BOOTSTRAP = f"""\
-import atexit, sys
-atexit.register(lambda at_exit: [end() for end in at_exit], at_exit := [])
-sys.path[:] = filter(None, sys.path)
-__import__("{__name__}", fromlist=["main"]).main(int(sys.argv[1]), at_exit)
-"""
+# The working directory, which -c puts on the path, must not hide what we import.
+BOOTSTRAP = f"import sys; sys.path[:] = filter(None, sys.path); from {__name__} import main; main()"
 _exit_at_once = os._exit
 
 
-def main(descriptor: int, at_exit: list[Callable[[], None]]) -> NoReturn:
+def main() -> NoReturn:
     # Ray has blocked or ignored some signals, and a child inherits that.
     signal.pthread_sigmask(signal.SIG_SETMASK, [])
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    os.set_inheritable(descriptor, False)
+    os.set_inheritable(descriptor := int(sys.argv[1]), False)
     rank = _Rank(Connection(descriptor))
-    at_exit.append(rank.end)
+    after_exit_handlers(rank.end)
     os._exit = rank.exit_at_once
     sys.exit(rank.run())
 

@@ -14,7 +14,7 @@ import numpy as np
 from parallel_device._base.arrays import Array, even_lengths
 from parallel_device._base.text import shorten
 from parallel_device.mpi._addresses import memory_between
-from parallel_device.mpi._basic_types import BYTE, TypeHandle, committed, of_dtype
+from parallel_device.mpi._basic_types import BY_CODE, BYTE, TypeHandle, committed, of_dtype
 from parallel_device.mpi._constants import BOTTOM, ERR_COUNT, ERR_TRUNCATE
 from parallel_device.mpi._errors import BadBuffer, failure, located
 from parallel_device.mpi._memory import NOTHING, unusual_bytes_of
@@ -30,6 +30,10 @@ _ALL_MEMORY = np.empty(0, np.uint8)  # It stands for `BOTTOM`.
 
 def one(spec: Any, is_written: bool, may_overstate: bool = False) -> tuple[Any, Typemap]:
     """The bytes of `buf`, `[buf, count]`, `[buf, type]`, or `[buf, count, displacement, type]`."""
+    if type(spec) is np.ndarray:  # Most messages are bare arrays, which need the fewest calls.
+        flags, typemap = spec.flags, BY_CODE.get(spec.dtype.char)
+        if typemap and flags.c_contiguous and flags.writeable and spec.dtype.isnative:
+            return np.frombuffer(spec, _UINT8), typemap
     data, count, start, typemap = _parse(spec, is_written)
     if start is None and typemap.is_dense:  # The usual forms need no more checks.
         if count is None and not data.size % typemap.extent:
@@ -61,14 +65,14 @@ def vector(spec: Any, is_written: bool, number: int) -> tuple[list[Any], Typemap
     data, counts, starts, typemap = _parse(spec, is_written)
     if counts is None:
         counts = even_lengths(_items(data.size, typemap, 1), number) if number else []
-    counts = [_index(count, "count") for count in _one_each(counts, "counts", number)]
+    counts = _one_each(counts, "count", number)
     if starts is None:
         starts = list(itertools.accumulate(counts, initial=0))[:-1]
-    elif not np.ndim(starts):
-        starts = [_index(starts, "displacement") * block for block in range(number)]
+    else:
+        starts = _one_each(starts, "displacement", number, is_spacing=True)
     return [
-        _cut(data, _index(start, "displacement") * typemap.extent, count, typemap, is_written)
-        for count, start in zip(counts, _one_each(starts, "displacements", number), strict=True)
+        _cut(data, start * typemap.extent, count, typemap, is_written)
+        for count, start in zip(counts, starts, strict=True)
     ], typemap
 
 
@@ -85,12 +89,10 @@ def mixed(spec: Any, is_written: bool, number: int) -> tuple[list[Any], Typemap]
         problem = f"Expected {number} datatypes, one per rank, but got {len(datatypes)}."
         raise BadBuffer(located(problem))
     data = _parse([buffer, "B"], is_written)[0]
-    counts = _one_each(1 if counts is None else counts, "counts", number)
-    starts = _one_each(0 if starts is None else starts, "displacements", number)
+    counts = _one_each(1 if counts is None else counts, "count", number)
+    starts = _one_each(0 if starts is None else starts, "displacement", number)
     return [
-        _cut(data, _index(start, "displacement"), _index(count, "count"), committed(t), is_written)
-        if count
-        else NOTHING
+        _cut(data, start, count, committed(t), is_written) if count else NOTHING
         for count, start, t in zip(counts, starts, datatypes, strict=True)
     ], BYTE
 
@@ -207,11 +209,14 @@ def _index(value: Any, name: str) -> int:
     return index
 
 
-def _one_each(values: Any, name: str, number: int) -> Sequence[int]:
-    """One number may stand for all."""
-    if not np.ndim(values):
-        return [values] * number
+def _one_each(values: Any, name: str, number: int, is_spacing: bool = False) -> Sequence[int]:
+    """One value may stand for all: the same, or if it `is_spacing` its multiples from 0."""
+    if type(values) not in _SEQUENCES and not np.ndim(values):
+        value = _index(values, name)
+        return [value * block if is_spacing else value for block in range(number)]
     if len(values) != number:
-        raise BadBuffer(located(f"Expected {number} {name}, one per rank, but got {len(values)}."))
+        raise BadBuffer(located(f"Expected {number} {name}s, one per rank, but got {len(values)}."))
     # mpi4py takes floats here, and programs that compute counts with np.zeros rely on it.
-    return [int(value) for value in values]
+    integers = list(map(int, values))
+    _index(min(integers, default=0), name)
+    return integers

@@ -11,8 +11,10 @@ from typing import Any
 from parallel_device import collectives
 from parallel_device._base import nests
 from parallel_device._base.arrays import Array
+from parallel_device._base.running import running
 from parallel_device._rank import mail
-from parallel_device.collectives._messages import channel_to, post, receive_into
+from parallel_device._rank.news import Channel
+from parallel_device.collectives._messages import post, receive_into
 from parallel_device.collectives._requests import withdraw
 from parallel_device.mpi import _buffers
 from parallel_device.mpi._constants import ANY_SOURCE, ANY_TAG, ERR_REQUEST, ERR_TAG, PROC_NULL
@@ -37,6 +39,7 @@ LARGEST_TAG = 2**31 - 1
 _PACED_FROM_BYTES = 1024 * 1024
 _FROM_NOBODY = Outcome(source=PROC_NULL)
 _STANDARD, _SYNCHRONOUS, _BUFFERED = range(3)
+_new = tuple.__new__  # A named tuple's own constructor is written in Python.
 
 Received = tuple[Array, collectives.Status]
 
@@ -68,7 +71,7 @@ class Message(Opaque, keyword="message"):
         Message.Irecv(self, buf).wait(status)
 
     def Irecv(self, buf: Any) -> Request:
-        target = _room_in(None if self._target == PROC_NULL else buf)
+        target = _buffers.one(None if self._target == PROC_NULL else buf, True, True)[0]
         return completed(self._take(lambda claimed: _landed(target, claimed.received)))
 
     def recv(self, status: Status | None = None) -> Any:
@@ -97,53 +100,53 @@ class PointToPoint(Handle):
     _message_kind = Message
 
     def Send(self, buf: Any, dest: int, tag: int = 0) -> None:
-        self._send(_bytes, buf, dest, tag, _STANDARD, True)
+        self._send(None, buf, dest, tag, _STANDARD, True)
 
     def Ssend(self, buf: Any, dest: int, tag: int = 0) -> None:
-        self._send(_bytes, buf, dest, tag, _SYNCHRONOUS, True)
+        self._send(None, buf, dest, tag, _SYNCHRONOUS, True)
 
     def Bsend(self, buf: Any, dest: int, tag: int = 0) -> None:
-        self._send(_bytes, buf, dest, tag, _BUFFERED, True)
+        self._send(None, buf, dest, tag, _BUFFERED, True)
 
     def Rsend(self, buf: Any, dest: int, tag: int = 0) -> None:
-        self._send(_bytes, buf, dest, tag, _STANDARD, True)
+        self._send(None, buf, dest, tag, _STANDARD, True)
 
     def Isend(self, buf: Any, dest: int, tag: int = 0) -> Request:
-        return underway(self._send(_bytes, buf, dest, tag, _STANDARD, False))
+        return underway(self._send(None, buf, dest, tag, _STANDARD, False))
 
     def Issend(self, buf: Any, dest: int, tag: int = 0) -> Request:
-        return underway(self._send(_bytes, buf, dest, tag, _SYNCHRONOUS, False))
+        return underway(self._send(None, buf, dest, tag, _SYNCHRONOUS, False))
 
     def Ibsend(self, buf: Any, dest: int, tag: int = 0) -> Request:
-        return underway(self._send(_bytes, buf, dest, tag, _BUFFERED, False))
+        return underway(self._send(None, buf, dest, tag, _BUFFERED, False))
 
     def Irsend(self, buf: Any, dest: int, tag: int = 0) -> Request:
-        return underway(self._send(_bytes, buf, dest, tag, _STANDARD, False))
+        return underway(self._send(None, buf, dest, tag, _STANDARD, False))
 
     def send(self, obj: Any, dest: int, tag: int = 0) -> None:
-        self._send(self._pickle._encode, obj, dest, tag, _STANDARD, True)
+        self._send(self._pickle, obj, dest, tag, _STANDARD, True)
 
     def ssend(self, obj: Any, dest: int, tag: int = 0) -> None:
-        self._send(self._pickle._encode, obj, dest, tag, _SYNCHRONOUS, True)
+        self._send(self._pickle, obj, dest, tag, _SYNCHRONOUS, True)
 
     def bsend(self, obj: Any, dest: int, tag: int = 0) -> None:
-        self._send(self._pickle._encode, obj, dest, tag, _BUFFERED, True)
+        self._send(self._pickle, obj, dest, tag, _BUFFERED, True)
 
     def isend(self, obj: Any, dest: int, tag: int = 0) -> Request:
         return underway(
-            self._send(self._pickle._encode, obj, dest, tag, _STANDARD, False),
+            self._send(self._pickle, obj, dest, tag, _STANDARD, False),
             kind=self._request_kind,
         )
 
     def issend(self, obj: Any, dest: int, tag: int = 0) -> Request:
         return underway(
-            self._send(self._pickle._encode, obj, dest, tag, _SYNCHRONOUS, False),
+            self._send(self._pickle, obj, dest, tag, _SYNCHRONOUS, False),
             kind=self._request_kind,
         )
 
     def ibsend(self, obj: Any, dest: int, tag: int = 0) -> Request:
         return underway(
-            self._send(self._pickle._encode, obj, dest, tag, _BUFFERED, False),
+            self._send(self._pickle, obj, dest, tag, _BUFFERED, False),
             kind=self._request_kind,
         )
 
@@ -153,7 +156,10 @@ class PointToPoint(Handle):
         if source == PROC_NULL:
             _FROM_NOBODY.into(status)
             return
-        target = _room_in(buf)
+        target = _buffers.one(buf, True, True)[0]
+        if status is None and source != ANY_SOURCE:  # Nothing needs the envelope.
+            _buffers.land(self._receive(target, source, tag, True, False), target, source)
+            return
         data, envelope = self._receive(target, source, tag, True)
         _buffers.land(data, target, envelope[0])
         if status is not None:
@@ -162,7 +168,7 @@ class PointToPoint(Handle):
     def Irecv(self, buf: Any, source: int = ANY_SOURCE, tag: int = ANY_TAG) -> Request:
         if source == PROC_NULL:
             return completed(_FROM_NOBODY)
-        target = _room_in(buf)
+        target = _buffers.one(buf, True, True)[0]
         ours = self._receive(target, source, tag, False)
         return underway(ours, functools.partial(_landed, target), target)
 
@@ -191,6 +197,9 @@ class PointToPoint(Handle):
         """An object of any size can be received, so `buf` is not needed."""
         if source == PROC_NULL:
             return _FROM_NOBODY.into(status)
+        if status is None:
+            data = self._receive(None, source, tag, True, False)
+            return self._pickle._decode(session(), data) if data.size else None
         return _loaded(self._pickle, self._receive(None, source, tag, True)).into(status)
 
     def irecv(self, buf: Any = None, source: int = ANY_SOURCE, tag: int = ANY_TAG) -> Request:
@@ -206,7 +215,7 @@ class PointToPoint(Handle):
     ) -> None:  # fmt: skip
         request = PointToPoint.Irecv(self, recvbuf, source, recvtag)
         try:
-            self._send(_bytes, sendbuf, dest, sendtag, _BUFFERED, True)
+            self._send(None, sendbuf, dest, sendtag, _BUFFERED, True)
         except Exception:
             request.Cancel()  # Or it would take a message that is meant for a later call.
             raise
@@ -216,14 +225,14 @@ class PointToPoint(Handle):
         self, buf: Any, dest: int, sendtag: int = 0,
         source: int = ANY_SOURCE, recvtag: int = ANY_TAG, status: Status | None = None,
     ) -> None:  # fmt: skip
-        self._send(_bytes, buf, dest, sendtag, _BUFFERED, True)
+        self._send(None, buf, dest, sendtag, _BUFFERED, True)
         PointToPoint.Recv(self, buf, source, recvtag, status)
 
     def sendrecv(
         self, sendobj: Any, dest: int, sendtag: int = 0, recvbuf: Any = None,
         source: int = ANY_SOURCE, recvtag: int = ANY_TAG, status: Status | None = None,
     ) -> Any:  # fmt: skip
-        self._send(self._pickle._encode, sendobj, dest, sendtag, _BUFFERED, True)
+        self._send(self._pickle, sendobj, dest, sendtag, _BUFFERED, True)
         return PointToPoint.recv(self, recvbuf, source, recvtag, status)
 
     def Probe(
@@ -251,33 +260,45 @@ class PointToPoint(Handle):
     mprobe, improbe = Mprobe, Improbe
 
     def _send(
-        self,
-        encode: Callable[[Session, Any], Array],
-        what: Any,
-        dest: int,
-        tag: int,
-        mode: int,
-        wait: bool,
+        self, pickle: Pickle | None, what: Any, dest: int, tag: int, mode: int, wait: bool
     ) -> collectives.Request | None:
+        """An object with a `pickle`, and otherwise a buffer.
+
+        A small message's cost is in its calls, so this and `_receive` make none for usual values.
+        """
         own, place = self._open()
         if dest == PROC_NULL:
             return None
-        context, data = own.context, encode(own, what)
-        channel = channel_to(context, member(place, dest, "dest"), _tag(tag), place.group)
-        message = mail.Message(channel, nests.LEAF, [data], data.size)
+        data = _buffers.one(what, False)[0] if pickle is None else pickle._encode(own, what)
+        if type(dest) is not int or not 0 <= dest < place.size:
+            dest = member(place, dest, "dest")
+        if type(tag) is not int or not 0 <= tag <= LARGEST_TAG:
+            tag = _tag(tag)
+        context, group, nbytes = running.context, place.group, data.size
+        channel = _new(Channel, (context.rank, group.ranks[dest], tag, group.space))
+        message = mail.Message(channel, nests.LEAF, [data], nbytes)
         message.is_lent = True
         is_synchronous = mode == _SYNCHRONOUS or (
-            mode == _STANDARD and (own.sends_are_synchronous or _is_far_ahead(own, message))
+            mode == _STANDARD
+            and (
+                own.sends_are_synchronous
+                or (nbytes >= _PACED_FROM_BYTES and _is_far_ahead(own, message))
+            )
         )
         if context.on_point:
             context.on_point()
         return post(context, message, is_synchronous, wait, is_request_optional=True)
 
-    def _receive(self, target: Any, source: int, tag: int, wait: bool) -> Any:
-        own, place = self._open()
-        sender, wanted = _envelope(place, source, tag)
+    def _receive(
+        self, target: Any, source: int, tag: int, wait: bool, with_envelope: bool = True
+    ) -> Any:
+        place = self._open()[1]
+        if type(source) is type(tag) is int and 0 <= source < place.size and tag <= LARGEST_TAG:
+            wanted = tag if tag >= 0 else collectives.ANY if tag == ANY_TAG else _tag(tag)
+        else:
+            source, wanted = _envelope(place, source, tag)
         into = None if type(target) is Scattered else target
-        return receive_into(own.context, into, sender, wanted, True, place.group, wait)
+        return receive_into(running.context, into, source, wanted, with_envelope, place.group, wait)
 
     def _probe(self, source: int, tag: int, status: Status | None, block: bool) -> Outcome | None:
         place, found = self._place, _FROM_NOBODY
@@ -307,7 +328,7 @@ class PointToPoint(Handle):
         """The request has handles of its own, since the user may free theirs."""
         place, is_receive = self._place, start is PointToPoint.Irecv
         if peer != PROC_NULL and is_receive:
-            _room_in(buf), _envelope(place, peer, tag)
+            _buffers.one(buf, True, True), _envelope(place, peer, tag)
         elif peer != PROC_NULL:
             _buffers.one(buf, False), member(place, peer, "dest"), _tag(tag)
         if isinstance(buf, list | tuple):
@@ -315,22 +336,15 @@ class PointToPoint(Handle):
         return persistent(functools.partial(start, copy.copy(self), buf, peer, tag))
 
 
-def _bytes(own: Session, spec: Any) -> Any:
-    return _buffers.one(spec, False)[0]
-
-
-def _room_in(spec: Any) -> Any:
-    return _buffers.one(spec, True, may_overstate=True)[0]
-
-
 def _landed(target: _buffers.Room, received: Received) -> Outcome:
     _buffers.land(received[0], target, received[1].source)
-    return Outcome(None, *received[1])
+    return _new(Outcome, (None, *received[1], False))
 
 
 def _loaded(pickle: Pickle, received: Received) -> Outcome:
     data, envelope = received
-    return Outcome(pickle._decode(session(), data) if envelope.nbytes else None, *envelope)
+    value = pickle._decode(session(), data) if envelope.nbytes else None
+    return _new(Outcome, (value, *envelope, False))
 
 
 def _envelope(place: Place, source: int, tag: int) -> tuple[Any, Any]:
@@ -346,8 +360,6 @@ def _tag(tag: Any) -> int:
 
 def _is_far_ahead(own: Session, message: mail.Message) -> bool:
     """Whether this sender may have used up its share of the receiver's mail."""
-    if message.nbytes < _PACED_FROM_BYTES:
-        return False
     to, share = message.channel.to, mail.MOST_UNRECEIVED_BYTES // (2 * own.context.layout.size)
     is_due = own.unpaced_bytes[to] > share
     own.unpaced_bytes[to] = 0 if is_due else own.unpaced_bytes[to] + message.nbytes

@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import operator
 import pickle as standard
+import sys
+import traceback
 from collections.abc import Callable, Iterable
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,6 +15,7 @@ import numpy as np
 from parallel_device._base.arrays import Array
 from parallel_device.mpi._memory import buffer
 from parallel_device.mpi._session import Session, session
+from parallel_device.mpi._threads import rank_of_this_thread
 
 _USUAL_THRESHOLD = 2**18
 
@@ -102,14 +106,34 @@ class Pickle:
 
 
 class RankPickle(Pickle):
-    """A module's own instance. Ranks that are threads share it, so each has its own settings."""
+    """A module's own instance. Ranks that are threads share it, so each has its own settings.
+
+    What a package sets as it is imported holds for them all, since only one of them runs that.
+    """
 
     def _read(self) -> _Settings:
-        settings: _Settings = session().pickles.get(self, _USUAL)
+        own = session().pickles if rank_of_this_thread() is not None else {}
+        settings: _Settings = own.get(self, self._settings)
         return settings
 
     def _keep(self, settings: _Settings) -> None:
-        session().pickles[self] = settings
+        if not _is_importing():
+            session().pickles[self] = settings
+            return
+        self._settings = settings
+        if rank_of_this_thread() is not None:
+            session().pickles.pop(self, None)
+
+
+def _is_importing() -> bool:
+    """Whether this thread is importing a module of which the process has only one copy."""
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        name = frame.f_globals.get("__name__", "__main__")
+        if frame.f_code.co_name == "<module>" and name not in ("__main__", "__worker__"):
+            module = sys.modules.get(name)
+            if type(module) is ModuleType and vars(module) is frame.f_globals:
+                return True
+    return False
 
 
 pickle = RankPickle.__new__(RankPickle)  # Its `__init__` needs a rank.

@@ -76,34 +76,44 @@ def join(pieces: list[Piece], size: int) -> list[Piece]:
     return [Piece(size, shifts.pop())] if len(shifts) == 1 else pieces
 
 
-def pack(pieces: Sequence[Piece], memory: Array, origin: int, packed: Array) -> None:
-    for piece in pieces:
-        (source, where), (target, there) = _views(piece, memory, origin, packed)
-        target[there] = source[where]
+class _Side(NamedTuple):
+    """How to view a piece in memory or among the packed bytes, and the index into that view."""
+
+    shape: tuple[int, ...]
+    start: int
+    strides: tuple[int, ...]
+    where: Any
 
 
-def unpack(pieces: Sequence[Piece], memory: Array, origin: int, packed: Array) -> None:
-    for piece in pieces:
-        (target, where), (source, there) = _views(piece, memory, origin, packed)
-        target[where] = source[there]
+Plan = tuple[np.dtype[Any], _Side, _Side]
 
 
-def _views(piece: Piece, memory: Array, origin: int, packed: Array) -> list[tuple[Array, Any]]:
-    """Of the memory and of the packed bytes, each with its index. NumPy checks their bounds."""
+def plan(piece: Piece) -> Plan:
     width, axes = piece.width, piece.axes
     if width > _WIDEST_ITEM:
         width, axes = 1, (*axes, Axis(width, 1, 1))
-    dtype = f"u{width}" if width in (1, 2, 4, 8) else f"V{width}"
     shape, strides, steps = zip(*axes, strict=True) if axes else ((), (), ())
-    views: list[tuple[Array, Any]] = []
-    for buffer, start, gaps in (
-        (memory, origin + piece.offset, strides),
-        (packed, piece.position, steps),
-    ):
+
+    def side(start: Any, gaps: tuple[int, ...]) -> _Side:
         if type(start) is int:
-            views.append((np.ndarray(shape, dtype, buffer, start, gaps), ...))
-        else:
-            first, last = int(start.min()), int(start.max())
-            view = np.ndarray((last - first + 1, *shape), dtype, buffer, first, (1, *gaps))
-            views.append((view, start - first))
-    return views
+            return _Side(shape, start, gaps, ...)
+        first, last = int(start.min()), int(start.max())
+        return _Side((last - first + 1, *shape), first, (1, *gaps), start - first)
+
+    dtype = np.dtype(f"u{width}" if width in (1, 2, 4, 8) else f"V{width}")
+    return dtype, side(piece.offset, strides), side(piece.position, steps)
+
+
+def pack(plans: Sequence[Plan], memory: Array, origin: int, packed: Array) -> None:
+    """NumPy checks that each view lies within its bytes."""
+    for dtype, loose, tight in plans:
+        source = np.ndarray(loose.shape, dtype, memory, origin + loose.start, loose.strides)
+        target = np.ndarray(tight.shape, dtype, packed, tight.start, tight.strides)
+        target[tight.where] = source[loose.where]
+
+
+def unpack(plans: Sequence[Plan], memory: Array, origin: int, packed: Array) -> None:
+    for dtype, loose, tight in plans:
+        source = np.ndarray(tight.shape, dtype, packed, tight.start, tight.strides)
+        target = np.ndarray(loose.shape, dtype, memory, origin + loose.start, loose.strides)
+        target[loose.where] = source[tight.where]

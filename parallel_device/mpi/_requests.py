@@ -156,7 +156,9 @@ def underway(
     kind: type[Request] | None = None,
 ) -> Request:
     """A receive fills its `target` even if the request is freed, when `finish` is not called."""
-    return handle_on(kind or Request, _Operation(ours, finish, target))
+    request = object.__new__(kind or Request)
+    request._target = _Operation(ours, finish, target)
+    return request
 
 
 def completed(outcome: Outcome = EMPTY, kind: type[Request] | None = None) -> Request:
@@ -191,7 +193,8 @@ class Request(Opaque, keyword="request"):
             operation.operation, operation = None, operation.operation
         else:
             self._target = None
-        return (EMPTY if operation is None else operation.settle()).into(status)
+        outcome = EMPTY if operation is None else operation.settle()
+        return outcome.value if status is None else outcome.into(status)
 
     def Wait(self, status: Status | None = None) -> bool:
         Request.wait(self, status)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from parallel_device._base.arrays import Array
-from parallel_device.mpi._pieces import Piece, join, pack, unpack
+from parallel_device.mpi._pieces import Piece, Plan, join, pack, plan, unpack
 
 
 class Recipe(NamedTuple):
@@ -39,6 +39,7 @@ class Typemap:
         self.parts = [(count, part) for count, part in parts if count and part.size]
         (self.lb, self.ub), (self.true_lb, self.true_ub) = bounds, true_bounds
         self.extent, self._find_pieces = self.ub - self.lb, find_pieces
+        self._last_plan: tuple[int, list[Plan]] = 0, []
         self.size: int = 0
         self.elements: int = 0
         self.alignment: int = 1
@@ -69,6 +70,13 @@ class Typemap:
 
     def pieces_of(self, count: int, stride: int) -> list[Piece]:
         return [piece.repeat(count, stride, self.size) for piece in self.pieces if count]
+
+    def plan_for(self, count: int) -> list[Plan]:
+        """The last is kept, since a program sends the same shape again and again."""
+        last = self._last_plan
+        if last[0] != count:
+            last = self._last_plan = count, list(map(plan, self.pieces_of(count, self.extent)))
+        return last[1]
 
     def reach(self, count: int) -> tuple[int, int]:
         """The first byte that `count` of it touch, and the one after the last."""
@@ -113,14 +121,15 @@ class Scattered:
 
     def copy(self) -> Array:
         typemap, packed = self._typemap, np.empty(self.size, np.uint8)
-        pack(typemap.pieces_of(self._count, typemap.extent), self._memory, self._origin, packed)
+        pack(typemap.plan_for(self._count), self._memory, self._origin, packed)
         return packed
 
     def fill(self, packed: Array) -> None:
         """If there are too few bytes, the rest stay as they are."""
         typemap, whole = self._typemap, self._typemap.count_in(packed.size)
-        unpack(typemap.pieces_of(whole, typemap.extent), self._memory, self._origin, packed)
-        if (rest := packed[whole * typemap.size :]).size:
+        unpack(typemap.plan_for(whole), self._memory, self._origin, packed)
+        if packed.size > whole * typemap.size:
+            rest = packed[whole * typemap.size :]
             last = Scattered(self._memory, self._origin + whole * typemap.extent, 1, typemap)
             merged = last.copy()
             merged[: rest.size] = rest
@@ -172,10 +181,11 @@ def listed(lengths: Sequence[int], offsets: Sequence[int], olds: Sequence[Typema
 
 
 def struct(lengths: Sequence[int], offsets: Sequence[int], olds: Sequence[Typemap]) -> Typemap:
-    """Padded at its end, as a C compiler would."""
+    """Padded at its end, as a C compiler would. Members of one datatype are spaced by it alone."""
     typemap = listed(lengths, offsets, olds)
-    typemap.extent += -typemap.extent % typemap.alignment
-    typemap.ub = typemap.lb + typemap.extent
+    if len(set(olds)) > 1:
+        typemap.extent += -typemap.extent % typemap.alignment
+        typemap.ub = typemap.lb + typemap.extent
     return typemap
 
 

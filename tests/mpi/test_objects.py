@@ -1,5 +1,6 @@
 """MPI's classes: subclasses, serializers, persistent requests, attributes and foreign buffers."""
 
+import importlib
 import json
 
 import numpy as np
@@ -38,6 +39,19 @@ def test_each_rank_has_its_own_serializer():
     assert pkl5.Intracomm(comm).allgather("a") == ["a", "a"]
     MPI.pickle.__init__()
     assert comm.bcast({1j}) == {1j}
+
+
+def test_a_serializer_that_a_package_sets_on_import_serves_every_rank(dev, tmp_path, monkeypatch):
+    source = "from parallel_device import mpi\nmpi.pickle.__init__(lambda x: b'1', int)"
+    (tmp_path / "sets_the_serializer.py").write_text(source)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(MPI.pickle, "_settings", MPI.pickle._settings)
+
+    def job():
+        importlib.import_module("sets_the_serializer")
+        assert comm.allgather("a") == [1] * comm.size
+
+    dev.run(job)
 
 
 @pytest.mark.spmd(ranks=[2])

@@ -17,6 +17,7 @@ from parallel_device._backends.ray.exchange.wires.doorbell import Button, Doorbe
 from parallel_device._backends.ray.exchange.wires.remote import RemoteWire, remote_capacity
 from parallel_device._backends.ray.exchange.wires.shared_memory import Segment
 from parallel_device._backends.ray.exchange.wires.tcp import TcpWire, tcp_capacity
+from parallel_device._backends.ray.exchange.wires.tls import Tls, TlsWire, rays_tls_files
 from parallel_device._backends.ray.exchange.wires.wire import Wire
 from parallel_device._backends.ray.open_files import OpenFile
 
@@ -43,6 +44,7 @@ class Linker:
     """Its wires serve until a step fails. Then they may be in any state, and are made anew."""
 
     def __init__(self) -> None:
+        self._tls_files = rays_tls_files()
         self._listener: handshake.Listener | None = None
         self._segment: OpenFile | None = None
         self._unlink: Callable[[], None] = lambda: None
@@ -149,5 +151,10 @@ class Linker:
             return {}
         callers = [other for other in far if other > self._rank]
         addresses = {r: address for r in far if r < self._rank and (address := offers[r].address)}
-        made = handshake.connect(self._rank, secret, self._listener, callers, addresses)
-        return {other: TcpWire(own, len(self._nodes) - 1) for other, own in made.items()}
+        try:
+            tls = Tls(self._tls_files) if self._tls_files else None  # They may have been renewed.
+        except OSError:
+            return {}  # The data then goes through Ray, and never in the clear.
+        made = handshake.connect(self._rank, secret, self._listener, callers, addresses, tls)
+        kind = TlsWire if tls else TcpWire
+        return {other: kind(own, len(self._nodes) - 1) for other, own in made.items()}

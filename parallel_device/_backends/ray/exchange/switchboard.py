@@ -183,13 +183,15 @@ class Switchboard:
     def _make_round(self) -> None:
         with self.baton:
             is_needed = self._listen_if_needed()
+        moves = self._moves
         while self.look() and not self._is_closed:
             self._nudge()
+            moves = self._moves
         self._nudge()
         for wire in self._sockets if is_needed else ():
             wire.check_for_silence()
         self._wake_sleepers()  # A wire may have failed, or been flushed.
-        self._await_news(is_needed)
+        self._await_news(is_needed, moves)
 
     def _nudge(self) -> None:
         with self.baton:
@@ -198,7 +200,8 @@ class Switchboard:
                     peer.wire.is_urgent = False
                     peer.wire.nudge()
 
-    def _await_news(self, is_needed: bool) -> None:
+    def _await_news(self, is_needed: bool, moves: int) -> None:
+        """`moves` is the count from before the last look, which found nothing."""
         poller, timeout = select.poll(), _RECHECK_MILLISECONDS if is_needed else None
         poller.register(self._doorbell, select.POLLIN)
         was_attended, self._is_attended = self._is_attended, False
@@ -206,6 +209,8 @@ class Switchboard:
             timeout = _NAP_MILLISECONDS
         else:
             self._awaits_sockets = bool(self._sockets)
+            if self._sockets and moves != self._moves:  # A rank may have read ahead since then.
+                timeout = 0
             for wire in self._sockets:
                 if not wire.fault:
                     poller.register(

@@ -2,6 +2,9 @@
 
 The higher rank dials the lower. The listener sends a nonce; the dialler answers with its rank, its
 own nonce and a proof of the secret; then the listener proves it too. Nothing else is read before.
+
+With TLS, all of that happens inside it, and each proof covers its prover's certificate. So it is of
+no use to a go-between, not even to one with another certificate from the same authority.
 """
 
 import asyncio
@@ -9,10 +12,13 @@ import contextlib
 import hmac
 import secrets
 import socket
+import ssl
 import struct
 import threading
-from collections.abc import Collection, Coroutine, Mapping
+from collections.abc import Callable, Collection, Coroutine, Mapping
 from typing import Any
+
+from parallel_device._backends.ray.exchange.wires.tls import Tls
 
 Address = tuple[str, int]
 
@@ -46,21 +52,27 @@ def connect(
     listener: Listener | None,
     callers: Collection[int],
     addresses: Mapping[int, Address],
+    tls: Tls | None = None,
 ) -> dict[int, socket.socket]:
     """The connections that could be made: from the ranks in `callers`, and to `addresses`."""
     loop = asyncio.SelectorEventLoop()
     with contextlib.closing(loop):
-        meeting = _Meeting(loop, rank, secret, callers)
+        meeting = _Meeting(loop, rank, secret, callers, tls)
         loop.run_until_complete(meeting.hold(listener, addresses))
     return meeting.connections
 
 
 class _Meeting:
     def __init__(
-        self, loop: asyncio.AbstractEventLoop, rank: int, secret: bytes, callers: Collection[int]
+        self,
+        loop: asyncio.AbstractEventLoop,
+        rank: int,
+        secret: bytes,
+        callers: Collection[int],
+        tls: Tls | None,
     ) -> None:
         self.connections: dict[int, socket.socket] = {}
-        self._loop, self._rank, self._secret = loop, rank, secret
+        self._loop, self._rank, self._secret, self._tls = loop, rank, secret, tls
         self._absent = set(callers)
         self._all_came = asyncio.Event()
         self._tasks: list[asyncio.Task[Any]] = []
@@ -95,12 +107,11 @@ class _Meeting:
     async def _greet(self, connection: socket.socket) -> None:
         with contextlib.suppress(OSError), contextlib.ExitStack() as unless_proven:
             unless_proven.enter_context(connection)
-            await self._loop.sock_sendall(connection, ours := secrets.token_bytes(_NONCE_BYTES))
+            connection = await self._secure(connection, unless_proven, is_server=True)
+            await self._write(connection, ours := secrets.token_bytes(_NONCE_BYTES))
             peer, theirs, proof = _ANSWER.unpack(await self._read(connection, _ANSWER.size))
-            expected = self._proof(peer, self._rank, ours + theirs)
-            if hmac.compare_digest(proof, expected) and peer in self._absent:
-                proof = self._proof(self._rank, peer, ours + theirs)
-                await self._loop.sock_sendall(connection, proof)
+            if self._is_proof(proof, peer, connection, ours + theirs) and peer in self._absent:
+                await self._write(connection, self._own_proof(peer, ours + theirs))
                 self.connections[peer] = connection
                 unless_proven.pop_all()
                 self._absent.discard(peer)
@@ -113,22 +124,65 @@ class _Meeting:
             connection = unless_proven.enter_context(socket.socket(family))
             connection.setblocking(False)
             await self._loop.sock_connect(connection, address)
+            connection = await self._secure(connection, unless_proven, is_server=False)
             theirs = await self._read(connection, _NONCE_BYTES)
             ours = secrets.token_bytes(_NONCE_BYTES)
-            answer = _ANSWER.pack(self._rank, ours, self._proof(self._rank, peer, theirs + ours))
-            await self._loop.sock_sendall(connection, answer)
+            answer = _ANSWER.pack(self._rank, ours, self._own_proof(peer, theirs + ours))
+            await self._write(connection, answer)
             proof = await self._read(connection, _PROOF_BYTES)
-            if hmac.compare_digest(proof, self._proof(peer, self._rank, theirs + ours)):
+            if self._is_proof(proof, peer, connection, theirs + ours):
                 self.connections[peer] = connection
                 unless_proven.pop_all()
 
+    async def _secure(
+        self, connection: socket.socket, closing: contextlib.ExitStack, is_server: bool
+    ) -> socket.socket:
+        if self._tls is None:
+            return connection
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        secured = closing.enter_context(self._tls.wrap(connection, is_server))
+        await self._once_ready(secured, secured.do_handshake)
+        return secured
+
     async def _read(self, connection: socket.socket, count: int) -> bytes:
         data = b""
-        while len(data) < count:
-            if not (more := await self._loop.sock_recv(connection, count - len(data))):
+        while missing := count - len(data):
+            if not (more := await self._once_ready(connection, connection.recv, missing)):
                 raise ConnectionError("It hung up.")
             data += more
         return data
 
-    def _proof(self, prover: int, other: int, nonces: bytes) -> bytes:
-        return hmac.digest(self._secret, struct.pack("<2I", prover, other) + nonces, "sha256")
+    async def _write(self, connection: socket.socket, data: bytes) -> None:
+        while data:
+            data = data[await self._once_ready(connection, connection.send, data, writes=True) :]
+
+    async def _once_ready(
+        self, connection: socket.socket, call: Callable[..., Any], *args: Any, writes: bool = False
+    ) -> Any:
+        """Make a call that may not block. The loop's own such methods refuse a TLS socket."""
+        loop, descriptor = self._loop, connection.fileno()
+        while True:
+            try:
+                return call(*args)
+            except BlockingIOError:
+                watch = loop.add_writer if writes else loop.add_reader
+            except ssl.SSLWantReadError:
+                watch = loop.add_reader
+            except ssl.SSLWantWriteError:
+                watch = loop.add_writer
+            watch(descriptor, (ready := asyncio.Event()).set)
+            try:
+                await ready.wait()
+            finally:
+                loop.remove_reader(descriptor)
+                loop.remove_writer(descriptor)
+
+    def _own_proof(self, peer: int, nonces: bytes) -> bytes:
+        return self._proof(self._rank, peer, nonces + (self._tls.certificate if self._tls else b""))
+
+    def _is_proof(self, proof: bytes, peer: int, connection: Any, nonces: bytes) -> bool:
+        shown = connection.getpeercert(binary_form=True) if self._tls else b""
+        return hmac.compare_digest(proof, self._proof(peer, self._rank, nonces + shown))
+
+    def _proof(self, prover: int, other: int, facts: bytes) -> bytes:
+        return hmac.digest(self._secret, struct.pack("<2I", prover, other) + facts, "sha256")

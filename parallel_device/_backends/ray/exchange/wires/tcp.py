@@ -75,31 +75,36 @@ class TcpWire(Wire):
             self._buffer[:held] = self._buffer[self._start : self._end]
             self._start, self._end = 0, held
         try:
-            count = self.socket.recv_into(self._buffer[held : size + _READ_AHEAD_BYTES])
+            self._receive(self._buffer[held : size + _READ_AHEAD_BYTES], size - held)
         except BlockingIOError:
             return False
         except OSError as error:
             self.fault = str(error)
-            return False
-        if not count:
+        return self._end >= size
+
+    def _receive(self, room: memoryview, needed: int) -> None:
+        """Add to the buffer. If that is less than `needed`, `poll` must show when more has come."""
+        if not (count := self.socket.recv_into(room)):
             self.fault = "the connection was closed"
         self._end += count
-        return self._end >= size
 
     def _write(self, key: int, check: int, head: Head, blocks: Sequence[Array]) -> bool:
         unsent = self._unsent = self._unsent or _pieces(key, check, head, blocks)
         try:
-            count = self.socket.sendmsg(unsent)
+            self._send(unsent)
         except BlockingIOError:
             return False
         except OSError as error:
             self.fault = str(error)
-            return False
+        return not unsent
+
+    def _send(self, unsent: list[memoryview]) -> None:
+        """Take from `unsent` what the socket has room for."""
+        count = self.socket.sendmsg(unsent)
         while unsent and count >= len(unsent[0]):
             count -= len(unsent.pop(0))
         if unsent:
             unsent[0] = unsent[0][count:]
-        return not unsent
 
 
 def _pieces(key: int, check: int, head: Head, blocks: Sequence[Array]) -> list[memoryview]:

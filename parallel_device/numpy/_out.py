@@ -49,12 +49,10 @@ def _with_out(function: Function, out: Any, /, *args: Any, **kwargs: Any) -> Any
             return outs[0]
     elif function.canonical is np.clip and "where" in kwargs:
         mask = as_where(kwargs.pop("where"))
-    elif len(outs) == 1 and (settled := _in_dtype_of(outs[0], function, args, kwargs)):
-        args, kwargs = settled
     if function.canonical is np.ufunc.outer and "where" in kwargs:
         return _by_numpy(function, outs, args, kwargs)
     with np.errstate(all=None if mask is True else "ignore"):
-        results = apply(function, args, kwargs)
+        results = apply(function, *_in_dtype_of(outs[0], function, args, kwargs))
     if not is_ufunc and mask is True and not _fit(function, results, outs):
         return _by_numpy(function, outs, args, kwargs)
     pairs = list(zip(outs, results if len(outs) > 1 else [results], strict=True))
@@ -67,7 +65,7 @@ def _with_out(function: Function, out: Any, /, *args: Any, **kwargs: Any) -> Any
     return returned if len(outs) > 1 else returned[0]
 
 
-def _in_dtype_of(out: Any, function: Function, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
+def _in_dtype_of(out: Any, function: Function, args: Any, kwargs: Any) -> tuple[Any, Any]:
     """Arguments with which the ranks compute as NumPy does for an `out` of another dtype."""
     fn = function.canonical
     if fn in (np.concatenate, np.stack):
@@ -80,7 +78,7 @@ def _in_dtype_of(out: Any, function: Function, args: Any, kwargs: Any) -> tuple[
         is_half_mean = fn is np.mean and args[0].dtype.char == "e"  # That is always in float32.
         if is_wider and not is_half_mean:
             return (args[0].astype(out.dtype), *args[1:]), kwargs
-    return None
+    return args, kwargs
 
 
 def _fit(function: Function, results: Any, outs: Any) -> bool:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Collection, Sequence
+import functools
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -178,6 +179,8 @@ def run_or_record(
     To give the result's `dtype` is to promise that no value makes the command fail, so that it can
     wait on a tape. `is_fresh` promises that the result shows no argument's memory.
     """
+    if dtype is not None and not dtype.isnative:  # Collectives give native bytes.
+        command = dataclasses.replace(command, fn=functools.partial(_in_dtype, dtype, command.fn))
     arrays = [
         x for x in nests.flatten_arguments(command.args, command.kwargs)[0] if type(x) is Tiled
     ]
@@ -198,6 +201,10 @@ def run_or_record(
             tape,
             recording.record_call(tape, command.name, call, buffer_type(dtype, tiling), is_fresh),
         )
+
+
+def _in_dtype(dtype: DType, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    return fn(*args, **kwargs).astype(dtype, copy=False)
 
 
 def _buffer_of(leaf: Any) -> Any:

@@ -45,8 +45,14 @@ from parallel_device.numpy._queries import edges_of
 from parallel_device.numpy._scalars import (
     for_caller,
     is_asked_for_a_mask,
+    is_shuffling,
     note_asker,
     standard_packages,
+)
+
+_FOREIGN_SHUFFLE = (
+    "NumPy's own shuffle would repeat some rows of a split array and drop others. Use a generator "
+    "from parallel_device.numpy.random."
 )
 
 
@@ -90,6 +96,9 @@ class SplitArray(SplitBase):
         return for_caller(result, self) if standard_packages else result
 
     def __setitem__(self, index: Any, value: Any) -> None:
+        is_own_row = type(index) is int and type(value) is SplitArray and value._base is not None
+        if is_own_row and is_shuffling(sys._getframe(1)):
+            raise TypeError(_FOREIGN_SHUFFLE)
         _indexing.set_item(self, index, value)
 
     def __delitem__(self, index: Any) -> None:
@@ -190,7 +199,7 @@ class SplitArray(SplitBase):
 
     def resize(self, *shape: Any, refcheck: bool = True) -> None:
         """Views of it go on showing the old array."""
-        if not shape:
+        if not shape or shape[0] is None:
             return
         if not self.flags.forc:
             raise ValueError("resize only works on single-segment arrays")

@@ -12,6 +12,7 @@ from parallel_device._functions.registry import creator, handler
 from parallel_device._functions.table import describe
 from parallel_device._kernels.code import cast
 from parallel_device._kernels.float_errors import can_defer_errors
+from parallel_device._sharding.composing import miniature
 from parallel_device._sharding.files.sliced import as_source, is_sliceable
 from parallel_device._sharding.placement import Placement
 from parallel_device.numpy._calls import as_ours, by_rule, placement_among
@@ -32,6 +33,8 @@ from parallel_device.numpy._placing import (
     stays_split,
 )
 
+_COPY_MODES: dict[Any, bool | None] = {"ALWAYS": True, "NEVER": False, "IF_NEEDED": None}
+
 
 @creator(np.array)
 def array(
@@ -46,18 +49,22 @@ def array(
     **options: Any,
 ) -> Any:
     x = as_ours(object)
+    copy = _COPY_MODES.get(getattr(copy, "name", None), copy)
     is_map = isinstance(x, np.memmap) and (subok or not copy)
     if is_sliceable(x) and copy is not False and not is_map and not (subok and _may_be_masked(x)):
         x, copy = from_store(as_source(x)), None
     if (
         isinstance(x, list | tuple)
         and _has_split(x)
-        and not (np.dtype(dtype).hasobject or np.dtype(dtype).names)
+        and np.dtype(dtype).kind not in "OV"
+        and not options
     ):
         if copy is False:
             raise ValueError("Unable to avoid a copy while making an array of a sequence.")
         x, copy = reordered(np.stack([asarray(item) for item in x]), None), None
     if is_split(x):
+        if options:
+            np.array(miniature(x), dtype, **options)  # It may raise.
         x = _converted(x, dtype, order, copy)
         return x[(None,) * (ndmin - x.ndim)] if ndmin > x.ndim else x
     placement, host = placement_among([x]), gathered(x)
@@ -155,7 +162,7 @@ def _converted(x: Any, dtype: Any, order: Any, copy: bool | None) -> Any:
     np.empty(0).copy(order)
     wanted = x.dtype if dtype is None else np.dtype(dtype)
     if not copy and wanted == x.dtype and _has_order(x, order):
-        return x
+        return x if wanted.metadata in (None, x.dtype.metadata) else x.view(wanted)
     if copy is False:
         raise ValueError("Unable to avoid copy while creating an array as requested.")
     placement = x._placement

@@ -22,7 +22,7 @@ from parallel_device._sharding.fusion.recording import Order, in_order
 from parallel_device._sharding.placement import Placement, default_placement
 from parallel_device._sharding.views import undoing
 from parallel_device.numpy._calls import as_ours, placement_among
-from parallel_device.numpy._conversion import asarray
+from parallel_device.numpy._conversion import asanyarray, asarray
 from parallel_device.numpy._elementwise import record_elementwise
 from parallel_device.numpy._gathering import gathered
 from parallel_device.numpy._orders import order_for
@@ -73,7 +73,7 @@ def like(fn: Any, /, *args: Any, **kwargs: Any) -> Any:
     if (not is_split(x) and shape is None) or np.empty((), options.get("dtype")).ndim:
         options = {name: gathered(value, fn.__name__) for name, value in options.items()}
         result = fn(gathered(x, fn.__name__), shape=shape, **options)
-        return adopt_result(result, placement) if type(result) is np.ndarray else result
+        return _adopted(result, placement)
     x = asarray(x)
     value = as_ours(options.pop("fill_value")) if fn is np.full_like else None
     sample = (np.ones_like if fn is np.ones_like else np.zeros_like)(
@@ -104,6 +104,8 @@ def arange(*args: Any, like: Any = None, **kwargs: Any) -> Any:
         dict(zip(["start", "stop", "step", "dtype"], map(gathered, args), strict=False)) | kwargs
     )
     start, stop, step = (given.get(name) for name in ("start", "stop", "step"))
+    if not args and stop is None:
+        return np.arange(**kwargs)  # It raises.
     start, stop = (0, start) if stop is None else (start or 0, stop)
     bounds = start, stop, step = start, stop, 1 if step is None else step
     if all(np.isscalar(x) and np.asarray(x).dtype.kind in "iuf" for x in bounds) and step:
@@ -111,6 +113,7 @@ def arange(*args: Any, like: Any = None, **kwargs: Any) -> Any:
         with np.errstate(all="ignore"):
             length = (_wide(stop) - _wide(start)) / _wide(step)
         is_plain = 2 < length < 2**62 and (dtype := np.dtype(dtype)).char in "bhilqBHILQfd"
+        is_plain = is_plain and dtype.isnative
         if is_plain and is_large((length := math.ceil(length),), dtype, placement):
             # As in NumPy, the first two elements settle the others.
             ends = np.array([start, _wide(start) + _wide(step)], dtype)
@@ -139,12 +142,13 @@ def linspace(
         start, stop = gathered(start, "linspace"), gathered(stop, "linspace")
         first, last = np.linspace(start, stop, 2)
         step = (last - first) / max(num - bool(endpoint), 1)
-        if num < 3 or not is_large((num, *step.shape), step.dtype, placement) or not np.all(step):
+        is_plain = num > 2 and (type(step) is np.ndarray or isinstance(step, np.generic))
+        if not (is_plain and is_large((num, *step.shape), step.dtype, placement) and np.all(step)):
             result = np.linspace(start, stop, num, endpoint, retstep, dtype, axis)
             return (
-                (adopt_result(result[0], placement), result[1])
+                (_adopted(result[0], placement), result[1])
                 if retstep
-                else adopt_result(result, placement)
+                else _adopted(result, placement)
             )
         first = np.asarray(start, step.dtype)
     count = _count(num, np.dtype(np.intp), placement)[(..., *[None] * step.ndim)]
@@ -168,7 +172,7 @@ def logspace(
 ) -> Any:
     if np.ndim(base):
         start, stop, base = map(gathered, (start, stop, base))
-        return asarray(np.logspace(start, stop, num, endpoint, base, dtype, axis))
+        return asanyarray(np.logspace(start, stop, num, endpoint, base, dtype, axis))
     values = np.power(base, linspace(start, stop, num, endpoint, axis=axis))
     return values if dtype is None else values.astype(dtype)
 
@@ -179,7 +183,7 @@ def geomspace(
 ) -> Any:
     is_plain = all(isinstance(x, numbers.Real) and float(x) > 0 for x in (start, stop))
     if not is_plain or num < 3 or not is_large((num,), np.dtype(float), default_placement()):
-        return asarray(np.geomspace(gathered(start), gathered(stop), num, endpoint, dtype, axis))
+        return asanyarray(np.geomspace(gathered(start), gathered(stop), num, endpoint, dtype, axis))
     values = logspace(math.log10(start), math.log10(stop), num, endpoint, axis=axis)
     values[0] = start
     if endpoint:
@@ -238,6 +242,11 @@ def _filled(
     host = host.transpose(undoing(order)) if order else host
     host[...] = gathered(value)
     return as_host_array(host, placement)
+
+
+def _adopted(result: Any, placement: Placement) -> Any:
+    """A subclass, such as an array with units, stays as NumPy gave it."""
+    return adopt_result(result, placement) if type(result) is np.ndarray else result
 
 
 def _count(length: int, dtype: np.dtype[Any], placement: Placement) -> Any:

@@ -73,11 +73,16 @@ def call(
             placement.engine  # noqa: B018  It must be a usable device.
         with using_placement(placement):
             result = nests.map_leaves(lambda x: moved(x, placement), wrapper(*args, **kwargs))
-    elif (own := own or entry_for(function, args, kwargs).creator) is not None:
-        result = own(*args, **kwargs)
     else:
-        is_where = function.call is np.where
-        result = apply(describe(np.where, len(args)) if is_where else function, args, kwargs)
+        try:
+            result = _create_or_apply(function, own, args, kwargs)
+        except ValueError as error:
+            # NumPy refuses a container whose `__array__` gives a split array, before any work.
+            if "__array__ method not producing" not in str(error):
+                raise
+            result = _create_or_apply(
+                function, own, *nests.map_leaves(_contents_of, (args, kwargs))
+            )
     return for_caller(result, *args, depth=3) if standard_packages else result
 
 
@@ -134,6 +139,18 @@ def to_device(x: Any, device: Any, stream: Any) -> Any:
 
 def replicated_template(x: Any, engine: Any) -> ShardedTemplate:
     return ShardedTemplate(Tiling.of(engine.layout, x.shape, None))
+
+
+def _create_or_apply(function: Function, own: Call | None, args: Any, kwargs: Any) -> Any:
+    if (own := own or entry_for(function, args, kwargs).creator) is not None:
+        return own(*args, **kwargs)
+    is_where = function.call is np.where
+    return apply(describe(np.where, len(args)) if is_where else function, args, kwargs)
+
+
+def _contents_of(leaf: Any) -> Any:
+    is_container = hasattr(type(leaf), "__array__") and not isinstance(leaf, Operand)
+    return contents if is_container and is_split(contents := leaf.__array__()) else leaf
 
 
 def _is_cpu(device: Any) -> bool:

@@ -9,6 +9,7 @@ import numpy as np
 
 from parallel_device._functions.description import Function
 from parallel_device._functions.operand import Operand
+from parallel_device._sharding.views import is_integer
 from parallel_device.numpy._calls import apply
 from parallel_device.numpy._conversion import asarray
 from parallel_device.numpy._creation import arange
@@ -38,15 +39,15 @@ class Flat(Operand):
         return self[self.index - 1]
 
     def __getitem__(self, index: Any) -> Any:
-        if isinstance(index, int | np.integer):
+        if _is_position(index):
             return self.base[self._place(index)]
-        return self.base.ravel()[index].copy()
+        return self.base.ravel()[self._checked(index)].copy()
 
     def __setitem__(self, index: Any, value: Any) -> None:
-        if isinstance(index, int | np.integer):
+        if _is_position(index):
             self.base[self._place(index)] = value
         elif (values := asarray(value, self.base.dtype).ravel()).size:
-            places = self._places(index)
+            places = self._places(self._checked(index))
             self.base[np.unravel_index(places, self.base.shape)] = cycled(values, places.size)
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> Any:
@@ -61,6 +62,23 @@ class Flat(Operand):
     def _apply(self, function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return apply(function, args, kwargs)
 
+    def _checked(self, index: Any) -> Any:
+        """The index as a slice or an array. NumPy takes a lone truth value for 0 or for nothing."""
+        if type(index) is tuple and len(index) < 2:
+            return self._checked(index[0]) if index else ...
+        if index is ... or isinstance(index, slice):
+            return index
+        if isinstance(index, bool | np.bool):
+            return 0 if index else slice(0)
+        if type(index) is tuple or index is None:
+            raise IndexError("A flat iterator takes one integer, slice or array as its index.")
+        places = asarray(index)
+        if places.size and places.dtype.kind not in "biu":
+            raise IndexError(f"An index must be of an integer or boolean type, not {places.dtype}.")
+        if places.dtype == bool and places.shape != (len(self),):
+            raise IndexError(f"A mask of shape {places.shape} does not fit {len(self)} elements.")
+        return places if places.size or places.dtype == bool else places.astype(np.intp)
+
     def _place(self, index: Any) -> Any:
         return np.unravel_index(range(len(self))[index], self.base.shape)
 
@@ -72,4 +90,8 @@ class Flat(Operand):
             return np.flatnonzero(places)
         if places.size and not -len(self) <= places.min() <= places.max() < len(self):
             raise IndexError(f"An index is out of bounds for size {len(self)}.")
-        return places.astype(np.intp, casting="same_kind" if places.size else "unsafe") % len(self)
+        return places.astype(np.intp) % len(self)
+
+
+def _is_position(index: Any) -> bool:
+    return is_integer(index) and not isinstance(index, Flat)

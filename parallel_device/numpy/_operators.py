@@ -81,6 +81,8 @@ def _in_place(name: str, ufunc: np.ufunc) -> Method:
                 return self
         if getattr(other, "__array_ufunc__", True) is None:
             return NotImplemented
+        if ufunc is np.matmul and np.ndim(other) < 2:
+            raise ValueError("In-place matrix multiplication needs a second operand of two axes.")
         return apply(function, (self, other), {"out": (self,)})
 
     return method

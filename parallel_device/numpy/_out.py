@@ -16,7 +16,7 @@ from parallel_device.numpy._conversion import asarray
 from parallel_device.numpy._elementwise import numeric, sample_of, shape_of
 from parallel_device.numpy._gathering import gathered
 from parallel_device.numpy._indexing import write
-from parallel_device.numpy._placing import SplitBase, is_split, tape_of
+from parallel_device.numpy._placing import OURS, is_split, tape_of
 
 # For a wider `out`, NumPy does these in its dtype.
 _WIDENED = {np.sum, np.prod, np.mean, np.cumsum, np.cumprod, np.nansum, np.nanprod}
@@ -26,8 +26,8 @@ _WIDENED = {np.sum, np.prod, np.mean, np.cumsum, np.cumprod, np.nansum, np.nanpr
 def _with_out(function: Function, out: Any, /, *args: Any, **kwargs: Any) -> Any:
     """The result is made first, so operands may overlap it. Fusion spares that temporary."""
     outs = out if type(out) is tuple else (out,)
-    if not all(each is None or isinstance(each, SplitBase | np.ndarray) for each in outs):
-        raise TypeError("return arrays must be of ArrayType")
+    if not all(each is None or type(each) is np.ndarray or isinstance(each, OURS) for each in outs):
+        return NotImplemented  # Another class, such as a masked array, has rules of its own.
     if not all(each is None or _is_writeable(each) for each in outs):
         raise ValueError("output array is read-only")
     mask = True

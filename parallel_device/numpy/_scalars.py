@@ -6,6 +6,7 @@ with `x`. So a package that finds our namespace that way gets what the array API
 It takes a host array for NumPy's too, so this concerns split arrays alone.
 """
 
+import dis
 import sys
 import threading
 import weakref
@@ -55,6 +56,12 @@ def is_asked_for_a_mask(frame: FrameType) -> bool:
     """Whether pandas is asking if an index is a mask. Told no, it would take it for positions."""
     askers = frame.f_back, frame.f_back and frame.f_back.f_back
     return any(own and own.f_code.co_name == "is_bool_indexer" for own in askers)
+
+
+def is_shuffling(frame: FrameType) -> bool:
+    """Whether an assignment comes from a compiled `shuffle`, which takes rows for copies."""
+    code = frame.f_code
+    return "shuffle" in code.co_names and "CALL" in dis.opname[code.co_code[frame.f_lasti]]
 
 
 def for_caller(result: Any, *operands: Any, depth: int = 1) -> Any:

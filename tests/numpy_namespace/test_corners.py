@@ -96,6 +96,49 @@ def test_any_generator_permutes_any_array(splitting):
     )
 
 
+def test_numpys_own_shuffle_refuses_rows_and_loses_none(splitting):
+    x = ours.arange(12).reshape(6, 2)
+    with pytest.warns(UserWarning, match="shuffling"), pytest.raises(TypeError, match="repeat"):
+        numpy.random.default_rng(0).shuffle(x)
+    assert x.ravel().tolist() == list(range(12))
+
+
+def test_swapped_bytes_stay_swapped_when_they_change_rank(splitting):
+    check(
+        splitting, "swapped.reshape(3, 8).view('u1')", "swapped[1:7].view([('a', '>i4', 6)])['a']"
+    )
+
+
+def test_a_container_may_give_a_split_array_as_its_contents(splitting):
+    class Box:
+        def __array__(self, dtype=None, copy=None):
+            return values
+
+    values = ours.arange(4)
+    assert ours.asarray(Box()) is values and ours.add(Box(), 1).tolist() == [1, 2, 3, 4]
+
+
+def test_a_masked_array_as_out_has_its_mask_updated(splitting):
+    got, wanted = (numpy.ma.masked_array(numpy.zeros(3), [1, 0, 0]) for _ in range(2))
+    ours.log(ours.arange(3.0) + 1, out=got), numpy.log(numpy.arange(3.0) + 1, out=wanted)
+    assert got.tolist() == wanted.tolist()
+
+
+def test_rare_forms_of_common_calls(splitting):
+    check(
+        splitting,
+        *["np.arange(1, 9, dtype='>i4')", "np.count_nonzero(np.ones(4, 'i4,i4'))"],
+        *["x.flat[v.astype(int).flat]", "x.flat[(3,)]", "np.array([v, v], '(2,)i4')"],
+        "np.array(v, copy=host._CopyMode.IF_NEEDED)",
+        "np.asarray(v, host.dtype(float, metadata={'unit': 'm'})).dtype.metadata['unit']",
+    )
+    x = ours.arange(4.0)
+    with pytest.raises(IndexError):
+        x.flat[numpy.ones(3, bool)] = 0
+    with pytest.raises(ValueError, match="In-place"):
+        x @= x
+
+
 def test_a_broadcast_scalar_is_a_read_only_view(splitting):
     number = ours.array(1.0)
     everywhere = ours.broadcast_to(number, (10**6, 10**6))

@@ -175,7 +175,7 @@ def _prepare(
                 x = x.reshape((1,) * (len(shape) - x.ndim) + x.shape)
                 x = x.transpose(order or range(len(shape))).copy()
             else:
-                x = x.copy() if x.dtype.kind == "V" else x[()]
+                x = x.copy() if x.dtype.char in "Vc" else x[()]
         if (kind := type(x)) is BufferView:
             values.append(x.buffer)
             about.append((x.buffer.kind, x.view))

@@ -134,6 +134,8 @@ def _trapezoid(function: Function, y: Any, x: Any = None, dx: Any = 1.0, axis: A
 
 @composite(np.count_nonzero)
 def _count_nonzero(function: Function, a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
+    if a.dtype.names:
+        unimplemented("count_nonzero of records")
     return np.sum(a.astype(bool, copy=False), axis, keepdims=keepdims)
 
 

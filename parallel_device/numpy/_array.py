@@ -276,6 +276,8 @@ class SplitArray(SplitBase):
         """Where NumPy's array would give a view, the copy is read-only: no write is lost unseen."""
         if copy is False:
             raise ValueError("Unable to avoid a copy, since the array is on several ranks.")
+        # If the dtype adds axes, NumPy does that afterwards.
+        dtype = None if dtype is None or np.dtype(dtype).shape else dtype
         result = np.asarray(whole := gathered(self), dtype)
         result.flags.writeable = bool(copy) or result is not whole
         return result

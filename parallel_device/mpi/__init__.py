@@ -50,9 +50,8 @@ from parallel_device.mpi._memory import buffer
 from parallel_device.mpi._messages import MESSAGE_NO_PROC, MESSAGE_NULL, Message
 from parallel_device.mpi._ops import Op
 from parallel_device.mpi._pickling import Pickle, pickle
-from parallel_device.mpi._requests import Grequest, Prequest, Request, Status
+from parallel_device.mpi._requests import REQUEST_NULL, Grequest, Prequest, Request, Status
 
-REQUEST_NULL = Request()
 memory = buffer
 # These are private in mpi4py too, but programs use them.
 _typedict = {code: _datatypes.datatype_of(each) for code, each in _basic_types.BY_CODE.items()}
@@ -75,7 +74,8 @@ class _OutOfScope(type):
 _CLASSES = "Win File Errhandler Session"
 _FUNCTIONS = (
     "Open_port Close_port Publish_name Unpublish_name Lookup_name Register_datarep Flush_buffer "
-    "Iflush_buffer Get_hw_resource_info"
+    "Iflush_buffer Get_hw_resource_info Get_abi_version Get_abi_info Get_abi_fortran_info "
+    "_addressof _handleof _sizeof"
 )
 _PREFIXES = "WIN_ Add_error_ Remove_error_"
 globals().update({name: _OutOfScope(name, (), {}) for name in _CLASSES.split()})

@@ -30,7 +30,7 @@ class _Held:
 class _Owners:
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._known: dict[int, Callable[[], Any]] = {}
+        self._known: dict[int, tuple[Callable[[], Any], int, int]] = {}  # With their bounds.
         self._sweep_at = 0
 
     def add(self, owner: Any) -> None:
@@ -38,20 +38,22 @@ class _Owners:
             reference: Callable[[], Any] = weakref.ref(owner)
         except TypeError:
             reference = _Held(owner)
-        self._known[id(owner)] = reference
+        start = address_of(data := bytes_of(owner))
+        self._known[id(owner)] = reference, start, start + data.size
         if len(self._known) > self._sweep_at:
-            self.alive()
+            self.between(0, 0)
 
-    def alive(self) -> list[Any]:
+    def between(self, low: int, high: int) -> list[Array]:
+        """The bytes, as they are now, of those that lay there. The dead are forgotten."""
         with self._lock:
             owners = []
-            for key, reference in self._known.copy().items():
-                if (owner := reference()) is not None:
-                    owners.append(owner)
-                elif self._known[key] is reference:
+            for key, entry in self._known.copy().items():
+                if (owner := entry[0]()) is None and self._known[key] is entry:
                     del self._known[key]
-            self._sweep_at = 2 * len(owners)
-            return owners
+                elif owner is not None and entry[1] < high and low < entry[2]:
+                    owners.append(owner)
+            self._sweep_at = 2 * len(self._known)
+        return list(map(bytes_of, owners))
 
 
 _owners = _Owners()
@@ -77,9 +79,7 @@ def memory_between(
 ) -> Array:
     """The bytes at those addresses, of which the caller touches only the `pieces` from `origin`."""
     buffers = [
-        data
-        for data in map(bytes_of, _owners.alive())
-        if (data.flags.writeable or not is_written) and low - data.size < address_of(data) < high
+        data for data in _owners.between(low, high) if data.flags.writeable or not is_written
     ]
     starts, stops = [0], [0]
     for data in sorted(buffers, key=address_of):

@@ -24,7 +24,7 @@ from parallel_device.mpi._memory import bytes_of
 from parallel_device.mpi._messages import PointToPoint
 from parallel_device.mpi._neighbours import NeighbourCollectives
 from parallel_device.mpi._object_calls import ObjectCollectives
-from parallel_device.mpi._opaque import handle_on
+from parallel_device.mpi._opaque import Opaque, handle_on, predefine
 from parallel_device.mpi._requests import Request
 from parallel_device.mpi._session import Place, session
 
@@ -141,6 +141,7 @@ class Comm(PointToPoint, BufferCollectives, ObjectCollectives, Attributes):
     def free(self) -> None:
         if isinstance(self._target, Place):
             Comm.Free(self)
+        Opaque.free(self)
 
     def __repr__(self) -> str:
         if isinstance(self._target, Place):
@@ -149,14 +150,6 @@ class Comm(PointToPoint, BufferCollectives, ObjectCollectives, Attributes):
 
     def __deepcopy__(self, memo: object) -> Self:
         return self.__copy__()
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        for name, predefined in _PREDEFINED.items():
-            if self is predefined:
-                return _named, (name,)
-        if isinstance(self._target, Place):
-            raise ValueError("Only a predefined communicator can be pickled.")
-        return handle_on, (type(self), self._target)
 
     def _duplicate(self, wait: bool) -> tuple[Self, Request]:
         place = self._place
@@ -347,10 +340,6 @@ class Distgraphcomm(Topocomm):
     pass
 
 
-def _named(name: str) -> Comm:
-    return _PREDEFINED[name]
-
-
-COMM_NULL = Comm()
-COMM_SELF, COMM_WORLD = (handle_on(Intracomm, f"MPI_COMM_{name}") for name in ("SELF", "WORLD"))
-_PREDEFINED = {"NULL": COMM_NULL, "SELF": COMM_SELF, "WORLD": COMM_WORLD}
+COMM_NULL = predefine("COMM_NULL", Comm)
+COMM_SELF = predefine("COMM_SELF", Intracomm, "MPI_COMM_SELF")
+COMM_WORLD = predefine("COMM_WORLD", Intracomm, "MPI_COMM_WORLD")

@@ -13,7 +13,7 @@ from parallel_device.mpi import _basic_types, _buffers, _typemaps
 from parallel_device.mpi import _constants as c
 from parallel_device.mpi._basic_types import BY_NAME, BYTE, TypeHandle, committed, typemap_of
 from parallel_device.mpi._errors import BadBuffer, failure, lacking, located
-from parallel_device.mpi._opaque import handle_on
+from parallel_device.mpi._opaque import handle_on, predefine
 from parallel_device.mpi._typemaps import Recipe, Typemap, listed, repeated
 
 Integers = Sequence[int]
@@ -124,10 +124,6 @@ class Datatype(TypeHandle):
             raise failure(c.ERR_TYPE, f"{self} is predefined, and cannot be freed.")
         self._target = None
 
-    def free(self) -> None:
-        if self and not self.is_predefined:
-            self._target = None
-
     def Get_size(self) -> int:
         return typemap_of(self).size
 
@@ -210,10 +206,7 @@ class Datatype(TypeHandle):
     def __repr__(self) -> str:
         return str(self._target or "MPI.DATATYPE_NULL")
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        if not self or self.is_named:
-            name = _NAME_OF[self._target]
-            return (_named, (name,)) if self is PREDEFINED[name] else (Datatype, (_named(name),))
+    def _reduce_target(self) -> tuple[Any, ...]:
         return _rebuilt, (type(self), *self.decode(), self._target.is_committed)
 
     def _dtype(self) -> np.dtype[Any]:
@@ -258,16 +251,11 @@ class Datatype(TypeHandle):
 
 
 def datatype_of(typemap: Typemap | None) -> Datatype:
-    name = _NAME_OF.get(typemap)
-    return handle_on(Datatype, typemap) if name is None else PREDEFINED[name]
+    return _HANDLES[typemap] if typemap in _HANDLES else handle_on(Datatype, typemap)
 
 
 def alignment_of(datatype: Datatype) -> int | None:
     return typemap_of(datatype).alignment if datatype.is_named else None
-
-
-def _named(name: str) -> Datatype:
-    return PREDEFINED[name]
 
 
 def _rebuilt(
@@ -319,6 +307,6 @@ def _equally_long(**lists: Any) -> dict[str, Any]:
 
 _TARGETS = BY_NAME | dict.fromkeys(_ABSENT.split())
 _NAME_OF = {typemap: name for name, typemap in reversed(_TARGETS.items())}
-_HANDLES = {typemap: handle_on(Datatype, typemap) for typemap in _NAME_OF}
+_HANDLES = {typemap: predefine(name, Datatype, typemap) for typemap, name in _NAME_OF.items()}
 PREDEFINED = {name: _HANDLES[typemap] for name, typemap in _TARGETS.items()}
 _BYTE = _HANDLES[BYTE]

@@ -91,6 +91,8 @@ def is_contiguous(shape: Any, strides: Any, itemsize: int) -> bool:
 
 def _dtype_of(tensor: _Tensor) -> np.dtype[Any]:
     """Bytes, if NumPy has no such dtype."""
+    if (tensor.code, tensor.bits, tensor.lanes) == (2, 128, 2):  # `bits` cannot hold 256.
+        return np.dtype(np.clongdouble)
     try:
         return np.dtype(f"{_KINDS[tensor.code]}{tensor.bits // 8}" if tensor.lanes == 1 else "u1")
     except (KeyError, TypeError):

@@ -87,7 +87,7 @@ def _describe_named(datatype: Datatype) -> Any:
     dtype = typemap_of(datatype).dtype
     assert dtype is not None
     if dtype.names is None:
-        return datatype.typestr if dtype.kind == "U" else datatype.tocode()
+        return datatype.typestr if dtype.kind == "U" else dtype.char
     formats = [dtype[name].char for name in dtype.names]
     return {"names": dtype.names, "formats": formats, "aligned": True}
 
@@ -99,16 +99,17 @@ def _record(
         raise BadBuffer(located(f"No dtype stands for {whole}, which has a negative offset."))
     formats = list(map(_describe, members))
     alignments = [typemap_of(member).alignment for member in members]
+    itemsize = whole.extent if whole.extent >= whole.true_ub else whole.ub
     is_aligned = (
         all(map(_is_aligned, formats))
         and not any(offset % each for offset, each in zip(offsets, alignments, strict=True))
-        and not whole.ub % max(alignments, default=1)
+        and not itemsize % max(alignments, default=1)
     )
     return {
         "names": [f"f{index}" for index in range(len(members))],
         "formats": [f if n == 1 else (f, (n,)) for f, n in zip(formats, lengths, strict=True)],
         "offsets": list(offsets),
-        "itemsize": whole.ub,
+        "itemsize": itemsize,
         "aligned": is_aligned,
     }
 

@@ -16,7 +16,7 @@ from parallel_device.mpi._constants import (
     UNEQUAL,
 )
 from parallel_device.mpi._errors import failure, lacking
-from parallel_device.mpi._opaque import Opaque, handle_on
+from parallel_device.mpi._opaque import Opaque, handle_on, predefine
 from parallel_device.mpi._session import session
 
 Ranges = Iterable[tuple[int, int, int]]
@@ -82,16 +82,7 @@ class Group(Opaque, keyword="group"):
         return Group.Difference(self, self.Range_incl(ranks))
 
     def Free(self) -> None:
-        self._target = () if self is GROUP_EMPTY else None
-
-    free = Free
-
-    def __reduce__(self) -> str | tuple[Any, ...]:
-        if self is GROUP_NULL or self is GROUP_EMPTY:
-            return "GROUP_EMPTY" if self else "GROUP_NULL"
-        if self._target:
-            raise ValueError("Only a predefined group can be pickled.")
-        return handle_on, (type(self), self._target)
+        Opaque.free(self)
 
     def __deepcopy__(self, memo: object) -> Self:
         return self.__copy__()
@@ -117,4 +108,4 @@ def group_of(ranks: Iterable[int]) -> Group:
     return handle_on(Group, tuple(ranks))
 
 
-GROUP_NULL, GROUP_EMPTY = Group(), group_of(())
+GROUP_NULL, GROUP_EMPTY = predefine("GROUP_NULL", Group), predefine("GROUP_EMPTY", Group, ())

@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from parallel_device.mpi._constants import ERR_INFO, ERR_INFO_KEY, ERR_INFO_NOKEY
 from parallel_device.mpi._errors import failure, lacking
-from parallel_device.mpi._opaque import Opaque, handle_on
+from parallel_device.mpi._opaque import Opaque, handle_on, predefine
 
 
 class _Hints:
@@ -32,10 +32,6 @@ class Info(Opaque, keyword="info"):
         if not self or self == INFO_ENV:
             raise failure(ERR_INFO, "A null or predefined info cannot be freed.")
         self._target = None
-
-    def free(self) -> None:
-        if self is not INFO_ENV:
-            self._target = None
 
     def Get(self, key: str) -> str | None:
         return self._values.get(key)
@@ -102,11 +98,7 @@ class Info(Opaque, keyword="info"):
     def clear(self) -> None:
         self._visible.clear()
 
-    def __reduce__(self) -> str | tuple[Any, ...]:
-        if self is INFO_NULL or self is INFO_ENV:
-            return "INFO_ENV" if self else "INFO_NULL"
-        if self == INFO_ENV:
-            return type(self), (INFO_ENV,)
+    def _reduce_target(self) -> tuple[Any, ...]:
         return handle_on, (type(self), self._target)
 
     @property
@@ -122,4 +114,4 @@ class Info(Opaque, keyword="info"):
         return self._values if self else {}
 
 
-INFO_NULL, INFO_ENV = Info(), Info.Create()
+INFO_NULL, INFO_ENV = predefine("INFO_NULL", Info), predefine("INFO_ENV", Info, _Hints())

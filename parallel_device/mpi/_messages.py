@@ -20,7 +20,7 @@ from parallel_device.mpi import _buffers
 from parallel_device.mpi._constants import ANY_SOURCE, ANY_TAG, ERR_REQUEST, ERR_TAG, PROC_NULL
 from parallel_device.mpi._errors import failure, lacking
 from parallel_device.mpi._handle import Handle, member
-from parallel_device.mpi._opaque import Opaque, handle_on
+from parallel_device.mpi._opaque import Opaque, handle_on, predefine
 from parallel_device.mpi._pickling import Pickle
 from parallel_device.mpi._requests import (
     Outcome,
@@ -81,10 +81,6 @@ class Message(Opaque, keyword="message"):
         outcome = self._take(lambda claimed: _loaded(claimed.pickle, claimed.received))
         return completed(outcome, self._request_kind)
 
-    def free(self) -> None:
-        if self is not MESSAGE_NO_PROC:
-            self._target = None
-
     def _take(self, finish: Callable[[_Claimed], Outcome]) -> Outcome:
         if (target := self._target) is None:
             raise failure(ERR_REQUEST, "The message is null.")
@@ -92,7 +88,8 @@ class Message(Opaque, keyword="message"):
         return finish(target) if isinstance(target, _Claimed) else _FROM_NOBODY
 
 
-MESSAGE_NULL, MESSAGE_NO_PROC = Message(), handle_on(Message, PROC_NULL)
+MESSAGE_NULL = predefine("MESSAGE_NULL", Message)
+MESSAGE_NO_PROC = predefine("MESSAGE_NO_PROC", Message, PROC_NULL)
 
 
 class PointToPoint(Handle):

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from typing import Any, ClassVar, Self, TypeVar
+from typing import Any, ClassVar, NoReturn, Self, TypeVar
 
 from parallel_device._base.text import shorten
-from parallel_device.mpi._errors import located
+from parallel_device.mpi._errors import located, refuse
 
 H = TypeVar("H", bound="Opaque")
+
+_constants: dict[str, Opaque] = {}
+_names: dict[int, str] = {}  # By the id of each.
 
 
 class Opaque:
@@ -56,6 +59,26 @@ class Opaque:
     def __copy__(self) -> Self:
         return handle_on(type(self), self._target)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        if (name := _names.get(id(self))) is not None:
+            return _constant, (name,)
+        for name, constant in _constants.items():
+            if constant._family is self._family and constant._target == self._target:
+                return _constant, (name, type(self))
+        return self._reduce_target()
+
+    def free(self) -> None:
+        """Unlike `Free`, this takes a null or predefined handle too."""
+        if id(self) not in _names:
+            self._target = None
+
+    @property
+    def handle(self) -> NoReturn:
+        refuse(f"MPI.{self._keyword.title()}.handle")
+
+    def _reduce_target(self) -> tuple[Any, ...]:
+        raise ValueError(f"Only a predefined MPI.{self._keyword.title()} can be pickled.")
+
     def _adopt(self, other: Any) -> None:
         self._target = other._target
 
@@ -64,3 +87,14 @@ def handle_on(kind: type[H], target: Any) -> H:
     handle = object.__new__(kind)  # A user's subclass may have any constructor.
     handle._target = target
     return handle
+
+
+def predefine(name: str, kind: type[H], target: Any = None) -> H:
+    """A constant of the module, which pickles as its name and is never freed."""
+    handle = _constants[name] = handle_on(kind, target)
+    _names[id(handle)] = name
+    return handle
+
+
+def _constant(name: str, kind: type[Opaque] | None = None) -> Opaque:
+    return _constants[name] if kind is None else handle_on(kind, _constants[name]._target)

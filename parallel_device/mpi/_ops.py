@@ -16,7 +16,7 @@ from parallel_device.mpi._constants import ERR_OP
 from parallel_device.mpi._datatypes import datatype_of
 from parallel_device.mpi._errors import BadBuffer, failure, lacking, located
 from parallel_device.mpi._memory import buffer
-from parallel_device.mpi._opaque import Opaque, handle_on
+from parallel_device.mpi._opaque import Opaque, handle_on, predefine
 from parallel_device.mpi._typemaps import Scattered, Typemap
 
 
@@ -46,10 +46,6 @@ class Op(Opaque, keyword="op"):
             raise failure(ERR_OP, f"{self} cannot be freed.")
         self._target = None
 
-    def free(self) -> None:
-        if not self.is_predefined:
-            self._target = None
-
     def Is_commutative(self) -> bool:
         if isinstance(self._target, _Users):
             return self._target.is_commutative
@@ -77,11 +73,8 @@ class Op(Opaque, keyword="op"):
     def __repr__(self) -> str:
         return f"MPI.{self._target or 'OP_NULL'}" if self.is_predefined else "a user's op"
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        if isinstance(self._target, _Users):
-            return handle_on, (type(self), self._target)
-        name = self._target or "OP_NULL"
-        return (_named, (name,)) if self is PREDEFINED[name] else (type(self), (_named(name),))
+    def _reduce_target(self) -> tuple[Any, ...]:
+        return handle_on, (type(self), self._target)
 
 
 def _located(is_better: Callable[[Any, Any], Any]) -> _Predefined:
@@ -116,12 +109,9 @@ _TABLE = {
     "REPLACE": _Predefined(lambda x, y: y),
     "NO_OP": _Predefined(lambda x, y: x),
 }
-PREDEFINED = {name: handle_on(Op, name) for name in _TABLE} | {"OP_NULL": Op()}
+PREDEFINED = {name: predefine(name, Op, name) for name in _TABLE}
+PREDEFINED["OP_NULL"] = predefine("OP_NULL", Op)
 SUM = PREDEFINED["SUM"]
-
-
-def _named(name: str) -> Op:
-    return PREDEFINED[name]
 
 
 def checked(op: Any, typemap: Typemap) -> Op:

@@ -13,7 +13,7 @@ from parallel_device.mpi._buffers import Room, write
 from parallel_device.mpi._constants import ANY_SOURCE, ANY_TAG, ERR_REQUEST, SUCCESS, UNDEFINED
 from parallel_device.mpi._datatypes import PREDEFINED, Datatype
 from parallel_device.mpi._errors import failure, lacking, located
-from parallel_device.mpi._opaque import Opaque, handle_on
+from parallel_device.mpi._opaque import Opaque, handle_on, predefine
 from parallel_device.mpi._session import session
 
 
@@ -89,6 +89,9 @@ class Status(Opaque, keyword="status"):
         twin = object.__new__(type(self))
         twin._adopt(self)
         return twin
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return handle_on, (type(self), None), vars(self)
 
     def _adopt(self, other: Status) -> None:
         """A status is a value, and no handle."""
@@ -225,9 +228,6 @@ class Request(Opaque, keyword="request"):
         self._check_not_null()
         self._target = None
 
-    def free(self) -> None:
-        self._target = None
-
     @staticmethod
     def waitall(requests: Requests, statuses: Statuses = None) -> list[Any]:
         return _take(requests, range(len(requests)), statuses)
@@ -322,6 +322,9 @@ class Prequest(Request):
 @lacking("Start Complete complete")
 class Grequest(Request):
     """No call makes one, but a program can name the class."""
+
+
+REQUEST_NULL = predefine("REQUEST_NULL", Request)
 
 
 def _first_done(requests: Requests) -> int | None:

@@ -44,7 +44,7 @@ class AsyncResult:
         future.add_done_callback(call_back)
 
     def get(self, timeout: float | None = None) -> Any:
-        if not self._is_ready.wait(timeout):
+        if not self._is_ready.wait(timeout) or self.future.cancelled():  # Then it never will be.
             raise TimeoutError("The result is not ready.")
         return self.future.result()
 

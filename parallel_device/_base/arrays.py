@@ -24,6 +24,8 @@ SCALARS = frozenset({bool, int, float, complex, *np.sctypeDict.values()})
 # An argument of one of these types is sure to hold no array.
 SIMPLE_TYPES = SCALARS | {type, str, type(None)}
 
+NO_OBJECTS = "Devices hold no Python objects or object arrays"
+
 # Small enough to be still in the cache when it is hashed.
 _HASH_BYTES = 1024 * 1024
 
@@ -133,8 +135,8 @@ def as_array(value: Any) -> Array:
                 f"Keep it as text, or in several words."
             )
         raise InvalidArgumentError(
-            f"Devices hold no Python objects or object arrays, but got a value of type "
-            f"{type(value).__name__} with dtype {array.dtype}."
+            f"{NO_OBJECTS}, but got a value of type {type(value).__name__} "
+            f"with dtype {array.dtype}."
         )
     return array
 

@@ -18,6 +18,9 @@ def apply_rule(function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]
     entry = entry_of(function)
     if not (entry.composite or entry.rule):
         unimplemented(function.name)
+    if function.canonical is np.ufunc.reduce and len(args) > 4:  # Its signature leaves these out.
+        named = dict(zip(["keepdims", "initial", "where"], args[4:], strict=False))
+        args, kwargs = args[:3], kwargs | named
     if function.family not in _AS_GIVEN and not isinstance(function.call, np.ufunc):
         args, kwargs = by_position(_callable(function), args, kwargs)
     entry = entry_for(function, args, kwargs)

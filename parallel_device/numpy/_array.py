@@ -45,6 +45,7 @@ from parallel_device.numpy._queries import edges_of
 from parallel_device.numpy._scalars import (
     for_caller,
     is_asked_for_a_mask,
+    is_asked_for_numpys_class,
     is_shuffling,
     note_asker,
     standard_packages,
@@ -271,6 +272,10 @@ class SplitArray(SplitBase):
         return format(self._one_array(), spec) if spec or not self.ndim else str(self)
 
     # Protocols
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return np.ndarray if is_asked_for_numpys_class(sys._getframe(1)) else SplitArray
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         """Where NumPy's array would give a view, the copy is read-only: no write is lost unseen."""

@@ -5,13 +5,14 @@ from __future__ import annotations
 import contextlib
 import functools
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from parallel_device._base import nests
 from parallel_device._base.arrays import (
+    NO_OBJECTS,
     SCALARS,
     Array,
     Hosted,
@@ -193,7 +194,7 @@ def _on_ranks(
     if function.mutates or needs_host(function, nests.flatten_arguments(args, kwargs)[0]):
         return NotImplemented
     args = args if is_large else with_seed_split(function, args, placement)
-    with contextlib.suppress(UnimplementedError), placement_policy("silent"):
+    with _giving_up_where_ranks_cannot(), placement_policy("silent"):
         if entry.composite:
             result = nests.map_leaves(
                 functools.partial(_from_composite, placement), apply_rule(function, args, kwargs)
@@ -202,6 +203,16 @@ def _on_ranks(
             result = by_rule(function, args, kwargs, placement)
         return in_numpys_order(function, args, kwargs, result)
     return NotImplemented
+
+
+@contextlib.contextmanager
+def _giving_up_where_ranks_cannot() -> Iterator[None]:
+    """A rule may lack an option, or find Python objects in a list. NumPy then has its turn."""
+    try:
+        yield
+    except (UnimplementedError, InvalidArgumentError) as error:
+        if isinstance(error, InvalidArgumentError) and NO_OBJECTS not in str(error):
+            raise
 
 
 @watched(Outcome.ON_RANKS)

@@ -123,7 +123,7 @@ def require(a: Any, dtype: Any = None, requirements: Any = None, *, like: Any = 
     np.require(np.empty(0), None, requirements)
     letters = {name[0].upper() for name in requirements or ()}
     x = asarray(x, dtype, min(letters & {"C", "F"}, default=None))
-    return x if all(x.flags[letter] for letter in letters & {"O", "W"}) else x.copy("A")
+    return x if all(x.flags[letter] for letter in letters & {"A", "O", "W"}) else x.copy("A")
 
 
 @creator(np.from_dlpack)

@@ -84,6 +84,8 @@ def like(fn: Any, /, *args: Any, **kwargs: Any) -> Any:
         value = np.full_like(sample, host, shape=np.shape(host))
     shape = x.shape if shape is None else _checked(shape, sample.dtype)
     order = options.get("order")
+    if order in ("A", "a"):
+        order = "F" if x.flags.fnc else "C"
     order = order_for(x, order) if len(shape) == x.ndim else _order(order, shape)
     return _filled(shape, sample if value is None else value, sample.dtype, placement, order)
 

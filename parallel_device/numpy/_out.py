@@ -8,7 +8,7 @@ import numpy as np
 
 from parallel_device._base import nests
 from parallel_device._functions.description import Family, Function
-from parallel_device._functions.registry import handler
+from parallel_device._functions.registry import Way, handler, ways_of
 from parallel_device._sharding.fusion.ops import Masked
 from parallel_device.numpy._arguments import place_of_out_in
 from parallel_device.numpy._calls import WITH_OUT, apply
@@ -43,13 +43,14 @@ def _with_out(function: Function, out: Any, /, *args: Any, **kwargs: Any) -> Any
                     f"non-broadcastable output operand with shape {each.shape} doesn't match the "
                     f"broadcast shape {shape}"
                 )
-        if "dtype" not in kwargs and "signature" not in kwargs:
-            kwargs = {}  # The others are about the output.
+        if kwargs.keys() <= {"casting", "order", "subok"}:  # These are only about the output.
+            kwargs = {}
         if mask is not True and _write_masked(function.canonical, args, kwargs, outs, mask):
             return outs[0]
     elif function.canonical is np.clip and "where" in kwargs:
         mask = as_where(kwargs.pop("where"))
-    if function.canonical is np.ufunc.outer and "where" in kwargs:
+    keeps_some = function.canonical is np.ufunc.outer and "where" in kwargs
+    if keeps_some or ways_of(function) == [Way.GATHER]:
         return _by_numpy(function, outs, args, kwargs)
     with np.errstate(all=None if mask is True else "ignore"):
         results = apply(function, *_in_dtype_of(outs[0], function, args, kwargs))

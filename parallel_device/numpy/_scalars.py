@@ -22,6 +22,7 @@ from parallel_device.numpy._gathering import is_library
 from parallel_device.numpy._placing import OURS, placement_of, split
 
 _COMPAT = "array_api_compat"
+_GO_BY_CLASS = "numpy.polynomial.", "numpy.lib.recfunctions", "numpy.ma.testutils"
 
 # Test it before calling `for_caller`, so that loops over elements pay next to nothing.
 standard_packages: set[str] = set()
@@ -56,6 +57,11 @@ def is_asked_for_a_mask(frame: FrameType) -> bool:
     """Whether pandas is asking if an index is a mask. Told no, it would take it for positions."""
     askers = frame.f_back, frame.f_back and frame.f_back.f_back
     return any(own and own.f_code.co_name == "is_bool_indexer" for own in askers)
+
+
+def is_asked_for_numpys_class(frame: FrameType) -> bool:
+    """Whether code of NumPy's is asking that would take any other class for a scalar or a list."""
+    return str(frame.f_globals.get("__name__")).startswith(_GO_BY_CLASS)
 
 
 def is_shuffling(frame: FrameType) -> bool:

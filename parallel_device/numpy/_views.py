@@ -104,7 +104,7 @@ def _part(function: Function, x: Any) -> Any:
 
 @handler(np.ndarray.view)
 def _reinterpreted(function: Function, x: Any, dtype: Any = None, type: Any = None) -> Any:
-    if dtype is None or dtype is Hosted._public or dtype is np.ndarray:
+    if any(dtype is own for own in (None, Hosted._public, SplitBase.public, np.ndarray)):
         return x[...]
     stand_in = layout_stand_in(x).view(dtype) if type is None else None
     if stand_in.__class__ is not np.ndarray or stand_in.ndim != x.ndim:

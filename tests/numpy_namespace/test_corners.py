@@ -129,6 +129,9 @@ def test_rare_forms_of_common_calls(splitting):
         splitting,
         *["np.arange(1, 9, dtype='>i4')", "np.count_nonzero(np.ones(4, 'i4,i4'))"],
         *["x.flat[v.astype(int).flat]", "x.flat[(3,)]", "np.array([v, v], '(2,)i4')"],
+        *["np.add.reduce(x, 0, None, None, True)", "np.isin([None, 1], v)", "v.view(type(v))"],
+        "np.add(v, 0.5, sig='ii->i', out=np.empty(4), casting='unsafe')",
+        "host.polynomial.polynomial.polyvalfromroots(v, [1, 2, 3, 5])",
         "np.array(v, copy=host._CopyMode.IF_NEEDED)",
         "np.asarray(v, host.dtype(float, metadata={'unit': 'm'})).dtype.metadata['unit']",
     )

@@ -38,7 +38,7 @@ def _elementwise(function: Function, /, *args: Any, **kwargs: Any) -> Any:
             values[place] = _as_fill(values[place], np.shape(args[0]))
         elif name == "dtype" and values[place] is not None:
             values[place] = _settled(function, args[0], np.dtype(values[place]))
-        elif name != "signature":
+        elif name not in ("sig", "signature"):
             values[place] = as_operand(values[place])
     places = [place for place, value in enumerate(values) if _is_array(value)]
     # Broadcasting lines axes up from the right.

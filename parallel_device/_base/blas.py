@@ -8,11 +8,12 @@ import contextlib
 import math
 import os
 import sys
-import threading
 from pathlib import Path
 from typing import Any
 
 from threadpoolctl import OpenBLASController, ThreadpoolController
+
+from parallel_device._base.locks import new_reentrant_lock
 
 ThreadLimits = list[tuple[Any, int]]  # Libraries, and their limits for a rank's thread.
 
@@ -30,7 +31,7 @@ class BlasThreads:
     """The thread limits of this process's BLAS libraries."""
 
     def __init__(self) -> None:
-        self._lock = threading.RLock()
+        self._lock = new_reentrant_lock()
         self._shared: list[Any] = []
         self._per_thread: list[Any] = []
         self._module_count = 0
@@ -59,7 +60,7 @@ class BlasThreads:
 
     def forget_other_threads(self) -> None:
         """In a forked child, no step is running, and nobody will release the lock."""
-        self._lock, self._ranks = threading.RLock(), {}
+        self._lock, self._ranks = new_reentrant_lock(), {}
 
     def _share_out(self) -> int:
         self._find_libraries()

@@ -5,12 +5,12 @@
 from __future__ import annotations
 
 import itertools
-import threading
 import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from parallel_device._base.checks import seconds
+from parallel_device._base.locks import new_reentrant_lock
 from parallel_device.errors import CancelledError, InvalidArgumentError
 
 
@@ -84,7 +84,7 @@ class _Tree:
     """What a manager shares with all its relatives."""
 
     def __init__(self) -> None:
-        self.lock = threading.RLock()  # Reentrant, so that a signal handler may cancel.
+        self.lock = new_reentrant_lock()  # Reentrant, so that a signal handler may cancel.
         self.tokens = itertools.count(1)
         # Parents hold their children weakly; those with callbacks are kept alive here.
         self.listening: set[CancellationManager] = set()

@@ -11,6 +11,8 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
+from parallel_device._base.locks import new_lock
+
 
 class Closable(Protocol):
     def close(self) -> None: ...
@@ -54,7 +56,7 @@ def _close_all() -> None:
 
 def lock_across_forks() -> threading.Lock:
     """A fork waits for it, so that no child inherits it from a thread that the child lacks."""
-    lock = threading.Lock()
+    lock = new_lock()
     free = lock.release
     os.register_at_fork(before=lock.acquire, after_in_parent=free, after_in_child=free)
     return lock

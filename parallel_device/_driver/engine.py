@@ -15,6 +15,7 @@ from parallel_device._backends.interface import Backend
 from parallel_device._base.background import TICK_SECONDS, Background, Chore, await_all
 from parallel_device._base.cancellation import NO_LIMITS, Limits, cancellation_error, checked_limits
 from parallel_device._base.lifetime import close_eventually, this_process
+from parallel_device._base.locks import new_reentrant_lock
 from parallel_device._base.numpy_settings import numpy_settings
 from parallel_device._base.running import running
 from parallel_device._base.text import name_ranks, user_line
@@ -92,8 +93,8 @@ class Engine(Owner):
         self.errands: set[Chore] = set()  # Work on the ranks that closing must wait for.
         self.generation = generation
         self.closed = self._has_abandoned_ranks = False
-        self._turn = threading.RLock()  # Only its owner can release it, which Ctrl-C relies on.
-        self._state = threading.RLock()
+        self._turn = new_reentrant_lock()  # Only its owner can release it, which Ctrl-C relies on.
+        self._state = new_reentrant_lock()
         self._current: Step | None = None
         self._uncommitted: int | None = None
         self._started: dict[threading.Thread, _Started] = {}

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
@@ -12,6 +11,7 @@ import numpy as np
 
 from parallel_device._base.arrays import Array, Shape
 from parallel_device._base.background import Bell
+from parallel_device._base.locks import new_reentrant_lock
 from parallel_device._base.nests import Structure
 from parallel_device._base.text import show_bytes
 from parallel_device._rank.matching import Key, Queues, Wildcards, key_for, key_of
@@ -84,7 +84,7 @@ class Mail:
     """
 
     def __init__(self, lock: AbstractContextManager[Any] | None = None) -> None:
-        self.lock = lock or threading.RLock()
+        self.lock = lock or new_reentrant_lock()
         self._posted: dict[Receive, int] = {}  # Each with its place in the order of posting.
         self._waiting: dict[Message, None] = {}
         self._receives, self._messages = Queues[Receive](), Queues[Message]()

@@ -6,11 +6,11 @@ import contextlib
 import contextvars
 import math
 import os
-import threading
 from collections.abc import Iterator
 from typing import Any
 
 from parallel_device._base.checks import integer
+from parallel_device._base.locks import new_lock
 from parallel_device._driver.device import ParallelDevice, is_closed, usable_engine
 from parallel_device._driver.engine import Engine
 from parallel_device._kernels.threads import pool
@@ -67,7 +67,7 @@ class _Process:
     def __init__(self) -> None:
         self.placement = NO_DEVICE
         self._device: ParallelDevice | None = None
-        self._lock = threading.Lock()
+        self._lock = new_lock()
 
     def device(self) -> ParallelDevice:
         with self._lock:

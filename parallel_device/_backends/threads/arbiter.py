@@ -6,12 +6,12 @@ An arbiter waits until every thread of the step is still. It then knows all that
 from __future__ import annotations
 
 import functools
-import threading
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, cast
 
+from parallel_device._base.locks import new_reentrant_lock
 from parallel_device._rank.mail import Mail, Message, Receive, hand_over
 from parallel_device._rank.news import Pattern
 from parallel_device._rank.waits import Event, Sleeper
@@ -31,7 +31,7 @@ class Arbiter(ABC):
     has_stalled = False
 
     def __init__(self) -> None:
-        self.lock = threading.RLock()
+        self.lock = new_reentrant_lock()
         self.running = 0
         self.has_given_up = False
         self.deferring: dict[ArbitratedMail, None] = {}

@@ -1,7 +1,6 @@
 """Exchange between ranks that share a process: they meet, and read each other's arrays."""
 
 import collections
-import threading
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,6 +11,7 @@ from parallel_device._backends.threads.arbiter import Arbiter
 from parallel_device._backends.threads.gate import Gate, GatedSleeper
 from parallel_device._base.arrays import Array
 from parallel_device._base.flat import Flat, chunks_of
+from parallel_device._base.locks import new_lock
 from parallel_device._rank.commands import identity
 from parallel_device._rank.mail import Mail
 from parallel_device._rank.transport import (
@@ -54,7 +54,7 @@ class ThreadTransport(Transport):
         self.patience = 0.002 + 0.0005 * len(ranks)
         self._gate, self._arbiter = gate, arbiter
         self._mails = {rank: Mail() if arbiter is None else arbiter.mail() for rank in ranks}
-        self._lock = threading.Lock()
+        self._lock = new_lock()
         self._meetings: dict[int, _Meeting] = {}
         self._definitions: dict[int, Any] = {}
 

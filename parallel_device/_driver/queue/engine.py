@@ -12,6 +12,7 @@ from typing import Any
 from parallel_device._base import nests
 from parallel_device._base.background import TICK_SECONDS, Bell
 from parallel_device._base.cancellation import NO_LIMITS, Limits, cancellation_error
+from parallel_device._base.locks import new_reentrant_lock
 from parallel_device._base.running import running
 from parallel_device._base.text import add_note, name_ranks
 from parallel_device._driver.engine import Engine
@@ -30,7 +31,7 @@ class AsyncEngine(Engine):
     def __init__(self, *basics: Any, in_flight_limit: int) -> None:
         super().__init__(*basics)
         self._limit = in_flight_limit
-        self._queue_lock = threading.RLock()
+        self._queue_lock = new_reentrant_lock()
         self._queue: collections.deque[Queued] = collections.deque()  # Running ones included.
         self._in_flight = 0  # Their weight.
         self._retired = 0  # How many have left the queue.

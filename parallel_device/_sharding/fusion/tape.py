@@ -13,6 +13,7 @@ import numpy as np
 
 from parallel_device._base.boxes import slices_of
 from parallel_device._base.lifetime import WeakBag, lock_across_forks
+from parallel_device._base.locks import new_reentrant_lock
 from parallel_device._base.nests import Sealed
 from parallel_device._base.running import running
 from parallel_device._base.signals import HeldSignals
@@ -48,7 +49,7 @@ class NodeTape:
     """Hold `lock` from looking at a buffer until the node that uses it is recorded."""
 
     def __init__(self, engine: Engine) -> None:
-        self.engine, self.lock = engine, threading.RLock()
+        self.engine, self.lock = engine, new_reentrant_lock()
         self.mesh = Tiling.of(engine.layout, (), None).mesh
         self.memory_bytes = engine.backend.memory_bytes
         # Selections, whose length is not known yet. Each can `settle`.

@@ -8,13 +8,13 @@ from __future__ import annotations
 
 import copy
 import math
-import threading
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from parallel_device._base.arrays import Array, DType, Shape
+from parallel_device._base.locks import new_reentrant_lock
 from parallel_device._base.nests import Sealed
 from parallel_device._rank.commands import Report
 from parallel_device._rank.context import current
@@ -28,7 +28,7 @@ from parallel_device.collectives import objects
 from parallel_device.numpy._gathering import gathered
 from parallel_device.numpy._placing import from_tiled, is_split, snapshot, split
 
-_drawing = threading.RLock()  # Or two threads with one generator could draw the same numbers.
+_drawing = new_reentrant_lock()  # Or two threads with one generator could draw the same numbers.
 _CHUNK = 2**16  # How many samples NumPy is asked for at once.
 
 

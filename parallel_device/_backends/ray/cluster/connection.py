@@ -22,6 +22,7 @@ from ray._private import ray_constants
 from parallel_device._backends.ray.cluster.manners import leaving_the_process_alone
 from parallel_device._base.background import Background
 from parallel_device._base.blas import core_count
+from parallel_device._base.locks import new_lock
 from parallel_device._base.signals import HeldSignals
 from parallel_device.errors import FailedPreconditionError, InvalidArgumentError, UnavailableError
 
@@ -36,7 +37,7 @@ LEAN_CONFIG = {
     "event_stats": False,
 }
 
-_lock = threading.Lock()
+_lock = new_lock()
 _private_sessions: set[str] = set()
 
 

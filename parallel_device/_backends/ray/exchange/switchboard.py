@@ -19,6 +19,7 @@ from parallel_device._backends.ray.exchange.wires.doorbell import Doorbell
 from parallel_device._backends.ray.exchange.wires.tcp import TcpWire
 from parallel_device._backends.ray.exchange.wires.wire import Head, Wire
 from parallel_device._base.arrays import Array
+from parallel_device._base.locks import new_reentrant_lock
 from parallel_device._base.text import rank_table
 from parallel_device._rank.waits import Sleeper, Waiter
 from parallel_device.errors import UnavailableError
@@ -58,7 +59,7 @@ class Switchboard:
     def __init__(self, wires: Mapping[int, Wire], doorbell: Doorbell, flag: memoryview) -> None:
         """While `flag` is set, neighbours ring the doorbell for everything."""
         self.peers = {rank: Peer(rank, wire) for rank, wire in wires.items()}
-        self.baton = threading.RLock()
+        self.baton = new_reentrant_lock()
         self.error: Exception | None = None  # Once set, the step cannot succeed.
         self._everyone = list(self.peers.values())
         self._doorbell, self._flag = doorbell, flag

@@ -7,7 +7,6 @@ import importlib
 import site
 import sys
 import sysconfig
-import threading
 from collections.abc import Callable
 from types import CodeType, FunctionType, ModuleType
 from typing import Any, TypeVar
@@ -15,10 +14,11 @@ from typing import Any, TypeVar
 import cloudpickle
 
 from parallel_device._backends.ray.pickling.annotations import annotations_of
+from parallel_device._base.locks import new_reentrant_lock
 
 _INSTALLED = (sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages())
 _ATTRIBUTES = "__qualname__", "__module__", "__doc__", "__kwdefaults__"
-_registry_lock = threading.RLock()
+_registry_lock = new_reentrant_lock()
 
 T = TypeVar("T")
 

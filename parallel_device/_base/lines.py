@@ -1,12 +1,13 @@
 """Keeping whole the lines that several threads print."""
 
 import contextlib
+import os
 import re
 import select
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, TextIO
+from typing import Any, Self, TextIO
 
 _NAMES = "stdout", "stderr"
 _LINE_END = re.compile(r"(?<=\n)|(?<=\r)(?!\n)")  # A progress bar ends its lines with a return.
@@ -18,6 +19,7 @@ class _Writer(threading.local):
 
 _writer = _Writer()
 _lock = threading.RLock()
+os.register_at_fork(after_in_child=lambda: globals().update(_lock=threading.RLock()))
 
 
 class WholeLines:
@@ -58,6 +60,16 @@ class WholeLines:
         with contextlib.suppress(OSError, ValueError):  # It has been closed, at either end.
             while self._unfinished:
                 self._stream.write(self._unfinished.popitem()[1] + "\n")
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self.end_lines()
+        self._stream.close()
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._stream, name)

@@ -1,11 +1,16 @@
 """Telling from a thread's stack that only another thread can wake it."""
 
+import functools
 import threading
+import weakref
 from collections.abc import Collection
+from concurrent.futures import Future, ThreadPoolExecutor
 from types import FrameType
+from typing import Any
 
 _WAIT, _JOIN = threading.Condition.wait.__code__, threading.Thread.join.__code__
 _SHUTDOWN = vars(threading)["_shutdown"].__code__
+_unfinished: weakref.WeakKeyDictionary[Any, set[Future[Any]]] = weakref.WeakKeyDictionary()
 
 
 def parked_on(frame: FrameType, living: Collection[threading.Thread]) -> object:
@@ -37,5 +42,21 @@ def is_idle_worker(frame: FrameType) -> bool:
     if frame.f_globals.get("__name__") != "concurrent.futures.thread":
         return False
     names = frame.f_locals
-    is_worker = frame.f_code.co_name == "_worker"
-    return is_worker and "work_item" not in names and names["work_queue"].empty()
+    if frame.f_code.co_name != "_worker" or "work_item" in names:
+        return False
+    queue = names["work_queue"]
+    return queue.empty() and all(own.running() for own in list(_unfinished.get(queue, ())))
+
+
+def follow_executors() -> None:
+    """From Python 3.13 a queue hands work straight to a waiting thread, and so looks empty."""
+    usual: Any = ThreadPoolExecutor.submit
+
+    @functools.wraps(usual)
+    def submit(executor: Any, /, *args: Any, **kwargs: Any) -> Future[Any]:
+        future = usual(executor, *args, **kwargs)
+        (unfinished := _unfinished.setdefault(vars(executor)["_work_queue"], set())).add(future)
+        future.add_done_callback(unfinished.discard)
+        return future
+
+    ThreadPoolExecutor.submit = submit  # type: ignore[method-assign]

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any, NoReturn, Protocol
 
 from parallel_device._base.arrays import Array
+from parallel_device._base.lifetime import this_process
 from parallel_device._base.running import running
 from parallel_device._rank.component import Component
 from parallel_device._rank.holdings import Holdings
@@ -33,7 +34,7 @@ class StepContext:
         self, waits: Waits, holdings: Holdings, component: Component, transport: Transport
     ) -> None:
         self.number, self.rank, self.layout = waits.number, waits.rank, waits.layout
-        self.waits, self.holdings = waits, holdings
+        self.waits, self.holdings, self.pid = waits, holdings, this_process.pid
         self.component, self.transport = component, transport
         self.enclosing: StepContext | None = None  # The step of another device that led here.
         self.meter: Meter | None = None

@@ -7,6 +7,7 @@ of its own. Until then it reports only its collectives, which nothing can call o
 from __future__ import annotations
 
 import copy
+import signal
 import sys
 import threading
 import time
@@ -21,6 +22,8 @@ from parallel_device._rank.waits import Sleeper, Waiter, Waits
 
 class Crew(Bell):
     """It takes the place of the mail's bell, and wakes all who wait."""
+
+    has_the_process = False  # Then a thread that it does not know of may be one of its own.
 
     def __init__(self, context: StepContext) -> None:
         """In the rank's own thread."""
@@ -57,16 +60,16 @@ class Crew(Bell):
                 self._threads.append(thread)
         return context
 
-    def dismiss(self) -> None:
+    def dismiss(self, sparing: threading.Thread | None = None) -> None:
         """The step is over, for good or ill."""
         with self._context.waits.mail.lock:
             self._is_dismissed = True
             for thread, waiter in self._waiters.items():
-                if thread is not self._first:
+                if thread is not self._first and thread is not sparing:
                     waiter.cancel()
 
     def is_alone(self) -> bool:
-        return len(self._living()) == 1
+        return len(self._living()) == 1 and not self._has_strangers()
 
     def await_threads(self) -> None:
         """As Python does at its end, wait for those that are not daemons and have work."""
@@ -81,20 +84,33 @@ class Crew(Bell):
         look = [bool(own.get(thread)) or self._parked_on(thread, living) for thread in living]
         # Threads are not seen at one instant, so two looks must find them at the same places.
         is_still, self._last_look = all(look) and look == self._last_look, look
-        if is_still or len(living) == 1:
+        if (is_still or len(living) == 1) and not self._has_strangers():
             return waits, []
         return [], [wait for wait in waits if isinstance(wait.on, Call)]
 
     def _living(self) -> list[threading.Thread]:
-        """Python counts its main thread as ended while it waits for the others."""
-        return [t for t in self._threads if t is self._first or t.ident is None or t.is_alive()]
+        """`is_alive` is false of a thread that is starting, and of the main one at Python's end."""
+        frames, active = sys._current_frames(), vars(threading)["_active"]
+        return [
+            thread
+            for thread in self._threads
+            if thread.ident is None
+            or (thread.ident in frames and active.get(thread.ident, thread) is thread)
+            or thread is self._first
+        ]
+
+    def _has_strangers(self) -> bool:
+        """Such as native code starts. A thread that is about to end is one too, for a moment."""
+        known = {thread.ident for thread in threading.enumerate()}
+        return self.has_the_process and not known.issuperset(sys._current_frames())
 
     def _parked_on(self, thread: threading.Thread, living: list[threading.Thread]) -> object:
         if (frame := sys._current_frames().get(thread.ident or 0)) is None:
             return None
         if frame.f_code is Crew.await_threads.__code__:
             return self._holding_up_the_end()
-        return parked_on(frame, living)
+        is_woken_by_signals = thread is threading.main_thread() and _has_signal_handler()
+        return None if is_woken_by_signals else parked_on(frame, living)
 
     def _holding_up_the_end(self) -> list[threading.Thread]:
         frames = sys._current_frames()
@@ -118,6 +134,7 @@ class _ThreadWaits(Waits):
     def cancel(self) -> None:
         Waiter.cancel(self)
         for pending in awaited if isinstance(awaited := self._awaited, list) else ():
+            self.untaken.pop(pending, None)
             if isinstance(pending, Receive):  # It must not take a message of the next step.
                 self.mail.withdraw(pending)
 
@@ -134,3 +151,8 @@ class _ThreadWaits(Waits):
 
     def progress(self) -> Progress:
         return self._first.progress()
+
+
+def _has_signal_handler() -> bool:
+    handlers = map(signal.getsignal, signal.valid_signals())
+    return any(callable(own) and own is not signal.default_int_handler for own in handlers)

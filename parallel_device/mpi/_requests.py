@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from parallel_device._base.running import running
+
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Self
 
@@ -110,11 +112,11 @@ class _Operation:
             self._unfinished[ours] = finish
 
     def is_done(self) -> bool:
-        return self.ours is None or self.ours.done()
+        return self.ours is None or _joined(self.ours).done()
 
     def settle(self) -> Outcome:
         if self.ours is not None:
-            value, finish = self.ours.result(), self._finish
+            value, finish = _joined(self.ours).result(), self._finish
             self._let_go()
             self.outcome = (finish and finish(value)) or EMPTY
         return self.outcome
@@ -141,6 +143,13 @@ class _Operation:
         """Of the user's buffer too, which cannot be resized while we have a view of it."""
         self._unfinished.pop(self.ours, None)  # type: ignore[arg-type]
         self.ours = self._finish = self._target = None
+
+
+def _joined(ours: collectives.Request) -> collectives.Request:
+    """To wait for another thread's request may be this thread's first call."""
+    if running.context is None:
+        session()
+    return ours
 
 
 class _Persistent:
@@ -333,7 +342,7 @@ def _first_done(requests: Requests) -> int | None:
     for index, ours in active.items():
         if ours is None:
             return index
-    return list(active)[collectives.wait_any(active.values())] if active else None  # type: ignore[arg-type]
+    return list(active)[collectives.wait_any(list(map(_joined, active.values())))] if active else None  # type: ignore[arg-type]
 
 
 def _take_done(requests: Requests, statuses: Statuses, known: int | None) -> tuple[Any, Any]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import functools
 import pickle
+import threading
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -68,7 +69,9 @@ class Session:
         self.loads = pickle.loads
 
     def finish(self) -> None:
-        """Many programs never wait for some requests."""
+        """Many programs never wait for some requests, or leave a thread waiting."""
+        if (crew := self.context.waits.crew) is not None:
+            crew.dismiss(sparing=threading.current_thread())
         while self.unfinished:
             request, finish = self.unfinished.popitem()
             if not withdraw(request):

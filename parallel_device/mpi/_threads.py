@@ -4,6 +4,8 @@ import functools
 import threading
 from typing import cast
 
+from parallel_device._base.lifetime import this_process
+from parallel_device._base.parked import follow_executors
 from parallel_device._base.running import running
 from parallel_device._rank.context import StepContext
 from parallel_device._rank.crew import Crew
@@ -20,7 +22,7 @@ def rank_of_this_thread() -> StepContext | None:
 
 def join_rank() -> StepContext | None:
     """Give this thread a context of its own, if it belongs to a rank."""
-    if (origin := rank_of_this_thread()) is None:
+    if (origin := _rank_in_this_process()) is None:
         return None
     running.context = context = crew_of(origin).enlist()
     return context
@@ -32,7 +34,7 @@ def crew_of(context: StepContext) -> Crew:
 
 def claim_process(context: StepContext) -> None:
     """In a process with one rank, even a thread that native code has started belongs to it."""
-    crew_of(context)
+    crew_of(context).has_the_process = True
     _sole.append(context)
 
 
@@ -40,10 +42,11 @@ def claim_process(context: StepContext) -> None:
 def follow_threads() -> None:
     """Python does not record who started a thread, so we note that in `Thread.start`."""
     usual = threading.Thread.start
+    follow_executors()
 
     @functools.wraps(usual)
     def start(thread: threading.Thread) -> None:
-        context = rank_of_this_thread()
+        context = _rank_in_this_process()
         if context is None or context.guest is None or _never_communicates(thread):
             return usual(thread)
         setattr(thread, _ORIGIN, context)
@@ -55,6 +58,12 @@ def follow_threads() -> None:
             raise
 
     threading.Thread.start = start  # type: ignore[method-assign, assignment]
+
+
+def _rank_in_this_process() -> StepContext | None:
+    """A forked child is no rank, and may have inherited one of its locks held."""
+    context = rank_of_this_thread()
+    return context if context is not None and context.pid == this_process.pid else None
 
 
 def _never_communicates(thread: threading.Thread) -> bool:

@@ -26,7 +26,7 @@ from parallel_device._base.watch import Outcome, watched
 from parallel_device._driver.device import device_of
 from parallel_device._driver.policy import placement_policy
 from parallel_device._functions.description import Family, Function
-from parallel_device._functions.names import signature_of
+from parallel_device._functions.names import is_ufunc_method, signature_of
 from parallel_device._functions.operand import Operand, leave_to
 from parallel_device._functions.registry import entry_for, entry_of
 from parallel_device._sharding.array import ShardedArray, tiled_of
@@ -139,6 +139,8 @@ def in_step(fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     args, kwargs = nests.map_leaves(
         lambda x: value_of(x) if isinstance(x, SplitBase) else host_value_of(x), (args, kwargs)
     )
+    if is_ufunc_method(fn):  # It may have been bound before `at` got its guard.
+        fn = getattr(fn.__self__, fn.__name__)
     return fn(*args, **kwargs)
 
 

@@ -87,6 +87,7 @@ LAST_WORDS = """
     first = work.submit(lambda: (is_over.wait(), swap("work")))
     threading.Thread(target=lambda: (first.result(), swap("a thread"))).start()
     threading.Thread(target=comm.recv, args=(None, other, 99), daemon=True).start()
+    threading.Thread(target=comm.irecv(None, other, 98).wait, daemon=True).start()
     comm.send("unread", other, 77)
     print("optimized" * sys.flags.optimize, end="")
     is_over.set()
@@ -102,6 +103,33 @@ def test_a_rank_ends_as_python_does_while_mpi_works(start, tmp_path, real_backen
     for rank in range(2):
         said = (tmp_path / f"log {rank}").read_text().splitlines()
         assert said == ["work", "a thread", "a handler", "the last object"]
+
+
+def test_a_ranks_children_and_unknown_threads(start):
+    program = """
+        import _thread, multiprocessing, os, threading
+        def size(name):
+            return name, comm.size
+        if __name__ == "__main__":
+            if not (pid := os.fork()):
+                sys.exit(3)
+            assert os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) == 3
+            def send_late():
+                with multiprocessing.get_context("spawn").Pool(1) as pool:
+                    comm.send(pool.apply(size, ["child"]), 1 - comm.rank)
+            _thread.start_new_thread(send_late, ())
+            print(*comm.recv(), end="")
+            comm.barrier()
+            os._exit(0)
+    """
+    assert outcome(start(program, backend="ray"))[:2] == (0, "child 1\n" * 2)
+
+
+def test_on_threads_a_rank_exits_alone(start):
+    program = (
+        "import os\ncomm.rank or os._exit(0)\nprint(sum(map(MPI.COMM_SELF.bcast, range(999))))"
+    )
+    assert outcome(start(program))[:2] == (0, "498501\n")
 
 
 def test_a_signal_reaches_handlers_that_may_still_call_mpi(start):

@@ -1,6 +1,6 @@
 """What a process has only once, made once for each rank where ranks are threads.
 
-That is the hook and streams of `sys`, its `argv`, the launcher's variables, and exit handlers.
+That is the hook and streams of `sys`, its `argv`, the launcher's variables, and ways to exit.
 """
 
 import atexit
@@ -9,13 +9,13 @@ import os
 import sys
 import types
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NoReturn
 
 from parallel_device._base.text import is_installed
 from parallel_device.mpi._threads import rank_of_this_thread
 
 _STREAMS = "stdin", "stdout", "stderr"
-_register, _unregister = atexit.register, atexit.unregister
+_register, _unregister, _exit = atexit.register, atexit.unregister, os._exit
 
 
 class Own:
@@ -41,6 +41,7 @@ def install() -> None:
     vars(sys).update({name: _Stream(name) for name in _STREAMS})
     sys.__class__ = type("module", (types.ModuleType,), {name: _of_sys(name) for name in _shared})
     os.environ.__class__ = _Environment
+    os._exit = _exit_rank
     atexit.register, atexit.unregister = _register_for_rank, _unregister_for_rank
 
 
@@ -76,6 +77,14 @@ class _Environment(type(os.environ)):  # type: ignore[misc]
     def __iter__(self) -> Iterator[str]:
         own = _own()
         return iter(dict.fromkeys([*super().__iter__(), *(own.variables if own else ())]))
+
+
+def _exit_rank(status: int) -> NoReturn:
+    """The process must go on for the other ranks."""
+    if (context := rank_of_this_thread()) is None or context.pid != os.getpid():
+        _exit(status)
+    _ranks[context.rank].exit_handlers.clear()
+    raise SystemExit(status)
 
 
 def _register_for_rank(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

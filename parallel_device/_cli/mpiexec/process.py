@@ -80,8 +80,10 @@ class _Rank:
 
     def exit_at_once(self, status: int) -> NoReturn:
         """The other ranks must still get what this one has sent, and learn how far it came."""
-        if os.getpid() == self._pid and not status:
-            self._finish()
+        if os.getpid() == self._pid:
+            self._end_lines()
+            if not status:
+                self._finish()
         _exit_at_once(status)
 
     def _begin(self, layout: Layout) -> None:
@@ -99,12 +101,10 @@ class _Rank:
 
     def _finish(self) -> None:
         own, waits, trace = session(), self._context.waits, None
-        for stream in self._lines:
-            stream.end_lines()
+        self._end_lines()
         try:
             if self._failure is None and not waits.cancelled:
                 own.finish()
-                own.context.transport.flush(own.context.waits)
                 trace = own.context.meter and own.context.meter.finish([], [])
         except BaseException as error:
             waits.fail(error)
@@ -112,6 +112,10 @@ class _Rank:
         waits.close()
         self._tell("finished", waits.progress()._replace(waits=(), underway=()), trace)
         self._is_dismissed.wait()
+
+    def _end_lines(self) -> None:
+        for stream in self._lines:
+            stream.end_lines()
 
     def _fail(self, failure: Failure) -> None:
         if self._failure is None and os.getpid() == self._pid:

@@ -20,6 +20,8 @@ from parallel_device._rank.context import StepContext
 from parallel_device.mpi._errors import Aborted
 from parallel_device.mpi._session import session
 
+_FOR_CHILDREN = os.path.join(os.path.dirname(__file__), "for_children")
+
 
 def prepare(job: Job, context: StepContext, fail: Callable[[Failure], None]) -> None:
     """`fail` hears of what must end the job, whatever the script catches."""
@@ -35,14 +37,18 @@ def prepare(job: Job, context: StepContext, fail: Callable[[Failure], None]) -> 
     own.pickle_by_name()
     context.waits.on_failure, context.waits.may_leave_mail = on_failure, True
     package.install()
+    if _FOR_CHILDREN not in sys.path:
+        sys.path.insert(0, _FOR_CHILDREN)
 
 
 def run(program: Program, main: types.ModuleType, context: StepContext) -> Failure | None:
     """What a rank does once the job has been stopped is no failure of its own."""
-    stderr = sys.stderr
+    stderr, pid = sys.stderr, os.getpid()
     try:
         exec(_code_of(program, main), vars(main))
     except BaseException as error:
+        if os.getpid() != pid:  # A forked child ends in Python's way.
+            raise
         return None if context.waits.cancelled else _failure_of(error, context.rank, stderr)
     return None
 
@@ -65,7 +71,7 @@ def finalize_objects(is_chosen: Callable[[types.FunctionType], bool]) -> None:
 def _code_of(program: Program, main: types.ModuleType) -> types.CodeType:
     _, kind, path, arguments = program
     folder = os.getcwd() if kind else os.path.dirname(os.path.realpath(path))
-    if sys.path[0] != folder and not {"-P", "-I"} & {*program.flags}:
+    if folder not in sys.path[:2] and not {"-P", "-I"} & {*program.flags}:
         sys.path.insert(0, folder)
     if kind == "-c":
         sys.argv = [kind, *arguments]

@@ -12,12 +12,13 @@ import sys
 import tempfile
 import threading
 from collections.abc import Callable, Iterator
-from typing import IO, Any, NamedTuple
+from typing import IO, Any, NamedTuple, Self
 
 from parallel_device._backends.ray.open_files import OpenFile
-from parallel_device._base.background import TICK_SECONDS
+from parallel_device._base.background import TICK_SECONDS, Background
 from parallel_device._base.lines import WholeLines
 from parallel_device._driver.device import ParallelDevice
+from parallel_device.errors import DataLossError
 from parallel_device.mpi._threads import rank_of_this_thread
 
 _CHUNK_BYTES = 64 * 1024
@@ -40,13 +41,14 @@ def connected(dev: ParallelDevice) -> Iterator[Taps]:
         taps = Taps(pipes, b"" if sys.stdin.isatty() else sys.stdin.buffer.read())
     is_over = threading.Event()
     targets = {read: fd for fd, (read, _) in enumerate(outputs, start=1)}
-    relay = threading.Thread(target=_relay, args=(targets, is_over), daemon=True)
-    relay.start()
+    relay = Background("parallel-device output", lambda: _relay(targets, is_over)).start()
     try:
         yield taps
     finally:
         is_over.set()
-        relay.join()
+        lost = relay.result()
+    if lost is not None:
+        raise DataLossError(f"the job's output could not be written: {lost}")
 
 
 @contextlib.contextmanager
@@ -97,17 +99,20 @@ def _keep_lines_whole(prefix: Callable[[], str | None]) -> list[WholeLines]:
 
 
 class _Output(io.FileIO):
-    """A pipe keeps only short writes apart, and a signal may cut a long one short."""
+    """A pipe keeps only short writes apart, and a signal may cut a long one short.
+
+    This kind of lock ends with its process, so a child that is killed in mid-line frees it.
+    """
 
     def write(self, data: Any) -> int:
-        fcntl.flock(self, fcntl.LOCK_EX)
+        fcntl.lockf(self, fcntl.LOCK_EX)
         try:
             rest = whole = memoryview(data).cast("B")
             while rest:
                 rest = rest[super().write(rest) :]
             return len(whole)
         finally:
-            fcntl.flock(self, fcntl.LOCK_UN)
+            fcntl.lockf(self, fcntl.LOCK_UN)
 
 
 class _Input:
@@ -123,6 +128,12 @@ class _Input:
         for output in self._outputs:
             output.show_unfinished()  # It may be a prompt.
         return getattr(self._stream, name)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
 
     def __iter__(self) -> Iterator[str]:
         return iter(self.readline, "")
@@ -144,16 +155,20 @@ def _feed(pipe: int) -> None:
             rank.write(data)
 
 
-def _relay(targets: dict[int, int], is_over: threading.Event) -> None:
+def _relay(targets: dict[int, int], is_over: threading.Event) -> OSError | None:
     """A rank that was abandoned may print for ever, so the last round takes only what is there."""
-    is_last = False
+    is_last, lost = False, None
     while not is_last:
         is_last = is_over.is_set()
         for pipe in select.select(list(targets), [], [], 0 if is_last else TICK_SECONDS)[0]:
             data = os.read(pipe, _CHUNK_BYTES)
             try:
-                with open(targets[pipe], "wb", closefd=False) as out:
-                    out.write(data)
-            except BrokenPipeError:  # The ranks should find that out too.
+                while data:
+                    select.select([], [targets[pipe]], [])  # It may be set not to block.
+                    with contextlib.suppress(BlockingIOError):
+                        data = data[os.write(targets[pipe], data) :]
+            except OSError as error:  # The ranks should find that out too.
+                lost = lost if isinstance(error, BrokenPipeError) else error
                 del targets[pipe]
                 os.close(pipe)
+    return lost

@@ -25,7 +25,7 @@ import numpy as np
 
 from parallel_device._backends.ray.exchange.linking import Limits
 from parallel_device._backends.ray.exchange.transport import ProcessTransport
-from parallel_device._base.background import TICK_SECONDS, Bell
+from parallel_device._base.background import TICK_SECONDS, Bell, Inbox
 from parallel_device._base.cancellation import CancellationManager
 from parallel_device._cli.mpiexec import streams
 from parallel_device._cli.mpiexec.job import (
@@ -82,7 +82,7 @@ class Supervisor:
     def __init__(self, context: StepContext, job: Job, taps: streams.Taps) -> None:
         self._site = site = cast(ProcessTransport, context.transport).site
         self._rank, ranks = context.rank, range(context.layout.size)
-        self._answers: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self._answers = Inbox[Any]()
         self._bell, self._telling = Bell(), threading.Lock()
         self._progress: Progress | None = None
         self._trace: Trace | None = None

@@ -1,0 +1,1 @@
+"""This folder is on a rank's path, which `multiprocessing` passes on to its children."""

@@ -54,7 +54,7 @@ def follow_executors() -> None:
 
     @functools.wraps(usual)
     def submit(executor: Any, /, *args: Any, **kwargs: Any) -> Future[Any]:
-        future = usual(executor, *args, **kwargs)
+        future: Future[Any] = usual(executor, *args, **kwargs)
         (unfinished := _unfinished.setdefault(vars(executor)["_work_queue"], set())).add(future)
         future.add_done_callback(unfinished.discard)
         return future

@@ -129,14 +129,19 @@ class _ThreadWaits(Waits):
 
     def __init__(self, first: Waits) -> None:
         vars(self).update(vars(first), _awaited=None, _reported=None, sleeper=Sleeper())
-        self._first = first
+        self._first, self.driver_line = first, f"the start of {threading.current_thread().name}"
 
     def cancel(self) -> None:
         Waiter.cancel(self)
         for pending in awaited if isinstance(awaited := self._awaited, list) else ():
-            self.untaken.pop(pending, None)
-            if isinstance(pending, Receive):  # It must not take a message of the next step.
+            if not isinstance(pending, Receive):
+                self.untaken.pop(pending, None)
+            elif pending not in self.untaken:  # It must not take a message of the next step.
                 self.mail.withdraw(pending)
+
+    def leave(self) -> None:
+        super().leave()
+        self.check_cancelled()  # What it waited for may have been withdrawn.
 
     def fail(self, error: BaseException) -> None:
         if not self.cancelled:

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from parallel_device._base.running import running
-
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Self
 
 from parallel_device import collectives
+from parallel_device._base.running import running
 from parallel_device._rank.mail import Message
 from parallel_device.collectives._requests import detach, withdraw
 from parallel_device.mpi._basic_types import typemap_of
@@ -145,11 +144,11 @@ class _Operation:
         self.ours = self._finish = self._target = None
 
 
-def _joined(ours: collectives.Request) -> collectives.Request:
+def _joined(ours: Any) -> collectives.Request:
     """To wait for another thread's request may be this thread's first call."""
     if running.context is None:
-        session()
-    return ours
+        session().context.waits.check_cancelled()
+    return ours  # type: ignore[no-any-return]
 
 
 class _Persistent:
@@ -342,7 +341,9 @@ def _first_done(requests: Requests) -> int | None:
     for index, ours in active.items():
         if ours is None:
             return index
-    return list(active)[collectives.wait_any(list(map(_joined, active.values())))] if active else None  # type: ignore[arg-type]
+    return (
+        list(active)[collectives.wait_any(list(map(_joined, active.values())))] if active else None
+    )
 
 
 def _take_done(requests: Requests, statuses: Statuses, known: int | None) -> tuple[Any, Any]:

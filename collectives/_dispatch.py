@@ -8,9 +8,11 @@ from typing import Any, TypeVar, cast
 import numpy as np
 
 from parallel_device._base.running import running
+from parallel_device._rank.cancels import Voided
 from parallel_device._rank.context import StepContext
 from parallel_device._rank.layout import Group
 from parallel_device._rank.transport import Recipe, Repeat
+from parallel_device.collectives._cancelling import cancelled, pass_over
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -53,8 +55,14 @@ def collective(fn: F) -> F:
             repeat = repeats.get(key)
         except TypeError:
             return fn(*args, **kwargs)
-        if repeat is not None and (result := repeat(context.waits, x)) is not None:
-            return result
+        # A lane may have yet to pass a cancelled turn, whose request nobody needs to take.
+        if repeat is not None and not (waits := context.waits).cancels.void:
+            try:
+                if (result := repeat(waits, x)) is not None:
+                    return result
+            except Voided as voided:
+                pass_over(context, waits, voided)
+                raise cancelled(context, voided.call.kind, waits.line()) from None
         return _call_and_learn(context, repeats, key, x, lambda: fn(*args, **kwargs))
 
     return cast(F, dispatch)

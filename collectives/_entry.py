@@ -13,6 +13,7 @@ import numpy as np
 from parallel_device._base import nests
 from parallel_device._base.arrays import Array, Shape, meta_array
 from parallel_device._base.text import shorten
+from parallel_device._rank.cancels import Voided
 from parallel_device._rank.commands import identity
 from parallel_device._rank.context import StepContext
 from parallel_device._rank.layout import Group, GroupSpec, digest
@@ -20,6 +21,7 @@ from parallel_device._rank.meter import Traffic, Visit
 from parallel_device._rank.news import Call
 from parallel_device._rank.transport import Combine, Plan, Recipe, Routes, Seat
 from parallel_device._rank.waits import Waiter
+from parallel_device.collectives._cancelling import cancelled, pass_over
 from parallel_device.collectives._requests import Request
 from parallel_device.collectives._values import member, nest_of, plain_arrays, route_through_host
 from parallel_device.errors import CollectiveMismatchError, InvalidArgumentError
@@ -55,7 +57,7 @@ class Entry:
         counted: bool = True,
     ) -> None:
         if counted and context.on_point:
-            context.on_point()
+            context.on_point(is_collective=True)
         self.context, self.transport, self._waits_for_result = context, context.transport, wait
         self.group, self.position = context.layout.locate(context.rank, group)
         self.size = len(self.group.ranks)
@@ -110,9 +112,14 @@ class Entry:
                 visit.outcome = self._meet(visit, exchange, context.recipes, waits)
             finally:
                 waits.leave()
+            if visit.is_cancelled:
+                raise cancelled(context, call.kind, waits.line())
             return self._depart(visit, finish)
         visit.line = waits.line()
         request = Request(context, visit, call.kind, lambda: self._depart(visit, finish))
+        if waits.cancels.void and waits.cancels.is_void((self.group.key, visit.turn), waits.mail):
+            waits.untaken.pop(visit, None)
+            visit.cancel()
         work = functools.partial(self._meet, visit, exchange, None)
         context.submit(self.group.key, visit, work)
         return request.result() if self._waits_for_result else request
@@ -144,7 +151,13 @@ class Entry:
             route_through_host(self.context.component, route, outgoing, plan)
 
     def _begin_visit(self) -> Visit:
-        visit = Visit(self.call, self.context.waits.count_entry(self.call))
+        waits, key = self.context.waits, self.group.key
+        if self.context.abstains:
+            with waits.mail.lock:
+                waits.cancels.abstain((key, waits.entered.get(key, 0)))
+            self.context.abstains = False
+        turn = waits.entered[key] - 1 if waits.reenters else waits.count_entry(self.call)
+        visit, waits.reenters = Visit(self.call, turn), False
         if self.meter is not None:
             visit.time = self.meter.pause()
             pickled = max(self._traffic.values()) if self._traffic else 0
@@ -161,11 +174,18 @@ class Entry:
     ) -> Any:
         seat = Seat(waiter, self.call, self.position, recipes)
         try:
+            if waiter.cancels.void:
+                waiter.check_not_void()
             if self.meter is not None:
                 self.is_abstract = self.meter.meet(self.transport, seat, visit)
             if self.call.has_text or self.call.has_opaque_keys:
                 self._match_up(seat)
             return exchange(seat)
+        except Voided as voided:
+            visit.cancel()  # First, since a notice looks for it among the untaken.
+            self.context.waits.untaken.pop(visit, None)
+            pass_over(self.context, waiter, voided)
+            return None
         except BaseException as error:
             waiter.fail(error)  # The other ranks are left in mid-exchange.
             raise

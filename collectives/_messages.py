@@ -13,7 +13,7 @@ from parallel_device._rank.mail import Message, Pending, Receive
 from parallel_device._rank.news import ANY, Channel, Pattern, Wildcard
 from parallel_device.collectives._dispatch import intercepted
 from parallel_device.collectives._entry import Entry
-from parallel_device.collectives._requests import Request, await_one, finished, first_of, poll
+from parallel_device.collectives._requests import Request, await_one, finished, first_of, poll, sent
 from parallel_device.collectives._values import member, nest_of, plain_arrays
 
 Tag = int | str
@@ -146,10 +146,12 @@ def post(
     if context.on_point:
         waits.sleeper.give_way()
     if (pending := receipt or loan) is None:
-        return None if wait or is_request_optional else finished(context, "send", None, line)
+        if wait or is_request_optional:
+            return None
+        return sent(finished(context, "send", None, line), channel.to, turn)
     pending.turn, pending.line = turn, line
     request = Request(context, pending, "send", lambda: _sent(context, receipt))
-    return request.result() if wait else request
+    return request.result() if wait else sent(request, channel.to, turn)
 
 
 def _sent(context: StepContext, receipt: Pending | None) -> None:

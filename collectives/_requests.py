@@ -2,19 +2,30 @@
 
 from __future__ import annotations
 
+import math
+import time
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from parallel_device._base.checks import seconds
 from parallel_device._base.text import shorten
 from parallel_device._rank.context import StepContext, current
 from parallel_device._rank.lanes import Job
 from parallel_device._rank.mail import Message, Pending, Receive
 from parallel_device._rank.waits import Event
-from parallel_device.errors import FailedPreconditionError, InvalidArgumentError
+from parallel_device.collectives._cancelling import cancel_collective, cancel_send, cancelled
+from parallel_device.errors import (
+    DeadlineExceededError,
+    FailedPreconditionError,
+    InvalidArgumentError,
+)
 
 
 class Request:
-    """A call made with `wait=False`. Its result must be taken before the step ends."""
+    """A call made with `wait=False`. Take its result, or cancel it, before the step ends."""
+
+    _message: tuple[int, int] | None = None  # A send's receiver and turn.
+    _is_too_late = False
 
     def __init__(
         self, context: StepContext, pending: Pending, name: str, finish: Callable[[], Any]
@@ -25,17 +36,28 @@ class Request:
         if isinstance(pending, Job):
             context.jobs.add(pending)
 
-    def result(self) -> Any:
-        """Wait for the call to finish, and return what it gives; the same, if asked again."""
+    def result(self, timeout: float | None = None) -> Any:
+        """Wait for the call to finish, and return what it gives; the same, if asked again.
+
+        After `timeout` seconds it raises `DeadlineExceededError`, and the call goes on. If any
+        member has cancelled the call, it raises `CollectiveCancelledError`.
+        """
+        pending = self._pending
         if self._finish is not None:
-            context, pending = self._own_context("Request.result"), self._pending
+            context = self._own_context("Request.result")
             if context.meter is not None:
                 context.meter.pause()
-            await_one(context, pending)
-            context.waits.untaken.pop(pending, None)
-            context.jobs.discard(pending)
-            if (finish := self._finish) is not None:  # It may have been withdrawn meanwhile.
-                self._value, self._finish = finish(), None
+            if timeout is None:
+                await_one(context, pending)
+            else:
+                self._await_for(context, seconds(timeout, "timeout"))
+            self._forget()
+            # Another thread of the rank may have withdrawn it meanwhile.
+            if (finish := self._finish) is not None and not pending.is_cancelled:
+                self._value = finish()
+            self._finish = None
+        if pending.is_cancelled:
+            raise cancelled(self._context, self._name, pending.line)
         return self._value
 
     def done(self) -> bool:
@@ -43,11 +65,61 @@ class Request:
         if self._finish is None:
             return True
         pending = self._pending
+        pending.is_polled = True
         return bool(poll(self._own_context("Request.done"), lambda: [pending] * pending.is_done))
+
+    def cancel(self) -> bool:
+        """Cancel the call, while the step goes on. It does not wait for a member that is late.
+
+        Returns True if a collective will complete on no member, and False if it will on every
+        one. A `send` or `recv` can be cancelled until it is matched.
+        """
+        pending = self._pending
+        if self._finish is None or self._is_too_late or pending.is_cancelled:
+            return pending.is_cancelled
+        context = self._own_context("Request.cancel")
+        context.waits.sleeper.give_way()
+        context.waits.check_cancelled()
+        if isinstance(pending, Job):
+            cancel_collective(context, pending)
+        elif isinstance(pending, Receive):
+            if context.waits.mail.withdraw(pending):
+                pending.cancel()
+        elif self._message is not None and cancel_send(context, *self._message):
+            pending.cancel()
+        if pending.is_cancelled:
+            self._forget()
+        self._is_too_late = True
+        return pending.is_cancelled
 
     def __repr__(self) -> str:
         state = "taken" if self._finish is None else "not yet taken"
+        state = "cancelled" if self._pending.is_cancelled else state
         return f"<Request for {self._name} at {self._pending.line}, {state}>"
+
+    def _await_for(self, context: StepContext, timeout: float) -> None:
+        """The rank does not count as blocked, since it will go on in any case."""
+        waits, pending, meter = context.waits, self._pending, context.meter
+        pending.is_polled, began = False, meter.pause() if meter else 0.0
+        waits.wake_at = deadline = time.monotonic() + timeout
+        try:
+            context.transport.poll(waits)
+            context.transport.wait(waits, lambda: pending.is_done or time.monotonic() >= deadline)
+        finally:
+            waits.wake_at = math.inf
+        # On a simulator it may be done, but at a time that this rank has not reached.
+        is_ahead = meter is not None and not pending.is_cancelled and pending.time > began + timeout
+        if is_ahead or not pending.is_done:
+            if meter is not None:
+                meter.waited(self._name, began + timeout)
+            raise DeadlineExceededError(
+                f"{self._name} at {pending.line} did not finish within {timeout:g} s. It goes on: "
+                f"ask for its result again, or cancel it."
+            )
+
+    def _forget(self) -> None:
+        self._context.waits.untaken.pop(self._pending, None)
+        self._context.jobs.discard(self._pending)
 
     def _own_context(self, caller: str) -> StepContext:
         """The calling thread's, which may be another of the same rank."""
@@ -105,6 +177,11 @@ def detach(request: Request, then: Callable[[Message | None], None]) -> None:
         pending.on_done = forget
         if pending.is_done:
             forget()
+
+
+def sent(request: Request, to: int, turn: int) -> Request:
+    request._message = to, turn  # noqa: SLF001
+    return request
 
 
 def finished(context: StepContext, name: str, value: Any, line: str = "") -> Request:

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 __all__ = [
     "AlreadyExistsError",
     "CancelledError",
+    "CollectiveCancelledError",
     "CollectiveMismatchError",
     "DataLossError",
     "DeadlineExceededError",
@@ -57,7 +58,7 @@ class CancelledError(ParallelDeviceError):
 
 
 class DeadlineExceededError(ParallelDeviceError, TimeoutError):
-    """The step outlasted its timeout."""
+    """The step, or a wait for a request, outlasted its timeout."""
 
     code = "DEADLINE_EXCEEDED"
 
@@ -92,6 +93,10 @@ class UnimplementedError(ParallelDeviceError, NotImplementedError):
     """The operation is not supported."""
 
     code = "UNIMPLEMENTED"
+
+
+class CollectiveCancelledError(CancelledError):
+    """One collective or message was cancelled. It may be caught, and the step then goes on."""
 
 
 class CollectiveMismatchError(InvalidArgumentError):

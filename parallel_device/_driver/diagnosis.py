@@ -3,13 +3,16 @@
 Reports may be stale, and the verdict holds all the same. If A's report waits for something that B
 had not done by B's report, then A cannot pass that point until B has passed its own. A cycle of
 such facts, or a chain that ends at a rank that has returned, can never resolve.
+
+A collective may also end by being cancelled. So a report counts only if its rank had heard all that
+others say they have told it about cancellations. It reports again when it does.
 """
 
 from collections import defaultdict
 from collections.abc import Collection, Hashable, Mapping, Sequence
 
 from parallel_device._driver import verdicts
-from parallel_device._rank.news import Call, Channel, Pattern, Progress, Sent, Wait
+from parallel_device._rank.news import Call, Channel, MpiLine, Pattern, Progress, Sent, Wait
 from parallel_device.errors import CollectiveMismatchError, DeadlockError, ParallelDeviceError
 
 _NO_PROGRESS = Progress({}, {}, {}, {}, (), ())
@@ -30,6 +33,10 @@ class WaitGraph:
             rank: _without_requests(report) if report.underway and rank in returned else report
             for rank, report in reports.items()
         }
+        for rank in _uninformed(reports):
+            own = reports[rank]
+            begun = [wait._replace(is_polled=False) for wait in (*own.underway, *own.waits)]
+            reports[rank] = own._replace(waits=(), underway=begun if rank not in returned else ())
         self._returned = returned
         self._on_the_way = _on_the_way(reports)
         self._parties: dict[Hashable, dict[int, Wait]] = defaultdict(dict)
@@ -76,7 +83,7 @@ class WaitGraph:
 
     def _yet_to_come(self, rank: int, wait: Wait) -> list[int]:
         """The ranks that could bring the event about, unless it needs no more of any."""
-        on, turn, _ = wait
+        on, turn = wait.on, wait.turn
         if isinstance(on, Call):
             key = on.group.key
             running = (r for r in on.group.ranks if self._stand_ins[r] == r)
@@ -101,12 +108,15 @@ class WaitGraph:
         stuck = {rank for rank, report in self._reports.items() if report.waits}.union(lost)
         missing: dict[Hashable, int] = {}
         events_needing: dict[int, list[Hashable]] = defaultdict(list)
+        rescues: dict[int, list[Hashable]] = defaultdict(list)
         for event, ranks in self._awaited.items():
             is_call = isinstance(next(iter(self._parties[event].values())).on, Call)
             missing[event] = (len(ranks) if is_call else bool(ranks)) + (event in self._disputed)
             for rank in ranks:
                 events_needing[rank].append(event)
-        free = [rank for rank in events_needing if rank not in stuck and rank not in self._returned]
+            for rank in self._may_cancel(event) if is_call and missing[event] else ():
+                rescues[rank].append(event)
+        free = list({*events_needing, *rescues}.difference(stuck, self._returned))
 
         def strike_off(event: Hashable) -> None:
             woken = stuck.intersection(self._waiters.get(event, ()))
@@ -120,14 +130,34 @@ class WaitGraph:
                 missing[event] -= 1
                 if not missing[event]:
                     strike_off(event)
+            for event in rescues.get(rank, ()):
+                if missing[event] > 0:
+                    missing[event] = 0
+                    strike_off(event)
         return stuck, {e for e, count in missing.items() if count > 0 and self._matters(e, stuck)}
 
+    def _may_cancel(self, event: Hashable) -> list[int]:
+        """The members that, if they can move, may yet cancel a collective. MPI's never are."""
+        parties, awaited = self._parties[event], self._awaited[event]
+        if event in self._disputed or any(type(w.line) is MpiLine for w in parties.values()):
+            return []
+        holders = [rank for rank, wait in parties.items() if not wait.is_polled]
+        # Once a member has left without the call, we do not wait for others to come and cancel it.
+        return holders + awaited * all(rank not in self._returned for rank in awaited)
+
     def _matters(self, event: Hashable, stuck: set[int]) -> bool:
-        """A rank that waits for something else, which may come, can yet give up a message."""
-        return any(
-            isinstance(wait.on, Call) or rank in stuck or not self._of(rank).waits
+        """A request is no deadlock until its rank polls it, or waits with no other way out."""
+        waiters = self._waiters.get(event, ())
+        is_polled = any(
+            wait.is_polled and not self._of(rank).waits
             for rank, wait in self._parties[event].items()
         )
+        # Some of a rank's threads may wait in one of MPI's collectives while others work.
+        is_mpis = any(
+            isinstance(wait.on, Call) and type(wait.line) is MpiLine
+            for wait in self._parties[event].values()
+        )
+        return is_polled or is_mpis or event in self._disputed or not stuck.isdisjoint(waiters)
 
     def _deadlock(self, stuck: set[int], doomed: set[Hashable]) -> DeadlockError:
         culprits = {
@@ -150,6 +180,16 @@ def unreceived_messages(reports: Mapping[int, Progress]) -> CollectiveMismatchEr
     """For use once every rank has returned."""
     left = _unmatched(reports, {rank for rank, own in reports.items() if not own.may_leave_mail})
     return verdicts.never_received(left) if left else None
+
+
+def _uninformed(reports: Mapping[int, Progress]) -> set[int]:
+    return {
+        to
+        for rank, report in reports.items()
+        if report.notices
+        for to, told in report.notices.told.items()
+        if to in reports and told > (((own := reports[to].notices) and own.heard[rank]) or 0)
+    }
 
 
 def _on_the_way(reports: Mapping[int, Progress]) -> dict[int, set[int]]:
@@ -175,6 +215,13 @@ def _unmatched(reports: Mapping[int, Progress], receivers: Collection[int]) -> v
             for channel, (count, last, line) in report.sent[to].latest.items():
                 if (late := min(count, last + 1 - turn)) > 0:
                     found[channel], turn = (found.get(channel, (0,))[0] + late, line), turn + late
+    for rank, report in reports.items():
+        for to, recalled in report.notices.recalled.items() if report.notices else ():
+            # The receiver's report may be older than its dropping of them.
+            theirs = reports.get(to, _NO_PROGRESS).notices
+            own = [channel for channel in found if channel[:2] == (rank, to)]
+            if sum(found[c][0] for c in own) <= recalled - (theirs.dropped[rank] if theirs else 0):
+                found = {channel: left for channel, left in found.items() if channel not in own}
     return found
 
 

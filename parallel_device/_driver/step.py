@@ -120,7 +120,9 @@ class Step:
                     self._hears_the_rest() and graph.may_yet_move(self._unfinished())
                 ):
                     self._await_stragglers(backend)
-                    return
+                    if self._has_failure() or self._wait_graph().fault():
+                        return
+                    self._fault = None  # One of them has come with a request that it may cancel.
                 next_look = time.monotonic() + _REST_PER_LOOK * (time.thread_time() - began)
 
     def _hears_the_rest(self) -> bool:
@@ -130,6 +132,9 @@ class Step:
         latest = min(time.monotonic() + HEARING_SECONDS, self._deadline - 2 * TICK_SECONDS)
         self._hearing_until = min(self._hearing_until, latest)
         return True
+
+    def _has_failure(self) -> bool:
+        return bool(self.died) or any(map(_is_failure, self.finished.values()))
 
     def _unfinished(self) -> set[int]:
         return set(self._layout.running) - self.finished.keys()

@@ -30,7 +30,7 @@ def deadlock(
     rows = dict.fromkeys(returned, "has returned")
     for rank, waits in hopes.items():
         texts = []
-        for (on, _, line), ranks in waits[:_MOST_PER_RANK]:
+        for (on, _, line, _), ranks in waits[:_MOST_PER_RANK]:
             which = "any of " if isinstance(on, Pattern) and len(ranks) > 1 else ""
             texts.append(f"for {which}{name(tuple(ranks))} in {_describe_wait(on, line)} at {line}")
         rows[rank] = f"waits {_some_of(texts, len(waits), ', or ')}"

@@ -41,7 +41,8 @@ class StepContext:
         # If set, collectives are called through it: it gets the function and its arguments.
         self.interceptor: Callable[[Callable[..., Any], dict[str, Any]], Any] | None = None
         # Under test: called as the user's code enters each collective, send and recv.
-        self.on_point: Callable[[], None] | None = None
+        self.on_point: Callable[..., None] | None = None
+        self.abstains = False  # Under test: it cancels the collective that it is entering.
         self.jobs: set[Job] = set()  # Collectives whose results are yet to be taken.
         self.recipes: list[Recipe] | None = None  # Set during a collective that may be repeated.
         self.lanes: dict[int, Lane] = {}  # By the group's key.

@@ -7,6 +7,7 @@ of its own. Until then it reports only its collectives, which nothing can call o
 from __future__ import annotations
 
 import copy
+import math
 import signal
 import sys
 import threading
@@ -130,6 +131,7 @@ class _ThreadWaits(Waits):
     def __init__(self, first: Waits) -> None:
         vars(self).update(vars(first), _awaited=None, _reported=None, sleeper=Sleeper())
         self._first, self.driver_line = first, f"the start of {threading.current_thread().name}"
+        self.wake_at, self.reenters = math.inf, False
 
     def cancel(self) -> None:
         Waiter.cancel(self)

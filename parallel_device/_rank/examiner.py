@@ -44,7 +44,9 @@ class Examiner:
                     f"torch.from_numpy can. No failed step undoes such a write. Copy it first."
                 )
 
-    def _enter_collective(self) -> None:
+    def _enter_collective(self, is_collective: bool = False) -> None:
+        if is_collective and self._trial.lists_points:
+            self._passage.collectives.add(self._passage.points)
         self._passage.points += 1
         self._reach(self._passage.points - 1)
         self._waits.sleeper.give_way()
@@ -77,7 +79,7 @@ class Examiner:
             raise fault.error
         if fault.cancel:  # The driver does that when it hears, just as for a manager.
             waits.await_cancellation()
-        delay = fault.delay or 0
+        context.abstains, delay = fault.abstain, fault.delay or 0
         end = time.monotonic() + (context.meter.stall(delay) if context.meter else delay)
         while (remaining := end - time.monotonic()) > 0:
             waits.check_cancelled()

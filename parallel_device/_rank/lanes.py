@@ -18,13 +18,17 @@ from parallel_device._rank.waits import Sleeper, Waiter, Waits
 class Job(Pending):
     outcome: Any = None
 
+    def __init__(self, call: Call, turn: int) -> None:
+        super().__init__(call, turn)
+        self.call = call
+
 
 class Lane(Waiter):
     """A thread that performs collectives in order, until the step ends."""
 
     def __init__(self, waits: Waits, sleeper: Sleeper) -> None:
         super().__init__(waits.rank, sleeper, waits.mail, waits.patience)
-        self._waits = waits
+        self._waits, self.cancels = waits, waits.cancels
         self._jobs: collections.deque[tuple[Job, Callable[[], Any]]] = collections.deque()
         threading.Thread(target=self._serve, name="parallel-device lane", daemon=True).start()
         waits.lanes.append(self)
@@ -47,6 +51,10 @@ class Lane(Waiter):
 
     def _restate(self, call: Call) -> None:
         self._jobs[0][0].on = call
+
+    def _collective(self) -> tuple[Call, int] | None:
+        job = self._jobs[0][0]
+        return job.call, job.turn
 
     def _serve(self) -> None:
         try:

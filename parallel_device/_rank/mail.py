@@ -15,7 +15,7 @@ from parallel_device._base.locks import new_reentrant_lock
 from parallel_device._base.nests import Structure
 from parallel_device._base.text import show_bytes
 from parallel_device._rank.matching import Key, Queues, Wildcards, key_for, key_of
-from parallel_device._rank.news import Call, Channel, Held, Pattern
+from parallel_device._rank.news import Call, Channel, Held, Notice, Pattern
 from parallel_device.errors import ResourceExhaustedError
 
 # Once this much waits for a rank to receive it, one more message fails the step.
@@ -26,7 +26,7 @@ _LEAST_MESSAGE_BYTES = 1024  # About what its record takes.
 class Pending:
     """Something that a rank has begun, and that another thread may finish."""
 
-    is_done = False
+    is_done = is_cancelled = is_polled = False
     time = 0.0  # On a simulator: when it began, and then when it ended.
     on_done: Callable[[], None] | None = None  # Called by the thread that finishes it.
 
@@ -38,6 +38,10 @@ class Pending:
         self.on, self.is_done = None, True
         if (on_done := self.on_done) is not None:
             on_done()
+
+    def cancel(self) -> None:
+        self.is_cancelled = True
+        self.finish()
 
 
 class Receive(Pending):
@@ -93,15 +97,35 @@ class Mail:
         self._places = itertools.count()
         self._held_bytes = 0
         self.changes = 0  # Arrivals and matches, each of which may alter what the rank waits for.
-        self.begin_step(Bell())
+        self._early: list[tuple[Notice, Any]] = []
+        self.begin_step(0, Bell(), None)
 
-    def begin_step(self, bell: Bell) -> None:
+    def begin_step(self, number: int, bell: Bell, hear: Any) -> None:
         """A step that succeeds leaves no message, so those that are here came early."""
         with self.lock:
-            self.bell = bell
+            self._number, self.bell, self._hear = number, bell, hear
             self.arrived: dict[int, int] = {}  # By the sender.
             for message in self._waiting:
                 self._count(message)
+            early, self._early = self._early, []
+        for notice, notify in early:
+            self.hear(notice, notify)
+
+    def hear(self, notice: Notice, notify: Any) -> None:
+        """Pass a notice on to the `Cancels` of its step, once that has begun."""
+        with self.lock:
+            if notice.step != self._number:
+                self._early.append((notice, notify))
+                return
+        self._hear(notice, self, notify)
+
+    def recall(self, source: int, turn: int) -> Message | None:
+        """With the lock: drop a message, unless it has been matched."""
+        for message in reversed(self._waiting):
+            if message.turn == turn and message.channel.source == source:
+                self._release(message)
+                return message
+        return None
 
     def deliver(self, message: Message) -> None:
         with self.lock:

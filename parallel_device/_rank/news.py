@@ -1,5 +1,6 @@
 """What a rank tells the driver about its step. The same on every backend."""
 
+import collections
 import enum
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
@@ -76,6 +77,29 @@ class Wait(NamedTuple):
     on: Call | Pattern | Channel
     turn: int
     line: str
+    is_polled: bool = False
+
+
+class Notice(NamedTuple):
+    """A word from one rank to another about a cancellation. `cancels.py` has the kinds."""
+
+    step: int
+    source: int
+    kind: int
+    key: int
+    turn: int
+
+
+class Notices(NamedTuple):
+    """How many a rank has exchanged with each other, and how many messages those took back."""
+
+    told: collections.Counter[int]
+    heard: collections.Counter[int]
+    recalled: collections.Counter[int]  # Of its own messages.
+    dropped: collections.Counter[int]  # Of the other's.
+
+    def copy(self) -> "Notices":
+        return Notices(*(counts.copy() for counts in self))
 
 
 @dataclass(slots=True)
@@ -112,6 +136,7 @@ class Progress(NamedTuple):
     waits: Sequence[Wait]  # It is blocked until any one of these ends.
     underway: Sequence[Wait]  # Its requests.
     may_leave_mail: bool = False  # Then a message that it never receives does not fail the step.
+    notices: Notices | None = None
 
 
 # A stretch of one rank's time: name, line, start, end and, for a collective, its `Exchange`. There

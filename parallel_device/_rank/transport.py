@@ -10,7 +10,7 @@ from parallel_device._base.arrays import Array
 from parallel_device._base.flat import CHUNK_BYTES, Flat, Strided, chunks_of
 from parallel_device._rank.commands import identity
 from parallel_device._rank.mail import Mail, Message, Pending
-from parallel_device._rank.news import Call
+from parallel_device._rank.news import Call, Notice
 from parallel_device._rank.waits import Sleeper, Waiter, Waits
 
 Routes = Mapping[int, Sequence[Array]]  # The arrays for, or from, each member.
@@ -48,9 +48,9 @@ class Transport(ABC):
     """One rank's end of the exchange.
 
     Every member of a group makes the same calls in the same order. None of those that take a seat
-    returns before all members have entered it with the same digest; deadlock detection relies on
-    that. Members are given by position, and all waits end with `CancelledError` when the step is
-    cancelled. A rank's threads may use it at once, for different groups.
+    returns before all members have entered it with the same digest; deadlock detection and
+    cancelling rely on that. Members are given by position, and all waits end with `CancelledError`
+    when the step is cancelled. A rank's threads may use it at once, for different groups.
     """
 
     # Seconds that a rank stays blocked before it tells the driver. It decides only how soon a
@@ -105,6 +105,14 @@ class Transport(ABC):
             message.arrays = arrays if message.is_abstract else [array.copy() for array in arrays]
             mail.deliver(message)
         return None
+
+    def notify(self, to: int, notice: Notice) -> None:
+        """Have that rank hear of a cancellation, whatever it is doing, after all earlier mail."""
+        self.mail(to).hear(notice, self.notify)
+
+    @abstractmethod
+    def abandon(self, waits: Waiter, call: Call) -> None:
+        """Drop all that belongs to the group's collective under way, which has been cancelled."""
 
     def wait(self, waits: Waiter, is_over: Callable[[], Any], source: int | None = None) -> None:
         """Take in messages until `is_over`. The rank `source` is the likeliest to end the wait."""

@@ -16,6 +16,7 @@ class Fault(NamedTuple):
     delay: float | None = None
     kill: bool = False
     cancel: bool = False
+    abstain: bool = False  # It cancels that one collective.
 
 
 class Trial(NamedTuple):
@@ -34,6 +35,7 @@ class Passage:
 
     points: int = 0  # Not counting the end.
     lines: list[str] = field(default_factory=list)  # Of each point, if the trial lists them.
+    collectives: set[int] = field(default_factory=set)  # Which of those are collectives.
     struck: list[int] = field(default_factory=list)  # Indices among the trial's faults.
     ignores_cancel_at: str = ""  # A line at which it has been cancelled over and over.
 

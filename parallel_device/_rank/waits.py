@@ -1,6 +1,7 @@
 """How one rank of a step waits for the others, and how it is woken, watched and cancelled."""
 
 import collections
+import math
 import os
 import threading
 import time
@@ -9,6 +10,7 @@ from typing import Any, NoReturn, Protocol, TypeVar
 
 from parallel_device._base.background import TICK_SECONDS, Bell
 from parallel_device._base.text import user_line
+from parallel_device._rank.cancels import Cancels, Voided
 from parallel_device._rank.layout import Layout
 from parallel_device._rank.mail import Mail, Message, Pending
 from parallel_device._rank.news import Call, Progress, Sent, Wait, Waiting
@@ -48,6 +50,9 @@ class Sleeper(Bell):
 class Waiter:
     """One thread of a rank: its own, or a lane's. Others may only `cancel` and `fail`."""
 
+    cancels: Cancels
+    wake_at = math.inf  # When a wait with a timeout must look at the clock.
+
     def __init__(self, rank: int, sleeper: Sleeper, mail: Mail, patience: float) -> None:
         self.rank, self.sleeper, self.mail, self.patience = rank, sleeper, mail, patience
         self.cancelled = False
@@ -66,15 +71,26 @@ class Waiter:
         if self.cancelled:
             raise CancelledError(f"The step was cancelled on rank {self.rank}.")
 
+    def check_not_void(self) -> None:
+        """Leave the collective that this thread is in, if it has been cancelled."""
+        call, turn = self._collective() or (None, 0)
+        if call is not None and self.cancels.is_void((call.group.key, turn), self.mail):
+            raise Voided(call, turn)
+
     def until(self, is_over: Callable[[], Any]) -> None:
         """Whoever makes `is_over` true must then ring the sleeper."""
         report_at = None
         while not is_over():
             self.check_cancelled()
+            if self.cancels.void:
+                self.check_not_void()
+            now = time.monotonic()
+            if self.wake_at < math.inf:
+                self.sleeper.sleep(min(max(self.wake_at - now, 0), threading.TIMEOUT_MAX))
+                continue
             if self._reported == self.mail.changes:
                 self.sleeper.sleep(None)
                 continue
-            now = time.monotonic()
             report_at = report_at or now + self.sleeper.patience(self.patience)
             if now < report_at:
                 self.sleeper.sleep(report_at - now)
@@ -87,6 +103,7 @@ class Waiter:
 
     def stall(self, call: Call) -> NoReturn:
         """The ranks disagree on `call`. The driver will see that too, and cancel the step."""
+        self.check_not_void()
         self._restate(call)
         self.report_waiting()
         self.await_cancellation()
@@ -94,9 +111,13 @@ class Waiter:
     def await_cancellation(self) -> NoReturn:
         while True:
             self.check_cancelled()
+            self.check_not_void()
             self.sleeper.sleep(None)
 
     def _restate(self, call: Call) -> None:
+        raise NotImplementedError
+
+    def _collective(self) -> tuple[Call, int] | None:
         raise NotImplementedError
 
 
@@ -118,6 +139,7 @@ class Waits(Waiter):
     on_failure: Callable[[BaseException], None] | None = None
     crew: Threads | None = None
     may_leave_mail = False
+    reenters = False  # A shortcut has counted the coming entry already.
     relayed: Progress | None = None  # That of another process, which does this rank's work.
 
     def __init__(
@@ -131,7 +153,6 @@ class Waits(Waiter):
         report: Callable[[Waiting], None],
     ) -> None:
         super().__init__(rank, sleeper, mail, patience)
-        mail.begin_step(sleeper)
         self.number, self.layout = number, layout
         self._report: Callable[[Waiting], None] | None = report
         self.driver_line = ""
@@ -151,6 +172,8 @@ class Waits(Waiter):
         self._awaited: _Awaited = None
         self._located: tuple[_Awaited, str] = None, ""  # A value of `_awaited`, and its line.
         self._polling_since: float | None = None
+        self.cancels = Cancels(number, rank, self.entered, self.untaken, self.lanes)
+        mail.begin_step(number, sleeper, self.cancels.hear)
 
     def cancel(self) -> None:
         super().cancel()
@@ -251,7 +274,8 @@ class Waits(Waiter):
                 underway += [wait for wait in begun if is_known or isinstance(wait.on, Call)]
             sent = {to: own.copy() for to, own in self.sent.copy().items()}
             counts = dict(self.entered), sent, dict(self.mail.arrived), self.mail.unmatched()
-            return Progress(*counts, waits, underway, self.may_leave_mail)
+            notices = self.cancels.notices and self.cancels.notices.copy()
+            return Progress(*counts, waits, underway, self.may_leave_mail, notices)
 
     def blocked_on(self) -> list[Wait]:
         """Nothing, until the thread has waited long enough to look for its line."""
@@ -273,6 +297,10 @@ class Waits(Waiter):
     def _restate(self, call: Call) -> None:
         self.enter((call, self.entered[call.group.key] - 1))
 
+    def _collective(self) -> tuple[Call, int] | None:
+        return self._awaited if isinstance(self._awaited, tuple) else None
+
 
 def _still_open(pendings: Sequence[Pending], line: str) -> list[Wait]:
-    return [Wait(on, p.turn, line or p.line) for p in pendings if (on := p.on) is not None]
+    open_ones = [(on, p) for p in pendings if (on := p.on) is not None]
+    return [Wait(on, p.turn, line or p.line, p.is_polled) for on, p in open_ones]

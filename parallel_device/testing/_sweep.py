@@ -16,6 +16,7 @@ from parallel_device._driver.step import Step
 from parallel_device._rank.trials import END, CancelIgnored, Fault, Trial
 from parallel_device.errors import (
     CancelledError,
+    CollectiveCancelledError,
     FailedPreconditionError,
     InvalidArgumentError,
     UnavailableError,
@@ -33,6 +34,7 @@ _KINDS: dict[str, tuple[dict[str, Any], tuple[type[Exception], ...]]] = {
     "cancel": ({"cancel": True}, (CancelledError,)),
     "kill": ({"kill": True}, (UnavailableError,)),
     "delay": ({"delay": 0.03}, ()),
+    "cancel_one": ({"abstain": True}, (CollectiveCancelledError,)),
 }
 
 # The run that each unfinished sweep has come to, for the report of a test that fails.
@@ -45,15 +47,20 @@ class _Point(NamedTuple):
     step: int
     at: int
     source: str
+    is_collective: bool
 
 
 def sweep(
-    dev: ParallelDevice, kinds: Collection[str] = tuple(_KINDS), *, only: str | None = None
+    dev: ParallelDevice,
+    kinds: Collection[str] = ("error", "cancel", "kill", "delay"),
+    *,
+    only: str | None = None,
 ) -> Iterator[SweptFault]:
     """Yield a run with no fault, which finds the points, and one for each kind, rank and point.
 
     Put the program in a `with` block on each. The points are the entry to each collective, send and
-    recv, and the end of each rank's part of each step. `only` names the one fault to try.
+    recv, and the end of each rank's part of each step. The kind "cancel_one" cancels a single
+    collective, and has only those points. `only` names the one fault to try.
     """
     engine = usable_engine(dev, "sweep")
     is_listed = isinstance(kinds, Collection) and not isinstance(kinds, str)
@@ -85,7 +92,8 @@ def _runs(engine: Engine, kinds: list[str], only: str | None) -> Iterator[SweptF
     if not points:
         raise FailedPreconditionError("The sweep's block ran no step on this device.")
     points.sort()
-    names = {f"{kind}-{p.rank}-{p.number}": (kind, p) for kind in kinds for p in points}
+    due = [(kind, p) for kind in kinds for p in points if p.is_collective or kind != "cancel_one"]
+    names = {f"{kind}-{p.rank}-{p.number}": (kind, p) for kind, p in due}
     if only is not None and only not in names:
         known = shorten(", ".join(names))
         raise InvalidArgumentError(f"This sweep has no fault {only!r}. It has {known}.")
@@ -213,5 +221,6 @@ class SweptFault:
         for rank, passage in step.passages.items():
             for at, line in enumerate(passage.lines):
                 at = at if at < passage.points else END
-                self._found.append(_Point(rank, self._counts[rank], self._steps, at, line))
+                place = rank, self._counts[rank], self._steps, at
+                self._found.append(_Point(*place, line, at in passage.collectives))
                 self._counts[rank] += 1

@@ -69,6 +69,7 @@ class RayBackend(Backend):
         self.dead = self._pool.dead
         # False from the start of a step until its commit, so also after any that went wrong.
         self._is_settled = False
+        self._has_cancels = False  # A cancelled call may leave its frames on the wires.
         self._committed = self._told_committed = 0
         self._number = 0
         self._replies_are_small = True
@@ -135,7 +136,7 @@ class RayBackend(Backend):
 
     def start(self, number: int, prepared: _Prepared, inbox: Inbox[Any]) -> None:
         self._is_settled = False
-        self._number, self._warned = number, {}
+        self._number, self._warned, self._has_cancels = number, {}, False
         shared, per_rank, function, claims, in_caller, self._replies_are_small, _ = prepared
         self._pool.listen(number, inbox)
         updates, around = self._updates(), look_around()
@@ -175,6 +176,7 @@ class RayBackend(Backend):
         if output and (warning := self._player.replay(output)):
             self._warned.setdefault(rank, warning)
         if isinstance(news, Finished):
+            self._has_cancels |= news.progress.notices is not None
             news.error = self._warned.get(rank) if error is None else error.rebuild()
         else:
             self.check_alive()
@@ -198,7 +200,7 @@ class RayBackend(Backend):
                 actor.abort.remote(self._number)
 
     def commit(self, number: int) -> None:
-        self._committed, self._is_settled = number, True
+        self._committed, self._is_settled = number, not self._has_cancels
         self._updates_due.ring()
 
     def discard(self) -> None:

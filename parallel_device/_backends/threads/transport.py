@@ -14,6 +14,7 @@ from parallel_device._base.flat import Flat, chunks_of
 from parallel_device._base.locks import new_lock
 from parallel_device._rank.commands import identity
 from parallel_device._rank.mail import Mail
+from parallel_device._rank.news import Call
 from parallel_device._rank.transport import (
     Combine,
     Plan,
@@ -23,7 +24,7 @@ from parallel_device._rank.transport import (
     Transport,
     fold_whole,
 )
-from parallel_device._rank.waits import Sleeper, Waits
+from parallel_device._rank.waits import Sleeper, Waiter, Waits
 
 # Up to this many bytes, one rank does a whole reduction sooner than all could meet again.
 _SMALL_BYTES = 256 * 1024
@@ -102,7 +103,7 @@ class ThreadTransport(Transport):
     def conclude(self, seat: Seat, note: Any, combine: Combine = identity) -> Any:
         """The last member to arrive combines all the notes, and everyone gets the outcome."""
         waits, call, position, _ = seat
-        key, size = call.group.key, len(call.group.ranks)
+        key, size = _key(waits, call), len(call.group.ranks)
         with self._lock:
             meeting = self._meetings.get(key) or self._meetings.setdefault(key, _Meeting())
             meeting.arrived[position] = call.digest, note
@@ -124,6 +125,10 @@ class ThreadTransport(Transport):
             meeting.wake_next()
         return meeting.outcome[0]
 
+    def abandon(self, waits: Waiter, call: Call) -> None:
+        with self._lock:
+            self._meetings.pop(_key(waits, call), None)
+
     def dumps(self, value: Any) -> bytes:
         return copying.dumps(value, self._definitions)
 
@@ -137,3 +142,8 @@ class ThreadTransport(Transport):
     def _finish_reading(self, seat: Seat) -> None:
         """No rank may return, and change its input, while another still reads it."""
         self.conclude(seat, None)
+
+
+def _key(waits: Waiter, call: Call) -> int:
+    """A group meets in a new place after each cancelled turn, where some may still be waiting."""
+    return call.group.key + waits.cancels.passed.get(call.group.key, 0)

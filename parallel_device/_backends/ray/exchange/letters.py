@@ -19,6 +19,7 @@ from parallel_device._backends.ray.exchange.peer_memory import address_of, can_b
 from parallel_device._backends.ray.exchange.switchboard import (
     FRAGMENT,
     LETTER,
+    NOTICE,
     RECEIPT,
     REFUSAL,
     Peer,
@@ -30,8 +31,9 @@ from parallel_device._backends.ray.exchange.wires.wire import Wire
 from parallel_device._backends.ray.pickling import between_ranks
 from parallel_device._base import nests
 from parallel_device._base.arrays import Array
+from parallel_device._rank.cancels import Kind
 from parallel_device._rank.mail import Mail, Message, Pending
-from parallel_device._rank.news import Channel
+from parallel_device._rank.news import Channel, Notice
 from parallel_device._rank.waits import Waits
 from parallel_device.errors import ParallelDeviceError, ResourceExhaustedError, UnavailableError
 
@@ -91,10 +93,22 @@ class Letters:
             board.check(waits)
         return loan
 
+    def notify(self, to: int, notice: Notice) -> None:
+        if to == self._rank:
+            return self.mail.hear(notice, self.notify)
+        with self._board.baton:
+            (peer := self._board.peers[to]).put(NOTICE, 0, marshal.dumps(tuple(notice)))
+            peer.wire.is_urgent = True
+        self._board.leave_to_courier()
+
     def _on_record(self, peer: Peer, key: int, number: int, body: Any) -> None:
         if key == RECEIPT:
             self.unreceipted[number][0](0)
             del self.unreceipted[number]
+        elif key == NOTICE:
+            if (notice := Notice(*marshal.loads(body))).kind == Kind.PASSED:
+                peer.note_end(notice.key)
+            self.mail.hear(notice, self.notify)
         elif key == REFUSAL:
             self._board.fail(pickle.loads(body))
         elif self._board.error is None:

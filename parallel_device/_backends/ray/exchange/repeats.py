@@ -24,6 +24,7 @@ from parallel_device._backends.ray.exchange.routes import (
 from parallel_device._backends.ray.exchange.teams import Team
 from parallel_device._base.arrays import Array
 from parallel_device._base.flat import Flat
+from parallel_device._rank.cancels import Voided
 from parallel_device._rank.transport import Reducer, Repeat, Seat
 from parallel_device._rank.waits import Waits
 
@@ -52,14 +53,18 @@ class _Repeat:
         call = self._call
         waits.enter((call, waits.count_entry(call)))
         try:
+            if waits.cancels.void:
+                waits.check_not_void()
             result = self._perform(Seat(waits, call, self._position, None), x)
+        except Voided:
+            raise
         except BaseException as error:
             waits.fail(error)
             raise
         finally:
             waits.leave()
         if result is None:
-            waits.entered[call.group.key] -= 1  # The general path enters again.
+            waits.reenters = True  # The general path goes on with this turn.
         return result
 
     def _perform(self, seat: Seat, x: Any) -> Array | None:

@@ -25,7 +25,7 @@ from parallel_device._rank.waits import Sleeper, Waiter
 from parallel_device.errors import UnavailableError
 
 # Keys above these are those of groups.
-PART, LETTER, FRAGMENT, RECEIPT, REFUSAL = range(5)
+PART, LETTER, FRAGMENT, RECEIPT, NOTICE, REFUSAL = range(6)
 
 # Longer than it takes to wake, or two ranks would go on falling asleep for each other.
 _SPIN_SECONDS = 0.002
@@ -35,6 +35,7 @@ _NAP_MILLISECONDS = 2
 _RECHECK_MILLISECONDS = 1000
 
 Frames = collections.deque[tuple[int, Any]]  # Each one's digest and body.
+_END = -1, b""  # It follows a peer's last frame of a cancelled collective, and is like no digest.
 
 
 class Peer:
@@ -43,6 +44,7 @@ class Peer:
         self.frames: dict[int, Frames] = collections.defaultdict(collections.deque)
         self.borrower: Frames | None = None  # Its last frame, if still there, is in the wire.
         self.parts = bytearray()
+        self.skips: dict[int, int] = {}  # For a group: how many `_END`s to drop frames up to.
 
     def put(self, key: int, check: int, head: Head, blocks: Sequence[Array] = ()) -> None:
         """As the wire's, but a head without blocks may have any length."""
@@ -51,6 +53,20 @@ class Peer:
             wire.put(PART, 0, head[start : start + wire.capacity])
             start += wire.capacity
         wire.put(key, check, head[start:] if start else head, blocks)
+
+    def skip_to_end(self, key: int) -> None:
+        """With the baton: drop its frames of a cancelled collective, those yet to come too."""
+        frames = self.frames[key]
+        while frames:
+            if frames.popleft() is _END:
+                return
+        self.skips[key] = self.skips.get(key, 0) + 1
+
+    def note_end(self, key: int) -> None:
+        if key not in self.skips:
+            self.frames[key].append(_END)
+        elif (left := self.skips.pop(key) - 1) > 0:
+            self.skips[key] = left
 
 
 class Switchboard:
@@ -91,8 +107,9 @@ class Switchboard:
                 if key != PART:
                     body, peer.parts = memoryview(peer.parts), bytearray()
             if key > REFUSAL:
-                peer.borrower = frames = peer.frames[key]
-                frames.append((check, body))
+                if key not in peer.skips:
+                    peer.borrower = frames = peer.frames[key]
+                    frames.append((check, body))
             elif key != PART:
                 self.on_record(peer, key, check, body)
         elif not has_moved:

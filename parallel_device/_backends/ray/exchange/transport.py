@@ -19,6 +19,7 @@ from parallel_device._base.arrays import Array, cut
 from parallel_device._base.flat import Flat
 from parallel_device._rank.commands import identity
 from parallel_device._rank.mail import Mail, Message, Pending
+from parallel_device._rank.news import Call, Notice
 from parallel_device._rank.transport import Combine, Plan, Reducer, Routes, Seat, Transport
 from parallel_device._rank.waits import Waiter, Waits
 
@@ -79,6 +80,14 @@ class ProcessTransport(Transport):
         if message.channel.to == self._rank:
             return super().post(waits, message, is_awaited)
         return self._letters.post(waits, message, is_awaited)
+
+    def notify(self, to: int, notice: Notice) -> None:
+        self._letters.notify(to, notice)
+
+    def abandon(self, waits: Waiter, call: Call) -> None:
+        with self._board.baton:
+            for peer in self._teams(call.group).whole.peers.values():
+                peer.skip_to_end(call.group.key)
 
     def wait(self, waits: Waiter, is_over: Callable[[], Any], source: int | None = None) -> None:
         board = self._board

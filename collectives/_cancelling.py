@@ -1,0 +1,51 @@
+"""Giving up one collective or one send. `_rank/cancels.py` says how the ranks agree on that."""
+
+from collections.abc import Callable, Sequence
+
+from parallel_device._rank.cancels import Kind, Turn, Voided
+from parallel_device._rank.context import StepContext
+from parallel_device._rank.lanes import Job
+from parallel_device._rank.waits import Waiter
+from parallel_device.errors import CollectiveCancelledError
+
+
+def cancel_collective(context: StepContext, job: Job) -> bool:
+    waits, group = context.waits, job.call.group
+    context.layout.refuse_if_alike("Cancelling a collective", group.ranks)
+    turn, others = (group.key, job.turn), [rank for rank in group.ranks if rank != context.rank]
+    if not job.is_done:
+        _ask(context, others, Kind.ASK, turn, lambda: job.is_done)
+    if job.is_cancelled:
+        # Each member must hear it from this rank too, or its old report could pass for a deadlock.
+        waits.cancels.tell(others, Kind.VOID, turn, waits.mail, context.transport.notify)
+    return job.is_cancelled
+
+
+def cancel_send(context: StepContext, to: int, turn: int) -> bool:
+    return _ask(context, [to], Kind.RECALL, (to, turn), bool) == [Kind.RECALLED]
+
+
+def pass_over(context: StepContext, waiter: Waiter, voided: Voided) -> None:
+    """In the thread whose turn it is, so that the group's next collective starts afresh."""
+    context.transport.abandon(waiter, voided.call)
+    waiter.cancels.pass_over(voided.call, voided.turn, waiter.mail, context.transport.notify)
+
+
+def cancelled(context: StepContext, name: str, line: str) -> CollectiveCancelledError:
+    if context.meter is not None:
+        context.meter.waited(f"cancelled {name}", 0)
+    return CollectiveCancelledError(f"{name} at {line} was cancelled.")
+
+
+def _ask(
+    context: StepContext, ranks: Sequence[int], kind: Kind, turn: Turn, is_moot: Callable[[], bool]
+) -> list[int]:
+    """The answers come whatever those ranks are doing, so this wait can be no deadlock."""
+    waits = context.waits
+    answers = waits.cancels.answers[turn] = []
+    try:
+        waits.cancels.tell(ranks, kind, turn, waits.mail, context.transport.notify)
+        context.transport.wait(waits, lambda: is_moot() or len(answers) == len(ranks))
+    finally:
+        del waits.cancels.answers[turn]
+    return answers

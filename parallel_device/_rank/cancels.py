@@ -1,0 +1,141 @@
+"""How the ranks agree that one collective, or one message, is cancelled.
+
+A collective completes on no member before all have entered it. So it is void exactly if some
+member *abstains*, which is a promise never to take part in that turn of its group. A rank that
+wants to cancel asks every other member. One that has not entered abstains; one that has says so.
+
+There is no third outcome, because:
+
+- Each member either enters a turn or abstains from it, never both. It counts its entry and then
+  looks in `void`. Whoever answers for it writes to `void` and then looks at the count. One of the
+  two sees the other's write, and the lock settles a tie. Nobody else pays more than that look.
+- If one has abstained, none can complete, and all are told. If all have entered, none can abstain
+  any more, so all complete.
+- A member forgets a void turn only after it has told all the others that it has passed it. Notices
+  between two ranks stay in order, so its later "entered" cannot mislead one who asks.
+
+A message is simpler: its receiver's mail either still holds it or has matched it.
+"""
+
+from __future__ import annotations
+
+import collections
+import enum
+from collections.abc import Callable, Iterable, Sequence
+from typing import Protocol
+
+from parallel_device._base.background import Bell
+from parallel_device._rank.mail import Mail, Pending
+from parallel_device._rank.news import Call, Notice, Notices
+
+Notify = Callable[[int, Notice], None]  # Gets a notice to a rank, whatever that is doing.
+Turn = tuple[int, int]  # A group's key, or a message's receiver; and the turn.
+
+
+class Kind(enum.IntEnum):
+    ASK = enum.auto()
+    ENTERED = enum.auto()
+    VOID = enum.auto()
+    PASSED = enum.auto()  # It is void, and the sender will send no more for it.
+    RECALL = enum.auto()
+    RECALLED = enum.auto()
+    MATCHED = enum.auto()
+
+
+class Voided(BaseException):
+    """Takes a thread out of a void collective. It never reaches the user."""
+
+    def __init__(self, call: Call, turn: int) -> None:
+        self.call, self.turn = call, turn
+
+
+class _Sleeps(Protocol):
+    @property
+    def sleeper(self) -> Bell: ...
+
+
+class Cancels:
+    """One rank's side, for one step. It goes on answering after the rank has returned."""
+
+    def __init__(
+        self,
+        number: int,
+        rank: int,
+        entered: dict[int, int],
+        untaken: dict[Pending, str],
+        lanes: Sequence[_Sleeps],
+    ) -> None:
+        self._number, self._rank = number, rank
+        self._entered, self._untaken, self._lanes = entered, untaken, lanes
+        self.void: set[Turn] = set()  # Those that this rank has yet to pass.
+        self.passed: dict[int, int] = {}  # For a group: one more than its last void turn.
+        self.answers: dict[Turn, list[int]] = {}  # To the questions that are open.
+        self.notices: Notices | None = None
+
+    def is_void(self, turn: Turn, mail: Mail) -> bool:
+        with mail.lock:
+            return turn in self.void
+
+    def tell(
+        self, ranks: Iterable[int], kind: Kind, turn: Turn, mail: Mail, notify: Notify
+    ) -> None:
+        """Not under the lock, since on threads this takes the other rank's."""
+        for rank in ranks:
+            with mail.lock:
+                self._counts().told[rank] += 1
+            notify(rank, Notice(self._number, self._rank, int(kind), *turn))
+
+    def pass_over(self, call: Call, turn: int, mail: Mail, notify: Notify) -> None:
+        key, others = call.group.key, (r for r in call.group.ranks if r != self._rank)
+        self.tell(others, Kind.PASSED, (key, turn), mail, notify)
+        with mail.lock:
+            self.passed[key] = turn + 1
+            self.void.discard((key, turn))
+
+    def hear(self, notice: Notice, mail: Mail, notify: Notify) -> None:
+        """From any thread."""
+        _, source, kind, *rest = notice
+        turn, answer, dropped = (rest[0], rest[1]), None, None
+        with mail.lock:
+            if kind == Kind.ASK:
+                answer = Kind.VOID if self.abstain(turn) else Kind.ENTERED
+            elif kind == Kind.RECALL:
+                dropped = mail.recall(source, turn[1])
+                answer = Kind.RECALLED if dropped else Kind.MATCHED
+                self._counts().dropped[source] += bool(dropped)
+            elif kind in (Kind.VOID, Kind.PASSED):
+                self._learn(turn)
+            elif turn in self.answers:
+                self.answers[turn].append(kind)
+                self._counts().recalled[source] += kind == Kind.RECALLED
+            self._counts().heard[source] += 1
+            mail.changes += 1
+        if dropped and dropped.on_receipt:  # Its sender keeps the arrays until then.
+            dropped.on_receipt(0)
+        if answer is not None:
+            self.tell([source], answer, turn, mail, notify)
+        mail.bell.ring()
+        for lane in list(self._lanes):
+            lane.sleeper.ring()
+
+    def abstain(self, turn: Turn) -> bool:
+        """With the lock. Returns False if it is too late."""
+        if turn not in self.void:
+            self.void.add(turn)
+            if self._entered.get(turn[0], 0) > turn[1]:
+                self.void.remove(turn)
+        return turn in self.void
+
+    def _learn(self, turn: Turn) -> None:
+        if turn[1] < self.passed.get(turn[0], 0):
+            return
+        self.void.add(turn)
+        for pending in list(self._untaken):
+            if isinstance(on := pending.on, Call) and (on.group.key, pending.turn) == turn:
+                self._untaken.pop(pending, None)
+                pending.cancel()
+
+    def _counts(self) -> Notices:
+        if self.notices is None:
+            self.notices = Notices(*(collections.Counter() for _ in Notices._fields))
+        return self.notices

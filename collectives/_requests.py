@@ -12,7 +12,7 @@ from parallel_device._base.text import shorten
 from parallel_device._rank.context import StepContext, current
 from parallel_device._rank.lanes import Job
 from parallel_device._rank.mail import Message, Pending, Receive
-from parallel_device._rank.waits import Event
+from parallel_device._rank.waits import Event, Waits
 from parallel_device.collectives._cancelling import cancel_collective, cancel_send, cancelled
 from parallel_device.errors import (
     DeadlineExceededError,
@@ -89,6 +89,7 @@ class Request:
             pending.cancel()
         if pending.is_cancelled:
             self._forget()
+            _retract(context.waits, pending)
         self._is_too_late = True
         return pending.is_cancelled
 
@@ -158,7 +159,14 @@ def withdraw(request: Request) -> bool:
         del waits.untaken[pending]
         request._finish = request._value = None  # noqa: SLF001
         waits.finish(pending, pending.time)  # Another thread may be waiting for it.
+        _retract(waits, pending)
     return is_withdrawn
+
+
+def _retract(waits: Waits, pending: Pending) -> None:
+    """The driver may have heard that the rank polls it."""
+    if pending.is_polled:
+        waits.report()
 
 
 def detach(request: Request, then: Callable[[Message | None], None]) -> None:

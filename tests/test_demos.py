@@ -12,9 +12,10 @@ import llama
 import numpy as np
 import pytest
 import resume
+import straggler
 import waves
 from helpers import run_command
-from soak import soak
+from soak import race, soak
 
 import parallel_device as pdev
 
@@ -46,6 +47,16 @@ def test_resume(real_backend, monkeypatch, capsys):
 def test_drill(real_backend, monkeypatch, capsys):
     out = run_main(drill, monkeypatch, capsys, "--backend", real_backend, "--devices", "2")
     assert out.count("The next all-reduce was right") == len(drill.DRILLS)
+
+
+def test_straggler(monkeypatch, capsys):
+    out = run_main(straggler, monkeypatch, capsys, "--backend", "threads", "--rounds", "8")
+    assert re.search(r"Waiting: .* 0 rounds skipped", out) and "weights are equal" in out
+
+
+def test_a_few_races_to_cancel(quad):
+    tally = race(quad, races=600, seed=1)
+    assert tally["cancelled"] and tally["completed"] and not tally["split outcomes"]
 
 
 def test_halo(monkeypatch, capfd):

@@ -47,6 +47,7 @@ class Step:
         self._layout = layout
         self._inbox: Inbox[Any] = Inbox()  # A None in it only wakes the driver.
         self._reports: dict[int, Progress] = {}
+        self._pollers: set[int] = set()
         self._interruption: BaseException | None = None
         self._fault: BaseException | None = None
         self._timeout = self._deadline = self._hearing_until = math.inf
@@ -162,9 +163,19 @@ class Step:
             self._reports[news.rank] = news.progress
             if isinstance(news, Finished):
                 self.finished[news.rank] = news
+                self._forget_polls()
+            elif any(wait.is_polled for wait in news.progress.underway):
+                self._pollers.add(news.rank)
             if news.passage is not None:
                 self._follow(news.rank, news.passage)
         return news
+
+    def _forget_polls(self) -> None:
+        """A request may have been cancelled since. A rank that still polls it reports again."""
+        while self._pollers:
+            report = self._reports[rank := self._pollers.pop()]
+            underway = [wait._replace(is_polled=False) for wait in report.underway]
+            self._reports[rank] = report._replace(underway=underway)
 
     def _follow(self, rank: int, passage: Passage) -> None:
         self.passages[rank], trial = passage, self.settings.trial

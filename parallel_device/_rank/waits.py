@@ -243,7 +243,7 @@ class Waits(Waiter):
         if self._polling_since is None:
             self._polling_since = now
         elif now - self._polling_since > 10 * self.patience:
-            self._polling_since = None
+            self._polling_since = self._last_report = None
             self.report()
 
     def report_waiting(self) -> None:

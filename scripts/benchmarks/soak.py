@@ -1,7 +1,8 @@
 """Run seeded rounds of collectives, each with a fault injected at a random point.
 
 Counts hangs, wrong values and leaks, all of which must be zero. For a hang, it prints the
-error, and the stack of every thread in the driver and the workers.
+error, and the stack of every thread in the driver and the workers. With --races, ranks instead
+race to cancel single collectives, and all must agree on each outcome.
 """
 
 import argparse
@@ -24,7 +25,7 @@ from parallel_device.testing import inject
 
 MESH = {"data": 2, "model": 2}
 CALLS = 16  # Each rank's collectives and messages in `program`.
-HANG_SECONDS = 30
+HANG_SECONDS, RACES_PER_STEP = 30, 200
 FAULTS = {"error": 45, "cancel": 40, "stall": 5, "late cancel": 5, "timeout": 5}  # And their odds.
 FAILURES = {
     "error": ArithmeticError,
@@ -111,6 +112,46 @@ def one_round(
     return outcome if is_right and dev.unpack(total) == [expected] * 4 else "wrong values"
 
 
+def racing(count: int, seed: int) -> np.ndarray:
+    """Whether each collective was cancelled, or -1 if its value or `cancel`'s answer was wrong."""
+    rank, rng, outcomes = pdev.rank(), np.random.default_rng(seed), []
+    for turn in range(count):
+        # All ranks draw alike: who cancels, who blocks, who dawdles, and what they call.
+        cancels, blocks, dawdles = (rng.random((3, 4)) < [[0.3], [0.4], [0.3]])[:, rank]
+        length = rng.choice([1, 20_000, 600_000], p=[0.9, 0.095, 0.005])
+        call = collectives.all_reduce if rng.random() < 0.6 else collectives.all_gather
+        x, won = np.full(length, turn + rank), None
+        for _ in range(20 * dawdles):
+            os.sched_yield()
+        try:
+            if blocks and not cancels:
+                result = call(x)
+            else:
+                request = call(x, wait=False)
+                won = request.cancel() if cancels else None
+                result = request.result()
+            outcomes.append(0 if result.sum() == length * (4 * turn + 6) and not won else -1)
+        except errors.CollectiveCancelledError:
+            outcomes.append(-1 if won is False else 1)
+    return np.array(outcomes)
+
+
+def race(dev: pdev.ParallelDevice, races: int, seed: int) -> Counter[str]:
+    """A hang ends it with the step's error."""
+    tally, starts = Counter[str](), range(0, races, RACES_PER_STEP)
+    for start in starts:
+        if start == starts[len(starts) // 10]:
+            before = held(dev)
+        count = min(RACES_PER_STEP, races - start)
+        seen = np.array(dev.unpack(dev.run(racing, count, seed + start, timeout=HANG_SECONDS)))
+        tally["cancelled"] += int((seen == 1).all(axis=0).sum())
+        tally["completed"] += int((seen == 0).all(axis=0).sum())
+        tally["wrong values"] += int((seen < 0).any(axis=0).sum())
+        tally["split outcomes"] += int((seen != seen[0]).any(axis=0).sum())
+    tally.update(growth_since(before, dev))
+    return tally
+
+
 def bytes_in_use() -> int:
     """Resident memory would also count what glibc only keeps for later, for each thread."""
 
@@ -133,12 +174,19 @@ def held_by_process() -> list[int]:
     return [threads, segments, bytes_in_use() // 2**20]
 
 
+def held(dev: pdev.ParallelDevice) -> np.ndarray:
+    return np.array([*dev.unpack(dev.run(held_by_process)), held_by_process()])
+
+
+def growth_since(before: np.ndarray, dev: pdev.ParallelDevice) -> dict[str, int]:
+    threads, segments, megabytes = (held(dev) - before).max(axis=0).tolist()
+    leaks = max(threads, 0) + max(segments, 0) + (megabytes > 64)
+    return {"leaks": leaks, "MiB of growth": megabytes}
+
+
 def soak(dev: pdev.ParallelDevice, rounds: int, seed: int, kills: int = 0) -> Counter[str]:
     rng, total = np.random.default_rng(seed), pdev.Variable(0, device=dev)
     tally = Counter({"hangs": 0, "wrong values": 0})
-
-    def held() -> np.ndarray:
-        return np.array([*dev.unpack(dev.run(held_by_process)), held_by_process()])
 
     faults = rng.choice(list(FAULTS), rounds, p=np.array(list(FAULTS.values())) / 100).tolist()
     for index in rng.choice(rounds, kills, replace=False):
@@ -146,11 +194,9 @@ def soak(dev: pdev.ParallelDevice, rounds: int, seed: int, kills: int = 0) -> Co
     with stacks_of(dev) as stacks:
         for index, fault in enumerate(faults):
             if index == rounds // 10:  # By now the buffers and caches have reached their size.
-                before = held()
+                before = held(dev)
             tally[one_round(dev, total, fault, rng, stacks)] += 1
-    threads, segments, megabytes = (held() - before).max(axis=0).tolist()
-    tally["leaks"] = max(threads, 0) + max(segments, 0) + (megabytes > 64)
-    tally["MiB of growth"] = megabytes
+    tally.update(growth_since(before, dev))
     return tally
 
 
@@ -160,6 +206,7 @@ def main() -> None:
     options.add_argument("--rounds", type=int, default=10_000)
     options.add_argument("--seed", type=int, default=0)
     options.add_argument("--kills", type=int, default=20, help="how many rounds lose a worker")
+    options.add_argument("--races", type=int, default=0, help="how many, in place of rounds")
     args = options.parse_args()
     is_apart = args.backend == "two-nodes"
     ranks = [f"/job:worker/task:{r % 2}/device:CPU:{r}" for r in range(4)] if is_apart else 4
@@ -167,9 +214,12 @@ def main() -> None:
         two_nodes() if is_apart else contextlib.nullcontext(),
         pdev.ParallelDevice(ranks, backend="ray" if is_apart else args.backend, mesh=MESH) as dev,
     ):
-        tally = soak(dev, args.rounds, args.seed, min(args.kills, args.rounds))
+        if args.races:
+            tally = race(dev, args.races, args.seed)
+        else:
+            tally = soak(dev, args.rounds, args.seed, min(args.kills, args.rounds))
     print(", ".join(f"{count} {name}" for name, count in tally.items()))
-    sys.exit(any(tally[name] for name in ["hangs", "wrong values", "leaks"]))
+    sys.exit(any(tally[name] for name in ["hangs", "wrong values", "split outcomes", "leaks"]))
 
 
 if __name__ == "__main__":

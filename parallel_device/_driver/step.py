@@ -15,7 +15,7 @@ from parallel_device._rank.commands import Command, Settings
 from parallel_device._rank.layout import Layout
 from parallel_device._rank.news import Died, Finished, Progress, unavailable
 from parallel_device._rank.trials import Passage
-from parallel_device.errors import CancelledError, DeadlineExceededError
+from parallel_device.errors import CancelledError, DeadlineExceededError, DeadlockError
 
 # How long lagging ranks have to reach a collective that has gone wrong, before they are cancelled.
 CATCH_UP_SECONDS = 0.2
@@ -121,7 +121,8 @@ class Step:
                     self._hears_the_rest() and graph.may_yet_move(self._unfinished())
                 ):
                     self._await_stragglers(backend)
-                    if self._has_failure() or self._wait_graph().fault():
+                    is_final = self._has_failure() or not isinstance(self._fault, DeadlockError)
+                    if is_final or self._wait_graph().fault():
                         return
                     self._fault = None  # One of them has come with a request that it may cancel.
                 next_look = time.monotonic() + _REST_PER_LOOK * (time.thread_time() - began)

@@ -43,6 +43,13 @@ from parallel_device.mpi._environment import (
     Wtime,
     get_vendor,
 )
+from parallel_device.mpi._errhandlers import (
+    ERRHANDLER_NULL,
+    ERRORS_ABORT,
+    ERRORS_ARE_FATAL,
+    ERRORS_RETURN,
+    Errhandler,
+)
 from parallel_device.mpi._errors import Exception, Get_error_class, Get_error_string
 from parallel_device.mpi._groups import GROUP_EMPTY, GROUP_NULL, Group
 from parallel_device.mpi._infos import INFO_ENV, INFO_NULL, Info
@@ -71,7 +78,7 @@ class _OutOfScope(type):
         return _errors.refusal(f"MPI.{cls.__name__}.{name}")
 
 
-_CLASSES = "Win File Errhandler Session"
+_CLASSES = "Win File Session"
 _FUNCTIONS = (
     "Open_port Close_port Publish_name Unpublish_name Lookup_name Register_datarep Flush_buffer "
     "Iflush_buffer Get_hw_resource_info Get_abi_version Get_abi_info Get_abi_fortran_info "

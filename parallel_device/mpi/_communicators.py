@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import operator
 import socket
@@ -11,11 +12,12 @@ from typing import Any, NoReturn, Self, TypeVar
 import numpy as np
 
 from parallel_device._rank.layout import digest
-from parallel_device.mpi import _buffers, _cartesian, _collectives
+from parallel_device.mpi import _buffers, _cartesian, _collectives, _graphs
 from parallel_device.mpi import _constants as c
 from parallel_device.mpi._attributes import Attributes
 from parallel_device.mpi._bridges import Bridge
 from parallel_device.mpi._buffer_calls import BufferCollectives
+from parallel_device.mpi._errhandlers import ERRORS_RETURN, Errhandler
 from parallel_device.mpi._errors import Aborted, failure, lacking, located
 from parallel_device.mpi._groups import Group, group_of
 from parallel_device.mpi._handle import member
@@ -40,8 +42,8 @@ C = TypeVar("C", bound="Comm")
     "Neighbor_alltoallw_init Attach_buffer Detach_buffer Flush_buffer Iflush_buffer Is_revoked "
     "Get_failed Ack_failed Iagree Ishrink "
     "Create_errhandler Call_errhandler Revoke Agree Shrink Join Disconnect Spawn Spawn_multiple "
-    "Accept Connect Create_graph Create_dist_graph Create_dist_graph_adjacent "
-    "Graph_map Create_from_group py2f f2py toint fromint fromhandle"
+    "Accept Connect "
+    "Create_from_group py2f f2py toint fromint fromhandle"
 )
 class Comm(PointToPoint, BufferCollectives, ObjectCollectives, Attributes):
     is_inter, is_intra = False, True
@@ -62,6 +64,8 @@ class Comm(PointToPoint, BufferCollectives, ObjectCollectives, Attributes):
         self._place.name = name
 
     def Get_topology(self) -> int:
+        if (graph := self._place.graph) is not None:
+            return c.DIST_GRAPH if graph.adjacency is None else c.GRAPH
         return c.UNDEFINED if self._place.grid is None else c.CART
 
     rank, size, group = property(Get_rank), property(Get_size), property(Get_group)
@@ -69,7 +73,7 @@ class Comm(PointToPoint, BufferCollectives, ObjectCollectives, Attributes):
 
     @property
     def is_topo(self) -> bool:
-        return self._place.grid is not None
+        return self.Get_topology() != c.UNDEFINED
 
     def Is_inter(self) -> bool:
         return self.is_inter
@@ -91,11 +95,13 @@ class Comm(PointToPoint, BufferCollectives, ObjectCollectives, Attributes):
 
     info = property(Get_info, Set_info)
 
-    def Get_errhandler(self) -> Any:
-        return c.ERRORS_RETURN
+    def Get_errhandler(self) -> Errhandler:
+        self._open()
+        return Errhandler(ERRORS_RETURN)
 
-    def Set_errhandler(self, errhandler: Any) -> None:
+    def Set_errhandler(self, errhandler: Errhandler) -> None:
         """An error is always raised, and ends the job unless it is caught."""
+        self._open()
 
     @staticmethod
     def Get_parent() -> Intercomm:
@@ -154,19 +160,24 @@ class Comm(PointToPoint, BufferCollectives, ObjectCollectives, Attributes):
     def _duplicate(self, wait: bool) -> tuple[Self, Request]:
         place = self._place
         child = place.child(place.next_key(), place.group.ranks)
-        child.grid, child.attributes = place.grid, self._copy_attributes()
+        child.grid, child.graph, child.attributes = place.grid, place.graph, self._copy_attributes()
         request = _collectives.exchange(place, "Dup", "", {}, {}, lambda nothing: None, wait)
         return handle_on(type(self), child), request
 
     def _split(self, kind: type[C], color: Any, key: int) -> C:
         """A `color` of None is in no part."""
-        own, place = self._open()
-        everyone = range(place.size)
-        parcels = dict.fromkeys(everyone, bytes_of(own.dumps((color, key))))
-        notes = _collectives.exchange(place, "Split", "", parcels, dict.fromkeys(everyone), list)
-        members = [(k, p) for p, (hue, k) in enumerate(map(own.loads, notes)) if hue == color]
+        place, notes = self._place, self._share((color, key))
+        members = [(k, p) for p, (hue, k) in enumerate(notes) if hue == color]
         ranks, serial = [place.group.ranks[p] for _, p in sorted(members)], place.next_key()
         return handle_on(kind, None if color is None else place.child(serial, ranks))
+
+    def _share(self, note: Any) -> list[Any]:
+        """Every rank's note, whatever serializer the program has chosen."""
+        own, place = self._open()
+        everyone = range(place.size)
+        parcels = dict.fromkeys(everyone, bytes_of(own.dumps(note)))
+        notes = _collectives.exchange(place, "Split", "", parcels, dict.fromkeys(everyone), list)
+        return list(map(own.loads, notes))
 
     def _check_includes(self, group: Group) -> None:
         if not set(group._ranks) <= set(self._place.group.ranks):
@@ -216,12 +227,51 @@ class Intracomm(Comm):
     def Cart_map(self, dims: Sequence[int], periods: Any = None) -> int:
         return self._place.rank if self.rank < math.prod(dims) else c.UNDEFINED
 
+    def Create_graph(
+        self, index: Sequence[int], edges: Sequence[int], reorder: bool = False
+    ) -> Graphcomm:
+        adjacency = _graphs.adjacency_of(self._place, index, edges)
+        comm = self._split(Graphcomm, 0 if self.rank < len(adjacency) else None, 0)
+        if comm:
+            comm._place.graph = _graphs.whole_graph(adjacency, comm.rank)
+        return comm
 
-class Topocomm(Intracomm):
+    def Graph_map(self, index: Sequence[int], edges: Sequence[int]) -> int:
+        place = self._place
+        is_in = place.rank < len(_graphs.adjacency_of(place, index, edges))
+        return place.rank if is_in else c.UNDEFINED
+
+    def Create_dist_graph_adjacent(
+        self, sources: Any, destinations: Any, sourceweights: Any = None, destweights: Any = None,
+        info: Any = None, reorder: bool = False,
+    ) -> Distgraphcomm:  # fmt: skip
+        sources = _graphs.ranks_in(self._place, sources, "A source")
+        destinations = _graphs.ranks_in(self._place, destinations, "A destination")
+        coming = _graphs.weights_for(sources, sourceweights)
+        going = _graphs.weights_for(destinations, destweights)
+        weights = None if coming is None or going is None else (coming, going)
+        is_matched = _graphs.match(*zip(*self._share((sources, destinations)), strict=True))
+        comm = self._split(Distgraphcomm, 0, 0)
+        comm._place.graph = _graphs.Graph(sources, destinations, weights, None, is_matched)
+        return comm
+
+    def Create_dist_graph(
+        self, sources: Any, degrees: Any, destinations: Any, weights: Any = None,
+        info: Any = None, reorder: bool = False,
+    ) -> Distgraphcomm:  # fmt: skip
+        known = _graphs.edges_from(self._place, sources, degrees, destinations, weights)
+        edges = [edge for note in self._share(known) for edge in note]
+        comm = self._split(Distgraphcomm, 0, 0)
+        is_weighted = weights is not None and weights is not c.UNWEIGHTED
+        comm._place.graph = _graphs.own_part(edges, comm.rank, is_weighted)
+        return comm
+
+
+class Topocomm(Intracomm, NeighbourCollectives):
     pass
 
 
-class Cartcomm(Topocomm, NeighbourCollectives):
+class Cartcomm(Topocomm):
     def Get_dim(self) -> int:
         return len(self.dims)
 
@@ -330,14 +380,34 @@ class Intercomm(Comm):
         return handle_on(type(self), twin), _collectives.barrier(self._place.whole, wait)
 
 
-@lacking("Get_dims Get_topo Get_neighbors Get_neighbors_count")
 class Graphcomm(Topocomm):
-    """No call makes one, nor the next kind, but a program can name them."""
+    def Get_dims(self) -> tuple[int, int]:
+        return self.nnodes, self.nedges
+
+    def Get_topo(self) -> tuple[list[int], list[int]]:
+        adjacency = _graphs.graph_of(self._place).adjacency or []
+        return list(itertools.accumulate(map(len, adjacency))), list(itertools.chain(*adjacency))
+
+    def Get_neighbors(self, rank: int) -> list[int]:
+        adjacency = _graphs.graph_of(self._place).adjacency or []
+        return list(adjacency[member(self._place, rank, "rank")])
+
+    def Get_neighbors_count(self, rank: int) -> int:
+        return len(self.Get_neighbors(rank))
+
+    dims, topo = property(Get_dims), property(Get_topo)
+    index, edges = property(lambda self: self.topo[0]), property(lambda self: self.topo[1])
+    nnodes, nedges = property(lambda self: len(self.index)), property(lambda self: len(self.edges))
+    neighbors, nneighbors = Topocomm.inedges, Topocomm.indegree
 
 
-@lacking("Get_dist_neighbors Get_dist_neighbors_count")
 class Distgraphcomm(Topocomm):
-    pass
+    def Get_dist_neighbors(self) -> tuple[list[int], list[int], Any]:
+        weights = _graphs.graph_of(self._place).weights
+        return self.inedges, self.outedges, weights and tuple(map(list, weights))
+
+    def Get_dist_neighbors_count(self) -> tuple[int, int, bool]:
+        return self.indegree, self.outdegree, _graphs.graph_of(self._place).weights is not None
 
 
 COMM_NULL = predefine("COMM_NULL", Comm)

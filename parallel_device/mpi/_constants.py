@@ -44,9 +44,6 @@ class _Marker(enum.Enum):
     BUFFER_AUTOMATIC = "BUFFER_AUTOMATIC"
     UNWEIGHTED = "UNWEIGHTED"
     WEIGHTS_EMPTY = "WEIGHTS_EMPTY"
-    ERRORS_RETURN = "ERRORS_RETURN"
-    ERRORS_ABORT = "ERRORS_ABORT"
-    ERRORS_ARE_FATAL = "ERRORS_ARE_FATAL"
 
     def __repr__(self) -> str:
         return f"MPI.{self.name}"
@@ -56,7 +53,6 @@ class _Null(enum.Enum):
     WIN_NULL = "WIN_NULL"
     FILE_NULL = "FILE_NULL"
     SESSION_NULL = "SESSION_NULL"
-    ERRHANDLER_NULL = "ERRHANDLER_NULL"
 
     def __bool__(self) -> bool:
         return False
@@ -67,11 +63,10 @@ class _Null(enum.Enum):
         raise UnimplementedError(f"MPI.{self.name}.{name} is not part of parallel_device.mpi.")
 
 
-IN_PLACE, BOTTOM, BUFFER_AUTOMATIC, UNWEIGHTED, WEIGHTS_EMPTY = list(_Marker)[:5]
-ERRORS_RETURN, ERRORS_ABORT, ERRORS_ARE_FATAL = list(_Marker)[5:]
+IN_PLACE, BOTTOM, BUFFER_AUTOMATIC, UNWEIGHTED, WEIGHTS_EMPTY = _Marker
 
 # The calls that take these are out of scope, but a library may name them as it is imported.
-WIN_NULL, FILE_NULL, SESSION_NULL, ERRHANDLER_NULL = _Null
+WIN_NULL, FILE_NULL, SESSION_NULL = _Null
 MODE_CREATE, MODE_RDONLY, MODE_WRONLY, MODE_RDWR, MODE_DELETE_ON_CLOSE = 1, 2, 4, 8, 16
 MODE_UNIQUE_OPEN, MODE_EXCL, MODE_APPEND, MODE_SEQUENTIAL, MODE_NOCHECK = 32, 64, 128, 256, 1024
 MODE_NOSTORE, MODE_NOPUT, MODE_NOPRECEDE, MODE_NOSUCCEED = 2048, 4096, 8192, 16384

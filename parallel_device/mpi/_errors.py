@@ -93,7 +93,7 @@ def failure(ierr: int, problem: str) -> Exception:
 def refuse(name: str, kind: type[UnimplementedError] = UnimplementedError) -> NoReturn:
     raise kind(
         f"{name}, at {find_line()}, is not part of parallel_device.mpi, which has no one-sided "
-        f"calls, MPI-IO, spawning or graph topologies. docs/mpi.md lists what it has."
+        f"calls, MPI-IO or spawning. docs/mpi.md lists what it has."
     )
 
 

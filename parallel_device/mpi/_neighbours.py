@@ -1,4 +1,4 @@
-"""Collectives among the neighbours in a grid. What a rank sends one way comes from the other."""
+"""Collectives among the neighbours in a grid or a graph."""
 
 import collections
 from collections.abc import Sequence
@@ -11,22 +11,28 @@ from parallel_device.mpi import _buffers
 from parallel_device.mpi._buffers import blocks, mixed, vector
 from parallel_device.mpi._cartesian import neighbours
 from parallel_device.mpi._collectives import Cut, exchange
-from parallel_device.mpi._constants import PROC_NULL
+from parallel_device.mpi._constants import ERR_TOPOLOGY, PROC_NULL
+from parallel_device.mpi._errors import failure
 from parallel_device.mpi._handle import Handle
 from parallel_device.mpi._memory import bytes_of
 from parallel_device.mpi._object_calls import one_for_each
+
+Sides = dict[int, list[int]]
 
 
 class NeighbourCollectives(Handle):
     @property
     def inedges(self) -> list[int]:
-        return neighbours(self._place)
+        place = self._place
+        return neighbours(place) if place.graph is None else list(place.graph.sources)
 
     @property
-    def indegree(self) -> int:
-        return len(self.inedges)
+    def outedges(self) -> list[int]:
+        place = self._place
+        return neighbours(place) if place.graph is None else list(place.graph.destinations)
 
-    outedges, outdegree = inedges, indegree
+    indegree = property(lambda self: len(self.inedges))
+    outdegree = property(lambda self: len(self.outedges))
     inoutedges = property(lambda self: (self.inedges, self.outedges))
     degrees = property(lambda self: (self.indegree, self.outdegree))
 
@@ -61,55 +67,66 @@ class NeighbourCollectives(Handle):
         return self._swap(sendbuf, mixed, recvbuf, mixed, wait=False)
 
     def neighbor_allgather(self, sendobj: Any) -> list[Any]:
-        return self.neighbor_alltoall([sendobj] * self.indegree)
+        return self.neighbor_alltoall([sendobj] * self.outdegree)
 
     def neighbor_alltoall(self, sendobj: Any) -> list[Any]:
-        (own, place), sides = self._open(), self._sides()
-        objs = one_for_each(sendobj, self.indegree)
+        (own, place), (coming, going) = self._open(), self._sides()
+        objs, encode = one_for_each(sendobj, self.outdegree), self._pickle._encode
         parcels = {
-            to: bytes_of(own.dumps({s ^ 1: self._pickle._encode(own, objs[s]) for s in sides[to]}))
-            for to in sides
+            to: bytes_of(own.dumps([encode(own, objs[side]) for side in sides]))
+            for to, sides in going.items()
         }
-        arrived = exchange(place, "objects.permute", "", parcels, dict.fromkeys(sides), list)
-        by_side = collections.ChainMap(*map(own.loads, arrived))
-        return [
-            self._pickle._decode(own, by_side[side]) if side in by_side else None
-            for side in range(len(objs))
-        ]
+        arrived = exchange(place, "objects.permute", "", parcels, dict.fromkeys(coming), list)
+        received = [None] * self.indegree
+        for parcel, sides in zip(arrived, coming.values(), strict=True):
+            for side, data in zip(sides, own.loads(parcel), strict=True):
+                received[side] = self._pickle._decode(own, data)
+        return received
 
-    def _sides(self) -> dict[int, list[int]]:
-        """Along a short axis that wraps, one neighbour lies on both sides."""
-        sides = collections.defaultdict(list)
-        for side, rank in enumerate(self.inedges):
-            sides[rank].append(side)
-        return {rank: own for rank, own in sides.items() if rank != PROC_NULL}
+    def _sides(self) -> tuple[Sides, Sides]:
+        """For each source and each destination, its blocks, in the order in which they travel.
+
+        Along a short axis that wraps, one neighbour lies on both sides, and what a rank sends one
+        way comes from the other.
+        """
+        graph = self._place.graph
+        if graph is not None and not graph.is_matched:
+            raise failure(ERR_TOPOLOGY, "Some edges of the graph are listed at only one end.")
+        coming, going = _by_rank(self.inedges), _by_rank(self.outedges)
+        if graph is None:
+            going = {to: sorted(sides, key=lambda side: side ^ 1) for to, sides in going.items()}
+        return coming, going
 
     def _swap(
         self, sendbuf: Any, sent_as: Cut | None, recvbuf: Any, pieces: Cut, wait: bool
     ) -> Any:
-        degree, sides = self.indegree, self._sides()
+        degree, (coming, going) = self.outdegree, self._sides()
         sent = (
             sent_as(sendbuf, False, degree)[0]
             if sent_as
             else [_buffers.one(sendbuf, False)[0]] * degree
         )
-        targets = pieces(recvbuf, True, degree)[0]
-        parcels = {
-            to: _joined([sent[s] for s in sorted(own, key=lambda s: s ^ 1)])
-            for to, own in sides.items()
-        }
+        targets = pieces(recvbuf, True, self.indegree)[0]
+        parcels = {to: _joined([sent[side] for side in sides]) for to, sides in going.items()}
 
         def finish(arrived: list[Array]) -> None:
-            for parcel, (source, own) in zip(arrived, sides.items(), strict=True):
+            for parcel, (source, own) in zip(arrived, coming.items(), strict=True):
                 lengths = [targets[side].size for side in own[:-1]]
                 for side, piece in zip(own, cut(parcel, [*lengths, parcel.size]), strict=True):
                     _buffers.land(piece, targets[side], source)
 
         landings = {
             rank: _buffers.landing_in(targets[own[0]]) if len(own) == 1 else None
-            for rank, own in sides.items()
+            for rank, own in coming.items()
         }
         return exchange(self._place, "permute", "", parcels, landings, finish, wait)
+
+
+def _by_rank(ranks: list[int]) -> Sides:
+    sides = collections.defaultdict(list)
+    for side, rank in enumerate(ranks):
+        sides[rank].append(side)
+    return {rank: own for rank, own in sides.items() if rank != PROC_NULL}
 
 
 def _joined(parcels: Sequence[Array]) -> Array:

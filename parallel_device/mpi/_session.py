@@ -25,6 +25,7 @@ class Place:
         self.group, self.name = Group(key, tuple(ranks), key), name
         self.rank, self.size = ranks.index(rank), len(ranks)
         self.grid: tuple[list[int], list[int]] | None = None  # A Cartesian one's dims and periods.
+        self.graph: Any = None  # If its topology is of that kind instead.
         self.attributes: dict[int, tuple[Any, Any, Any]] = {}  # Each value, with its callbacks.
         self._children: collections.Counter[Hashable] = collections.Counter()
 

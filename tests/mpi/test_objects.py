@@ -101,6 +101,26 @@ def test_an_intercommunicator_addresses_the_other_group():
     assert across.Merge(is_even).allgather(comm.rank) == [1, 0, 2]
 
 
+@pytest.mark.spmd(ranks=[3])
+def test_neighbours_in_a_graph():
+    rank, heard = comm.rank, [[], [0, 0], [0, 1]][comm.rank]
+    told = [[1, 2, 1], [2], []][rank]
+    listed = ([0, 1], [3, 1], [1, 2, 1, 2]) if rank == 2 else ([], [], [])
+    for graph in (
+        comm.Create_dist_graph_adjacent(heard, told),
+        comm.Create_dist_graph(*listed).Dup(),
+    ):
+        wanted = [[], [0, 2], [1, 10]][rank]
+        graph.Neighbor_alltoall(
+            sent := 10 * rank + np.arange(len(told)), got := np.array(heard, int)
+        )
+        assert got.tolist() == graph.neighbor_alltoall(sent) == wanted
+    path = comm.Create_graph([1, 3, 4], [1, 0, 2, 1])
+    assert path.neighbor_allgather(rank) == path.neighbors == [[1], [0, 2], [1]][rank]
+    with pytest.raises(MPI.Exception, match="only one end"):
+        comm.Create_dist_graph_adjacent([0], []).neighbor_allgather(1)
+
+
 class FirstVersion:
     def __init__(self, array):
         self.array, self.__dlpack_device__ = array, array.__dlpack_device__

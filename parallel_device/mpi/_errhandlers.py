@@ -1,0 +1,17 @@
+"""Error handlers. Programs save and restore them, but an error here is always an exception."""
+
+from parallel_device.mpi._errors import lacking
+from parallel_device.mpi._opaque import Opaque, predefine
+
+
+@lacking("py2f f2py toint fromint fromhandle")
+class Errhandler(Opaque, keyword="errhandler"):
+    def Free(self) -> None:
+        Opaque.free(self)
+
+
+ERRHANDLER_NULL = predefine("ERRHANDLER_NULL", Errhandler)
+ERRORS_RETURN, ERRORS_ABORT, ERRORS_ARE_FATAL = (
+    predefine(name, Errhandler, name)
+    for name in ("ERRORS_RETURN", "ERRORS_ABORT", "ERRORS_ARE_FATAL")
+)

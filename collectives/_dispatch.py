@@ -7,11 +7,13 @@ from typing import Any, TypeVar, cast
 
 import numpy as np
 
+from parallel_device._base.arrays import Array
 from parallel_device._base.running import running
 from parallel_device._rank.cancels import Voided
 from parallel_device._rank.context import StepContext
 from parallel_device._rank.layout import Group
 from parallel_device._rank.transport import Recipe, Repeat
+from parallel_device._rank.waits import Waits
 from parallel_device.collectives._cancelling import cancelled, pass_over
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -58,7 +60,7 @@ def collective(fn: F) -> F:
         # A lane may have yet to pass a cancelled turn, whose request nobody needs to take.
         if repeat is not None and not (waits := context.waits).cancels.void:
             try:
-                if (result := repeat(waits, x)) is not None:
+                if (result := repeat(waits, x)) is not NotImplemented:
                     return result
             except Voided as voided:
                 pass_over(context, waits, voided)
@@ -66,6 +68,18 @@ def collective(fn: F) -> F:
         return _call_and_learn(context, repeats, key, x, lambda: fn(*args, **kwargs))
 
     return cast(F, dispatch)
+
+
+def followed_by(repeat: Repeat | None, finish: Callable[[Array, Any], Any]) -> Repeat | None:
+    """A repeat whose result is what `finish` makes of that one's, and of the input."""
+    if repeat is None:
+        return None
+
+    def both(waits: Waits, x: Any) -> Any:
+        moved = repeat(waits, x)
+        return moved if moved is NotImplemented else finish(moved, x)
+
+    return both
 
 
 def _call_and_learn(
@@ -85,8 +99,11 @@ def _call_and_learn(
     context.recipes = recipes = list[Recipe]()
     try:
         result = call()
-        is_simple = len(recipes) == 1 and type(result) is np.ndarray
-        repeats[key] = recipes[0](x, result) if is_simple else None
+        if len(recipes) == 1 and result is None:  # This rank is not the root.
+            repeats[key] = followed_by(recipes[0](x, np.empty(0)), lambda nothing, x: None)
+        else:
+            is_simple = len(recipes) == 1 and type(result) is np.ndarray
+            repeats[key] = recipes[0](x, result) if is_simple else None
         return result
     finally:
         context.recipes = None

@@ -12,7 +12,7 @@ from parallel_device._base.running import running
 from parallel_device._rank.layout import GroupSpec
 from parallel_device._rank.transport import Seat
 from parallel_device.collectives._arithmetic import Reduction, check_op, reduction
-from parallel_device.collectives._dispatch import intercepted
+from parallel_device.collectives._dispatch import collective, followed_by
 from parallel_device.collectives._entry import Entry
 from parallel_device.collectives._from_driver import run_from_driver
 from parallel_device.collectives._reduce import by_bucket, joined
@@ -21,7 +21,7 @@ from parallel_device.collectives._reduce import by_bucket, joined
 _ROUND_BYTES = 2 * 1024 * 1024
 
 
-@intercepted
+@collective
 def scan(x: Any, op: str = "sum", *, group: GroupSpec = None, wait: bool = True) -> Any:
     """Each rank gets what `all_reduce` would give over the positions from 0 to its own."""
     check_op(op)
@@ -54,6 +54,15 @@ def _scan_chunk(
     outgoing = dict.fromkeys(range(me + 1, entry.size), (own,))
     entry.route(seat, outgoing, lambda notes: {p: [row] for p, row in enumerate(earlier)}, None)
     reducer.fold([*earlier, own], out)
+    if seat.recipes:
+        route = seat.recipes.pop()
+        fold = functools.partial(_fold_onto, reducer)
+        seat.recipes.append(lambda x, result: followed_by(route(x, earlier), fold))
+
+
+def _fold_onto(reducer: Reduction, earlier: Array, x: Array) -> Array:
+    reducer.fold([*earlier, x.ravel()], result := np.empty(x.size, reducer.dtype))
+    return result.reshape(x.shape)
 
 
 def _prefixes(op: str, chunks: Sequence[Array]) -> list[Array]:

@@ -29,8 +29,8 @@ class Reducer(Protocol):
         """Combine `pieces` in order into `out`. A partial result can be folded again."""
 
 
-# Makes a collective again, for another input of the same shape. It may give up, and return None.
-Repeat = Callable[[Waits, Any], Array | None]
+# Makes a collective again, for another input of the same shape. It may give NotImplemented.
+Repeat = Callable[[Waits, Any], Any]
 # Works out the `Repeat`, if there is one, from a call's input and its result.
 Recipe = Callable[[Any, Array], Repeat | None]
 

@@ -123,6 +123,25 @@ def test_a_link_that_breaks_in_mid_transfer_is_an_error(devices, cluster, kind, 
     assert_usable(dev)
 
 
+@pytest.mark.parametrize("setting", ["ray", "two nodes"])
+def test_repeated_calls_whose_ranks_get_different_things(devices, cluster, setting):
+    def step():
+        me = pdev.rank()
+        for shape, dtype in ((), "f4"), ((2, 3), "i1"), ((70_000,), "c16"):
+            for turn in range(4):
+                xs = [np.full(shape, turn + rank, dtype) for rank in range(2)]
+                got = [collectives.scan(xs[me], "mean"), collectives.reduce(xs[me], root=1)]
+                got.append(collectives.gather(xs[me]))
+                wanted = [np.mean(xs[: me + 1], 0), np.sum(xs, 0) if me else None]
+                wanted.append(None if me else np.concatenate(np.atleast_1d(*xs)))
+                for own, other in zip(got, wanted, strict=True):
+                    np.testing.assert_array_equal(own, other, strict=True)
+        return sum(map(bool, current("A test").transport.repeats.values()))
+
+    dev = devices(setting, 2)
+    assert min(lists(dev, dev.run(step))) >= 8  # The large scan takes several rounds.
+
+
 def test_a_repeated_call_notices_that_a_peers_length_or_call_has_changed(devices, cluster):
     def step():
         for length in [2, 2, 2, 2, 3, 2, 2, 40_000, 40_000, 40_000, 0, 2]:

@@ -45,11 +45,12 @@ class _Repeat:
     @classmethod
     def of(cls, *parts: Any) -> Repeat | None:
         """The last two `parts` are the call's input and its result."""
+        nbytes = parts[-1].nbytes or getattr(parts[-2], "nbytes", 0)
         with contextlib.suppress(_Irregular):
-            return cls(*parts) if 0 < parts[-1].nbytes <= _MOST_BYTES else None
+            return cls(*parts) if 0 < nbytes <= _MOST_BYTES else None
         return None
 
-    def __call__(self, waits: Waits, x: Any) -> Array | None:
+    def __call__(self, waits: Waits, x: Any) -> Any:
         call = self._call
         waits.enter((call, waits.count_entry(call)))
         try:
@@ -65,6 +66,7 @@ class _Repeat:
             waits.leave()
         if result is None:
             waits.reenters = True  # The general path goes on with this turn.
+            return NotImplemented
         return result
 
     def _perform(self, seat: Seat, x: Any) -> Array | None:
@@ -86,6 +88,7 @@ class RepeatedFold(_Repeat):
         self._spans = [slice(span.start // x.itemsize, span.stop // x.itemsize) for span in spans]
         self._sends = [(peer, spans[member]) for member, peer in team.peers.items()]
         self._is_one_frame = max(piece.nbytes for piece in pieces) <= team.capacity
+        self._dtype = reducer.dtype
         self._reducer, self._offset = reducer, spans[team.me].start
 
     def _perform(self, seat: Seat, x: Any) -> Array:
@@ -105,7 +108,7 @@ class RepeatedFold(_Repeat):
             pieces.insert(team.me, own)
             self._reducer.fold(pieces, result)
 
-        team.receive(seat, take)
+        team.receive(seat, take if result.size else len)
         return result
 
 

@@ -12,6 +12,7 @@ from typing import Any, NoReturn, Self, TypeVar
 import numpy as np
 
 from parallel_device._rank.layout import digest
+from parallel_device.errors import InvalidArgumentError
 from parallel_device.mpi import _buffers, _cartesian, _collectives, _graphs
 from parallel_device.mpi import _constants as c
 from parallel_device.mpi._attributes import Attributes
@@ -215,8 +216,11 @@ class Intracomm(Comm):
     ) -> Cartcomm:
         lengths = [operator.index(length) for length in np.atleast_1d(dims)]
         flags = [int(bool(periods))] * len(lengths) if not np.ndim(periods) else list(periods)
-        if len(flags) != len(lengths) or min(lengths, default=1) < 1:
-            raise failure(c.ERR_DIMS, f"dims {lengths} must be positive, with a period for each.")
+        if len(flags) != len(lengths):
+            problem = f"dims {lengths} need a period each, but got {len(flags)}."
+            raise InvalidArgumentError(located(problem))
+        if min(lengths, default=1) < 1:
+            raise failure(c.ERR_DIMS, f"dims {lengths} must be positive.")
         if math.prod(lengths) > self.size:
             raise failure(c.ERR_ARG, f"dims {lengths} need more than the {self.size} ranks.")
         comm = self._split(Cartcomm, tuple(lengths) if self.rank < math.prod(lengths) else None, 0)

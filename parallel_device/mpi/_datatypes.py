@@ -13,6 +13,7 @@ from parallel_device.mpi import _basic_types, _buffers, _typemaps
 from parallel_device.mpi import _constants as c
 from parallel_device.mpi._basic_types import BY_NAME, BYTE, TypeHandle, committed, typemap_of
 from parallel_device.mpi._errors import BadBuffer, failure, lacking, located
+from parallel_device.mpi._memory import bytes_of
 from parallel_device.mpi._opaque import handle_on, predefine
 from parallel_device.mpi._typemaps import Recipe, Typemap, listed, repeated
 
@@ -173,12 +174,12 @@ class Datatype(TypeHandle):
         return self.typechar
 
     def Pack(self, inbuf: Any, outbuf: Any, position: int, comm: Any) -> int:
-        data = _buffers.one([inbuf, self], False)[0]
+        data = self._items_in(inbuf, False)
         _buffers.one([outbuf, data.size, position, _BYTE], True)[0][...] = data
         return position + int(data.size)
 
     def Unpack(self, inbuf: Any, position: int, outbuf: Any, comm: Any) -> int:
-        target = _buffers.one([outbuf, self], True)[0]
+        target = self._items_in(outbuf, True)
         _buffers.write(_buffers.one([inbuf, target.size, position, _BYTE], False)[0], target)
         return position + int(target.size)
 
@@ -208,6 +209,11 @@ class Datatype(TypeHandle):
 
     def _reduce_target(self) -> tuple[Any, ...]:
         return _rebuilt, (type(self), *self.decode(), self._target.is_committed)
+
+    def _items_in(self, buffer: Any, is_written: bool) -> Any:
+        """As many as fit whole. Unlike a message's buffer, this one may have bytes to spare."""
+        count = bytes_of(buffer).size // self.extent if self.extent > 0 else None
+        return _buffers.one([buffer, count, self], is_written)[0]
 
     def _dtype(self) -> np.dtype[Any]:
         """That of a basic datatype or a copy of one. Any other is so many bytes."""

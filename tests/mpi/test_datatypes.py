@@ -135,7 +135,7 @@ def test_a_strided_datatype_takes_no_memory_for_each_element():
     values, packed = np.zeros(2_000_000), np.zeros(1_000_000)
     tracemalloc.start()
     try:
-        evens = DOUBLE.Create_vector(packed.size, 1, 2).Create_resized(0, values.nbytes).Commit()
+        evens = DOUBLE.Create_vector(packed.size, 1, 2).Commit()
         evens.Unpack(packed, 0, values, comm)
         peak = tracemalloc.get_traced_memory()[1]
     finally:

@@ -82,7 +82,7 @@ def test_a_task_that_can_never_finish_is_a_deadlock(dev):
             if executor is not None:
                 executor.submit(wait_for_the_master).result()
 
-    with pytest.raises(errors.DeadlockError, match=r"waits for rank 0 in recv"):
+    with pytest.raises(errors.DeadlockError, match=r"(?s)submit.* at test_futures.*rank 0 in recv"):
         dev.run(job)
 
 

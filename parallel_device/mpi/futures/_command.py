@@ -2,9 +2,9 @@
 
 import sys
 
-from parallel_device.mpi._communicators import COMM_WORLD
+from parallel_device.mpi._communicators import COMM_SELF, COMM_WORLD
 from parallel_device.mpi._session import session
-from parallel_device.mpi.futures._master import recruit
+from parallel_device.mpi.futures._master import LoneMaster, recruit
 from parallel_device.mpi.futures._program import Program
 
 
@@ -13,6 +13,8 @@ def main() -> None:
     COMM_WORLD.Barrier()  # Ranks that are threads share `sys.argv`, and all must have read it.
     program.enter()
     COMM_WORLD.Barrier()
+    # As under mpi4py, the executors that a worker makes run their tasks on a thread of its own.
+    session().master = LoneMaster(COMM_SELF, [0])
     if (master := recruit(COMM_WORLD, 0, program)) is None:
         return
     session().master = master

@@ -167,7 +167,7 @@ def _shared_master() -> Master:
         raise UnimplementedError(
             f"MPIPoolExecutor, at {find_line()}, would have to spawn its workers, which "
             f"parallel_device.mpi cannot do. Run the program with `parallel-device mpiexec -n N "
-            f"-m mpi4py.futures SCRIPT` and make executors on its rank 0, or use MPICommExecutor."
+            f"-m mpi4py.futures SCRIPT`, or use MPICommExecutor."
         )
     return master
 

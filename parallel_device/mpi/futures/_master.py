@@ -8,11 +8,14 @@ import threading
 from concurrent.futures import BrokenExecutor, Future, InvalidStateError
 from typing import Any, NamedTuple
 
+from parallel_device._rank.news import MpiLine
 from parallel_device.errors import CancelledError
 from parallel_device.mpi._collectives import checked_root
 from parallel_device.mpi._communicators import COMM_SELF, Intracomm
 from parallel_device.mpi._constants import UNDEFINED
+from parallel_device.mpi._errors import find_line
 from parallel_device.mpi._memory import NOTHING
+from parallel_device.mpi._session import session
 from parallel_device.mpi.futures import _worker
 from parallel_device.mpi.futures._program import Program
 from parallel_device.mpi.futures._worker import Call, Post, Reply
@@ -35,7 +38,8 @@ class Task(NamedTuple):
     future: Future[Any]
     call: Call
     client: Client
-    is_preparation: bool = False
+    is_preparation: bool
+    line: str  # Where the user submitted it.
 
 
 Settled = list[tuple[Future[Any], Reply]]
@@ -67,7 +71,7 @@ class Master:
                 unfinished.add(future)
                 future.add_done_callback(unfinished.discard)
             queue = self._shared if worker is None else self._own[worker]
-            queue.append(Task(future, call, client, worker is not None))
+            queue.append(Task(future, call, client, worker is not None, find_line()))
             settled = self._hand_out()
             if self._running and not self._is_listening:
                 threading.Thread(target=self._listen, name="mpi4py.futures").start()
@@ -84,6 +88,7 @@ class Master:
 
     def _listen(self) -> None:
         try:
+            session().context.waits.find_line = self._line_of_a_task  # It runs no user's line.
             while self._hear():
                 pass
         except BaseException as error:  # The job is over, and nobody must be left waiting.
@@ -95,6 +100,11 @@ class Master:
             for future in self._unfinished.copy():
                 with contextlib.suppress(InvalidStateError):
                     future.set_exception(error)
+
+    def _line_of_a_task(self) -> str:
+        line = MpiLine(next((task.line for task in self._running.copy().values()), ""))
+        line.call = "submit"
+        return line
 
     def _hear(self) -> bool:
         """Take one reply. Returns whether another is due."""

@@ -19,6 +19,7 @@ from parallel_device.mpi._session import session
 from parallel_device.mpi.futures._program import Program
 
 Call = tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]
+_OURS = os.path.dirname(__file__)
 
 
 class Reply(NamedTuple):
@@ -103,7 +104,8 @@ def _answer(message: Array) -> Reply:
 def _encode_reply(value: Any, error: BaseException | None) -> Array:
     if error is not None:
         # A traceback cannot be pickled, so it travels as text.
-        frames = traceback.format_tb(error.__traceback__)[1:]
+        stack = traceback.extract_tb(error.__traceback__)
+        frames = traceback.format_list([f for f in stack if not f.filename.startswith(_OURS)])
         add_note(error, f"Raised on rank {session().context.rank}:\n{''.join(frames).rstrip()}")
     try:
         return encode((value, error))

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from parallel_device._rank.cancels import Kind, Turn, Voided
 from parallel_device._rank.context import StepContext
 from parallel_device._rank.lanes import Job
+from parallel_device._rank.layout import Group
 from parallel_device._rank.waits import Waiter
 from parallel_device.errors import CollectiveCancelledError
 
@@ -19,6 +20,16 @@ def cancel_collective(context: StepContext, job: Job) -> bool:
         # Each member must hear it from this rank too, or its old report could pass for a deadlock.
         waits.cancels.tell(others, Kind.VOID, turn, waits.mail, context.transport.notify)
     return job.is_cancelled
+
+
+def abstain(context: StepContext, group: Group) -> None:
+    """Under test: cancel the group's next collective, before entering it."""
+    waits, context.abstains = context.waits, False
+    turn = group.key, waits.entered.get(group.key, 0)
+    with waits.mail.lock:
+        waits.cancels.abstain(turn)
+    others = [rank for rank in group.ranks if rank != context.rank]
+    waits.cancels.tell(others, Kind.VOID, turn, waits.mail, context.transport.notify)
 
 
 def cancel_send(context: StepContext, to: int, turn: int) -> bool:

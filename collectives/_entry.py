@@ -21,7 +21,7 @@ from parallel_device._rank.meter import Traffic, Visit
 from parallel_device._rank.news import Call
 from parallel_device._rank.transport import Combine, Plan, Recipe, Routes, Seat
 from parallel_device._rank.waits import Waiter
-from parallel_device.collectives._cancelling import cancelled, pass_over
+from parallel_device.collectives._cancelling import abstain, cancelled, pass_over
 from parallel_device.collectives._requests import Request
 from parallel_device.collectives._values import member, nest_of, plain_arrays, route_through_host
 from parallel_device.errors import CollectiveMismatchError, InvalidArgumentError
@@ -153,9 +153,7 @@ class Entry:
     def _begin_visit(self) -> Visit:
         waits, key = self.context.waits, self.group.key
         if self.context.abstains:
-            with waits.mail.lock:
-                waits.cancels.abstain((key, waits.entered.get(key, 0)))
-            self.context.abstains = False
+            abstain(self.context, self.group)
         turn = waits.entered[key] - 1 if waits.reenters else waits.count_entry(self.call)
         visit, waits.reenters = Visit(self.call, turn), False
         if self.meter is not None:
@@ -180,10 +178,18 @@ class Entry:
                 self.is_abstract = self.meter.meet(self.transport, seat, visit)
             if self.call.has_text or self.call.has_opaque_keys:
                 self._match_up(seat)
-            return exchange(seat)
+            try:
+                return exchange(seat)
+            except Exception:
+                # A member that has left a cancelled call may have changed the input that we read.
+                if not waiter.cancelled:
+                    self.transport.poll(self.context.waits)
+                    waiter.check_not_void()
+                raise
         except Voided as voided:
             visit.cancel()  # First, since a notice looks for it among the untaken.
             self.context.waits.untaken.pop(visit, None)
+            self.context.jobs.discard(visit)
             pass_over(self.context, waiter, voided)
             return None
         except BaseException as error:

@@ -47,7 +47,7 @@ class Request:
             context = self._own_context("Request.result")
             if context.meter is not None:
                 context.meter.pause()
-            if timeout is None:
+            if timeout is None or timeout == math.inf:
                 await_one(context, pending)
             else:
                 self._await_for(context, seconds(timeout, "timeout"))
@@ -104,8 +104,12 @@ class Request:
         pending.is_polled, began = False, meter.pause() if meter else 0.0
         waits.wake_at = deadline = time.monotonic() + timeout
         try:
-            context.transport.poll(waits)
-            context.transport.wait(waits, lambda: pending.is_done or time.monotonic() >= deadline)
+            if timeout:
+                context.transport.wait(
+                    waits, lambda: pending.is_done or time.monotonic() >= deadline
+                )
+            elif poll(context, lambda: [pending] * pending.is_done):
+                return
         finally:
             waits.wake_at = math.inf
         # On a simulator it may be done, but at a time that this rank has not reached.

@@ -33,7 +33,8 @@ class WaitGraph:
             rank: _without_requests(report) if report.underway and rank in returned else report
             for rank, report in reports.items()
         }
-        for rank in _uninformed(reports):
+        self._uninformed = _uninformed(reports)
+        for rank in self._uninformed & reports.keys():
             own = reports[rank]
             begun = [wait._replace(is_polled=False) for wait in (*own.underway, *own.waits)]
             reports[rank] = own._replace(waits=(), underway=begun if rank not in returned else ())
@@ -142,6 +143,7 @@ class WaitGraph:
         if event in self._disputed or any(type(w.line) is MpiLine for w in parties.values()):
             return []
         holders = [rank for rank, wait in parties.items() if not wait.is_polled]
+        holders += self._uninformed.intersection(awaited)  # Such a rank may have cancelled it.
         # Once a member has left without the call, we do not wait for others to come and cancel it.
         return holders + awaited * all(rank not in self._returned for rank in awaited)
 
@@ -188,7 +190,7 @@ def _uninformed(reports: Mapping[int, Progress]) -> set[int]:
         for rank, report in reports.items()
         if report.notices
         for to, told in report.notices.told.items()
-        if to in reports and told > (((own := reports[to].notices) and own.heard[rank]) or 0)
+        if told > (((own := reports.get(to, _NO_PROGRESS).notices) and own.heard[rank]) or 0)
     }
 
 

@@ -125,6 +125,8 @@ class Step:
                     if is_final or self._wait_graph().fault():
                         return
                     self._fault = None  # One of them has come with a request that it may cancel.
+                if self._fault is None and not self._has_failure():
+                    self._hearing_until = math.inf
                 next_look = time.monotonic() + _REST_PER_LOOK * (time.thread_time() - began)
 
     def _hears_the_rest(self) -> bool:

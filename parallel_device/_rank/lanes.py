@@ -39,6 +39,7 @@ class Lane(Waiter):
     def submit(self, job: Job, work: Callable[[Waiter], Any]) -> None:
         settings = contextvars.copy_context()  # NumPy's `errstate` is among them.
         self._jobs.append((job, lambda: settings.run(work, self)))
+        self._reported = None  # The driver must hear of a request that waits behind another.
         self.sleeper.ring()
 
     def fail(self, error: BaseException) -> None:

@@ -85,15 +85,13 @@ class Waiter:
             if self.cancels.void:
                 self.check_not_void()
             now = time.monotonic()
-            if self.wake_at < math.inf:
-                self.sleeper.sleep(min(max(self.wake_at - now, 0), threading.TIMEOUT_MAX))
-                continue
             if self._reported == self.mail.changes:
-                self.sleeper.sleep(None)
+                left = min(max(self.wake_at - now, 0), threading.TIMEOUT_MAX)
+                self.sleeper.sleep(None if self.wake_at == math.inf else left)
                 continue
             report_at = report_at or now + self.sleeper.patience(self.patience)
             if now < report_at:
-                self.sleeper.sleep(report_at - now)
+                self.sleeper.sleep(max(min(report_at, self.wake_at) - now, 0))
             else:
                 report_at = None
                 self.report_waiting()
@@ -283,7 +281,10 @@ class Waits(Waiter):
         if awaited is not self._awaited or awaited is None:
             return []
         if isinstance(awaited, tuple):
-            return [Wait(awaited[0], awaited[1], line)]
+            (call, turn), cancels = awaited, self.cancels
+            key = call.group.key
+            is_void = (key, turn) in cancels.void or turn < cancels.passed.get(key, 0)
+            return [] if is_void else [Wait(call, turn, line)]
         waits = _still_open(awaited, line)
         return waits if len(waits) == len(awaited) else []
 

@@ -167,6 +167,9 @@ def bytes_in_use() -> int:
 
 def held_by_process() -> list[int]:
     """Threads, shared-memory mappings and MiB in use, none of which may pile up."""
+    for thread in threading.enumerate():
+        if thread.name == "parallel-device lane":  # Those of the last step are about to end.
+            thread.join(5)
     gc.collect()
     with open(f"/proc/{os.getpid()}/maps") as maps:
         segments = maps.read().count("memfd:parallel-device")

@@ -138,6 +138,25 @@ def test_a_request_is_no_deadlock_while_it_may_be_cancelled(quad):
     assert_usable(quad)
 
 
+def test_old_reports_of_a_cancelled_turn_are_no_deadlock(trio, once_blocked):
+    is_waiting = once_blocked(1, 2)
+
+    def step():
+        if pdev.rank() == 0:
+            is_waiting.wait()
+            assert collectives.barrier(wait=False).cancel()
+            collectives.send(0, 2)
+        elif pdev.rank() == 1:
+            assert is_cancelled(collectives.barrier)
+        else:
+            collectives.recv(0)
+            return
+        for _ in range(3000):  # Neither reports again meanwhile.
+            collectives.barrier(group=[pdev.rank()])
+
+    trio.run(step)
+
+
 def test_a_deadlock_behind_a_cancelled_turn_is_named(trio):
     def step():
         if pdev.rank() < 2:
@@ -177,7 +196,7 @@ def test_a_message_can_be_cancelled_until_it_is_matched(dev):
 def test_a_sweep_cancels_each_collective(trio):
     def step():
         collectives.send(0, pdev.rank()), collectives.recv(pdev.rank())
-        return is_cancelled(collectives.barrier), collectives.all_reduce(1)
+        return is_cancelled(collectives.barrier), collectives.all_reduce(1, wait=False).result()
 
     seen = []
     for fault in sweep(trio, ["cancel_one"]):

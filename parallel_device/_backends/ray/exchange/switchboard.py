@@ -117,7 +117,7 @@ class Switchboard:
         self._moves += 1
         if self._sleepers:
             self._wake_sleepers()
-        elif self._awaits_sockets:  # More may have been read ahead, where it would not look.
+        if self._awaits_sockets:  # More may have been read ahead, where it would not look.
             self._awaits_sockets = False
             self._doorbell.ring()
         return True

@@ -18,6 +18,7 @@ from parallel_device.mpi._session import Session, session
 from parallel_device.mpi._threads import rank_of_this_thread
 
 _USUAL_THRESHOLD = 2**18
+_namespace = ModuleType.__getattribute__
 
 
 class _Settings(NamedTuple):
@@ -130,8 +131,9 @@ def _is_importing() -> bool:
     for frame, _ in traceback.walk_stack(sys._getframe()):
         name = frame.f_globals.get("__name__", "__main__")
         if frame.f_code.co_name == "<module>" and name not in ("__main__", "__worker__"):
+            # A stand-in for the ranks' own copies would answer `vars` with this rank's.
             module = sys.modules.get(name)
-            if type(module) is ModuleType and vars(module) is frame.f_globals:
+            if isinstance(module, ModuleType) and _namespace(module, "__dict__") is frame.f_globals:
                 return True
     return False
 

@@ -151,6 +151,9 @@ def _joined(ours: Any) -> collectives.Request:
     return ours  # type: ignore[no-any-return]
 
 
+_SENT = _Operation(None, None, None)  # Every send that was over at once shares it, as in MPICH.
+
+
 class _Persistent:
     """A call that can be started many times. It has an `operation` while it is active."""
 
@@ -168,7 +171,7 @@ def underway(
 ) -> Request:
     """A receive fills its `target` even if the request is freed, when `finish` is not called."""
     request = object.__new__(kind or Request)
-    request._target = _Operation(ours, finish, target)
+    request._target = _SENT if ours is None else _Operation(ours, finish, target)
     return request
 
 
@@ -242,7 +245,7 @@ class Request(Opaque, keyword="request"):
 
     @staticmethod
     def Waitall(requests: Requests, statuses: Statuses = None) -> bool:
-        Request.waitall(requests, statuses)
+        _take(requests, range(len(requests)), statuses)
         return True
 
     @staticmethod

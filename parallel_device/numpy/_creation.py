@@ -107,7 +107,7 @@ def arange(*args: Any, like: Any = None, **kwargs: Any) -> Any:
     )
     start, stop, step = (given.get(name) for name in ("start", "stop", "step"))
     if not args and stop is None:
-        return np.arange(**kwargs)  # It raises.
+        raise TypeError("arange() requires stop to be specified.")
     start, stop = (0, start) if stop is None else (start or 0, stop)
     bounds = start, stop, step = start, stop, 1 if step is None else step
     if all(np.isscalar(x) and np.asarray(x).dtype.kind in "iuf" for x in bounds) and step:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import types
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,6 @@ from parallel_device._base.arrays import meta_array
 from parallel_device._base.edges import printable
 from parallel_device._functions.description import Family, Function
 from parallel_device._functions.registry import handler
-from parallel_device._sharding.views import NEW
 from parallel_device.numpy._orders import layout_stand_in
 from parallel_device.numpy._placing import is_split
 
@@ -41,16 +41,13 @@ def _text(function: Function, x: Any, *args: Any, **kwargs: Any) -> Any:
 
 @handler(np.shares_memory, np.may_share_memory)
 def _share_memory(function: Function, a: Any, b: Any, /, *args: Any, **kwargs: Any) -> bool:
-    """Of views in different forms, it knows only that they come from one array."""
     if function.canonical is np.may_share_memory and (_may_show(a, b) or _may_show(b, a)):
         return True
     if not (
         is_split(a) and is_split(b) and a._memory.is_shared_with(b._memory) and a.size * b.size
     ):
         return False
-    if a._memory is not b._memory or function.canonical is np.may_share_memory:
-        return True
-    return all(np.intersect1d(*pair).size for pair in zip(_places(a), _places(b), strict=True))
+    return bool(function.call(_at_its_addresses(a), _at_its_addresses(b), *args, **kwargs))
 
 
 def edges_of(x: Any) -> Any:
@@ -63,10 +60,9 @@ def _may_show(copy: Any, x: Any) -> bool:
     return is_read_only and is_split(x) and copy.shape == x.shape
 
 
-def _places(x: Any) -> list[Any]:
-    """Along each axis of the buffer."""
-    places = [np.array([start]) for start in x._view.starts]
-    for axis, step, length in x._view.runs:
-        if axis != NEW:
-            places[axis] = places[axis] + step * np.arange(length)
-    return places
+def _at_its_addresses(x: Any) -> Any:
+    """An array that lies where `x` would within its owner, for NumPy to judge. It is never read."""
+    offset, shape, strides = x._memory.addresses.through(x._view)
+    interface = {"shape": shape, "strides": strides, "typestr": f"|V{x.itemsize}", "version": 3}
+    interface["data"] = 1 + offset, True  # NumPy takes an address of 0 for none.
+    return np.asarray(types.SimpleNamespace(__array_interface__=interface))

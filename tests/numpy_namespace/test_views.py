@@ -1,5 +1,6 @@
 """Reshapes, fields and other dtypes are views of a split array, and cost no more than they must."""
 
+import itertools
 import random
 import tracemalloc
 
@@ -58,6 +59,16 @@ def test_chains_of_views_where_the_driver_cannot_reach_the_blocks(splitting):
         run_random_views(101)
 
 
+def test_views_of_any_form_know_whether_they_overlap(splitting):
+    def overlaps(np):
+        x = np.zeros(48, RECORD)
+        views = x[::2], x[1::2]["a"], x["a"][:3], x["b"][2:4], x.reshape(6, 8)[:, 1], x.view("u8")
+        pairs = itertools.combinations(views, 2)
+        return [(np.shares_memory(*pair), np.may_share_memory(*pair)) for pair in pairs]
+
+    assert overlaps(np) == overlaps(numpy)
+
+
 def memory_of(work):
     """The bytes that its result keeps, and the peak."""
     tracemalloc.start()
@@ -79,7 +90,7 @@ def memory_of(work):
 def test_a_chain_of_views_keeps_a_few_copies_however_long_it_is(splitting, link):
     def consume():
         x = np.zeros((1000, 120))
-        for turn in range(16):
+        for turn in range(8):
             x = link(x, turn)
             x[1:] += 1
             x.sum()

@@ -101,7 +101,7 @@ def compiled(monkeypatch):
     monkeypatch.setattr(running, "SMALL", 1)
 
     def run_once_ready(*args):
-        for _ in range(2):  # For the runtime, and then for the loops that a plan asks for.
+        for _ in range(3):  # To compile the runtime, to load it, and for the loops of a plan.
             if running._runtime._copy is not None:
                 running._runtime._plan(args[0], [*map(numpy.asarray, args[1]), *args[2]], args[3])
             else:

@@ -89,6 +89,18 @@ def loop_dtypes(fn: Callable[..., Any], given: Sequence[Any]) -> tuple[DType, ..
     return np.dtype(bool), result, result, result
 
 
+def identity_of(ufunc: np.ufunc, dtype: DType) -> Any:
+    """The value that the ufunc's reduction can start from."""
+    if ufunc.identity is not None:
+        return ufunc.identity
+    if ufunc in (np.fmax, np.fmin) and dtype.kind == "f":
+        return np.nan
+    is_upward = ufunc in (np.maximum, np.fmax)
+    if dtype.kind in "iu":
+        return np.iinfo(dtype).min if is_upward else np.iinfo(dtype).max
+    return not is_upward if dtype.kind == "b" else -np.inf if is_upward else np.inf
+
+
 def needed_for(code: Code, results: Iterable[int]) -> list[int]:
     """The places of the instructions that compute those results, in order."""
     needed = set(results)

@@ -17,10 +17,10 @@ from parallel_device._kernels.code import (
     cast,
     is_compilable,
     is_numpys_elementwise,
-    loop_dtypes,
     where,
 )
 from parallel_device._kernels.kernel import Kernel
+from parallel_device._kernels.lowering import Lowering
 
 SEVERAL = -1  # In place of the instruction to blame for a floating-point error.
 
@@ -46,12 +46,15 @@ class Stages:
     """A kernel with its casts spelt out, as `single` instructions and as `fused` runs of them."""
 
     def __init__(self, kernel: Kernel) -> None:
-        self.code: list[Instruction] = []
-        self._origins: list[int] = []
-        values: dict[int, int] = {}
-        for place in kernel.inputs + kernel.places:
-            values[place] = self._add(kernel.code[place], values, place)
-        self.results = [values[place] for place in kernel.results]
+        fns = (kernel.code[place].fn for place in kernel.places)
+        if not all(fn in (cast, where) or is_numpys_elementwise(fn) for fn in fns):
+            raise NotImplementedError
+        if not all(is_compilable(kernel.code[p].dtype) for p in kernel.inputs + kernel.places):
+            raise NotImplementedError
+        lowering = Lowering(kernel)
+        self.code, self.results, self._origins = lowering.code, lowering.results, lowering.origins
+        if not all(is_compilable(instruction.dtype) for instruction in self.code):
+            raise NotImplementedError
         computed = range(len(kernel.inputs), len(self.code))
         self.single = [self._stage([value]) for value in computed]
         levels = self._levels()
@@ -59,28 +62,6 @@ class Stages:
         for level in sorted({levels[value] for value in computed}):
             run = [value for value in computed if levels[value] == level]
             self.fused += map(self._stage, [[value] for value in run] if level % 2 else [run])
-
-    def _add(self, instruction: Instruction, values: dict[int, int], place: int) -> int:
-        fn, operands, dtype = instruction
-        if not is_compilable(dtype) or not (fn in (None, cast, where) or is_numpys_elementwise(fn)):
-            raise NotImplementedError
-        own = [values[operand] for operand in operands]
-        if fn is None or fn is cast:
-            return self._append(Instruction(fn, tuple(own), dtype), place)
-        *used, natural = loop_dtypes(fn, [self.code[value].dtype for value in own])
-        own = [self._cast(value, wanted, place) for value, wanted in zip(own, used, strict=True)]
-        return self._cast(self._append(Instruction(fn, tuple(own), natural), place), dtype, place)
-
-    def _cast(self, value: int, dtype: DType, place: int) -> int:
-        is_same = self.code[value].dtype == dtype
-        return value if is_same else self._append(Instruction(cast, (value,), dtype), place)
-
-    def _append(self, instruction: Instruction, place: int) -> int:
-        if not is_compilable(instruction.dtype):
-            raise NotImplementedError
-        self.code.append(instruction)
-        self._origins.append(place)
-        return len(self.code) - 1
 
     def _levels(self) -> list[int]:
         """An order of work, with NumPy's loops on the odd levels and rendered ones between."""

@@ -45,7 +45,7 @@ class Reduction:
             self._combine = _multiply_complex
 
     def fold(self, pieces: Sequence[Array], out: Array, *, partial: bool = False) -> None:
-        total = out if out.dtype == self.accumulator else np.empty(out.shape, self.accumulator)
+        total = out if out.dtype == self.accumulator else np.empty_like(out, self.accumulator)
         if len(pieces) == 1:
             total[...] = pieces[0]
         else:

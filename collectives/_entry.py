@@ -23,7 +23,13 @@ from parallel_device._rank.transport import Combine, Plan, Recipe, Routes, Seat
 from parallel_device._rank.waits import Waiter
 from parallel_device.collectives._cancelling import abstain, cancelled, pass_over
 from parallel_device.collectives._requests import Request
-from parallel_device.collectives._values import member, nest_of, plain_arrays, route_through_host
+from parallel_device.collectives._values import (
+    is_card_to_card,
+    member,
+    nest_of,
+    plain_arrays,
+    route_through_host,
+)
 from parallel_device.errors import CollectiveMismatchError, InvalidArgumentError
 
 Exchange = Callable[[Seat], Any]
@@ -134,7 +140,9 @@ class Entry:
         self.transport.conclude(seat, None)
 
     def empty(self, shape: Shape, dtype: Any) -> Array:
-        return meta_array(shape, dtype) if self.is_abstract else np.empty(shape, dtype)
+        if self.is_abstract:
+            return meta_array(shape, dtype)
+        return (self.context.component if is_card_to_card(self.context) else np).empty(shape, dtype)
 
     def route(
         self, seat: Seat, outgoing: Routes, plan: Plan, note: Any, combine: Combine = identity
@@ -144,7 +152,7 @@ class Entry:
             return
         if self.call.has_text:
             outgoing = {to: list(map(_cast, sent, self.dtypes)) for to, sent in outgoing.items()}
-        if self.context.component.is_host:
+        if self.context.component.is_host or is_card_to_card(self.context):
             self.transport.route(seat, outgoing, plan, note, combine)
         else:
             route = functools.partial(self.transport.route, seat, note=note, combine=combine)

@@ -1,6 +1,7 @@
 """Between the nests that users pass and the plain arrays that travel.
 
-Only host arrays travel, so this is where an accelerator's blocks are staged through the host.
+An accelerator's blocks travel as they are only on threads, and if all ranks are accelerators.
+Otherwise this is where they are staged through the host.
 """
 
 from collections.abc import Callable
@@ -9,9 +10,11 @@ from typing import Any
 import numpy as np
 
 from parallel_device._base import nests
-from parallel_device._base.arrays import Adapted, Array, Block, as_array
+from parallel_device._base.arrays import Array, Block, as_array
 from parallel_device._base.checks import integer
+from parallel_device._rank.adapter import adapted
 from parallel_device._rank.component import Component
+from parallel_device._rank.context import StepContext, current
 from parallel_device._rank.layout import Group
 from parallel_device._rank.meter import Meter
 from parallel_device._rank.transport import Plan, Routes
@@ -20,16 +23,24 @@ from parallel_device.errors import InvalidArgumentError
 _USUAL_DTYPES = frozenset(map(np.dtype, "?bBhHiIlLefdgFDG"))
 
 
+def is_card_to_card(context: StepContext) -> bool:
+    return context.layout.has_only_accelerators and context.transport.shares_objects
+
+
 def plain_arrays(
     x: Any, component: Component, meter: Meter | None
 ) -> tuple[list[Array], nests.Structure, bool]:
     """The arrays of `x`, its structure, and whether they only stand for abstract ones."""
-    if type(x) is np.ndarray and meter is None and x.dtype in _USUAL_DTYPES:
+    if type(x) is np.ndarray and meter is None and x.dtype in _USUAL_DTYPES and component.is_host:
         return [x], nests.LEAF, False
     leaves, structure = nests.flatten(x)
     if not component.is_host:
-        leaves = [_on_host(component.adapt(leaf)) for leaf in leaves]
+        leaves = list(map(component.adapt, leaves))
     arrays = list(map(_native_array, leaves))
+    if not component.is_host:
+        on: Any = component
+        goes_direct = is_card_to_card(current("A collective"))
+        arrays = [adapted(on, array) if goes_direct else np.asarray(array) for array in arrays]
     arrays, is_abstract = (arrays, False) if meter is None else meter.inputs(arrays)
     return arrays, structure, is_abstract
 
@@ -75,10 +86,6 @@ def member(group: Group, position: Any, name: str) -> int:
             f"{name} must be a position in the group, 0 to {last}, but got {index}."
         )
     return index
-
-
-def _on_host(leaf: Any) -> Any:
-    return np.asarray(leaf) if isinstance(leaf, Adapted) else leaf
 
 
 def _native_array(leaf: Any) -> Array:

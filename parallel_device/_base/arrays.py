@@ -26,6 +26,8 @@ SIMPLE_TYPES = SCALARS | {type, str, type(None)}
 
 NO_OBJECTS = "Devices hold no Python objects or object arrays"
 
+# An array below this size comes to the host without a `GatherWarning`.
+QUIET_BYTES = 16 * 1024 * 1024
 # Small enough to be still in the cache when it is hashed.
 _HASH_BYTES = 1024 * 1024
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from parallel_device._base.arrays import Array
+from parallel_device._base.arrays import Adapted, Array
 
 # This much stays in the cache, and is what counts as a small buffer.
 CHUNK_BYTES = 256 * 1024
@@ -32,7 +32,7 @@ Flat = Array | Strided
 
 
 def flatten(array: Array) -> Flat:
-    if array.nbytes <= CHUNK_BYTES or array.flags.c_contiguous:
+    if array.nbytes <= CHUNK_BYTES or array.flags.c_contiguous or isinstance(array, Adapted):
         return array.ravel()
     return Strided(array, range(array.size))
 

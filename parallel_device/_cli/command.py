@@ -76,7 +76,8 @@ def _run(parser: argparse.ArgumentParser, args: argparse.Namespace) -> int:
     if not args.script or not isfile(args.script[0]):
         parser.error(f"there is no script {args.script[0]!r}" if args.script else "name a script")
     try:
-        if args.backend == "threads":  # They share the driver's memory, so no array is split.
+        # So many threads share the driver's memory, and then no array is split.
+        if args.backend == "threads" and isinstance(args.devices, int):
             pool.size = integer(args.devices, "--devices", at_least=1)
         else:  # The device closes at exit, since the script's threads may outlast its end.
             set_process_default(_open_device(args))

@@ -30,7 +30,8 @@ def make_parser() -> argparse.ArgumentParser:
     add = command("run", about, "SCRIPT")
     add("--backend", choices=["threads", "ray", "simulator"], default="threads", help=_WHERE)
     count = "how many threads or ranks (default OMP_NUM_THREADS, or one per core)"
-    add("--devices", type=int, default=pool.size, help=count)
+    count += ", or names such as GPU:0,GPU:1"
+    add("--devices", type=count_or_names, default=pool.size, help=count)
     add("--address", help=_ADDRESS)
     add("--machine", default="h100", help=_MACHINE)
     add("--profile", action="store_true", help="print each line's time and way to standard error")
@@ -64,6 +65,16 @@ def make_parser() -> argparse.ArgumentParser:
     add("--json", action="store_true", help="print JSON, in bytes and seconds")
     add("--machine", type=Path, metavar="FILE", help="also write a machine file for the simulator")
     return parser
+
+
+def count_or_names(text: str) -> int | list[str]:
+    if ":" in text:
+        return [name.strip() for name in text.split(",")]
+    try:
+        return int(text)
+    except ValueError:
+        problem = f"{text!r} is neither a count nor names such as GPU:0,GPU:1"
+        raise argparse.ArgumentTypeError(problem) from None
 
 
 def _amount(text: str) -> float:

@@ -62,8 +62,8 @@ class ParallelDevice(Nestable):
     """Several devices, numbered by rank, that run the same NumPy code on their own data.
 
     Args:
-        components: How many ranks, or for each a name such as "CPU:1", a `CustomDevice`, or
-            another `ParallelDevice`.
+        components: How many ranks, or for each a name such as "CPU:1" or "GPU:0", a
+            `CustomDevice`, or another `ParallelDevice`.
         backend: "threads", "ray", a `Ray` with options, or a `Simulator`.
         mesh: Named axes and their sizes, which the ranks fill in row-major order.
         is_async: Whether ops return at once, and run in the background.
@@ -415,11 +415,19 @@ def _open_backend(backend: object, layout: Layout, given: Mapping[int, object]) 
     if isinstance(backend, str) and backend == "threads":
         # One device may serve several ranks, and is still closed only once.
         components = {id(item): _component(item) for item in [None, *given.values()]}
-        return ThreadBackend(layout, [components[id(given.get(r))] for r in range(layout.size)])
+        own = (
+            components[id(given.get(rank))] if place.card is None else _gpu(place.card, place.name)
+            for rank, place in enumerate(layout.components)
+        )
+        return ThreadBackend(layout, list(own))
     if any(isinstance(item, Component) for item in given.values()):
         raise UnimplementedError("An instance of Component can serve a rank only on threads.")
     options = Ray() if isinstance(backend, str) and backend == "ray" else backend
     if isinstance(options, BackendOptions):
+        if layout.has_gpu and not isinstance(options, Ray):
+            raise InvalidArgumentError(
+                "A real GPU can serve a rank only on threads or on Ray. Give a simulator a count."
+            )
         return open_backend(options, layout, given)
     raise InvalidArgumentError(
         f"Unknown backend {backend!r}: expected 'threads', 'ray', a pdev.Ray or a pdev.Simulator."
@@ -428,6 +436,12 @@ def _open_backend(backend: object, layout: Layout, given: Mapping[int, object]) 
 
 def is_closed(dev: ParallelDevice) -> bool:
     return dev._engine.closed  # noqa: SLF001
+
+
+def _gpu(card: int, name: str) -> Component:
+    from parallel_device._rank.gpu import GpuComponent
+
+    return GpuComponent(card, name)
 
 
 def _component(item: object) -> Component:

@@ -21,6 +21,7 @@ from parallel_device._base.running import running
 from parallel_device._base.traced import tracing
 from parallel_device._driver.distributed import WholeArray
 from parallel_device._driver.policy import placement_policy
+from parallel_device._gradients import on_cards
 from parallel_device._gradients.bundles import Cotangents, bundle, items
 from parallel_device._gradients.rules import Tape, is_inexact
 from parallel_device._gradients.whole.boxes import innermost
@@ -71,9 +72,10 @@ tracing.tracer = _Tracer()
 def reverse(fn: Callable[[Any], Any], primals: Any, has_aux: bool = False) -> tuple[Any, Any, Any]:
     """The value of `fn`, its auxiliary result or None, and its gradient."""
     leaves, structure = _differentiable(primals)
-    with _tape() as tape:
+    with _tape() as tape, on_cards.adapting() as for_caller:
         traced = _Traced(fn, structure, tape, has_aux)
-        root = (ReverseNode if running.context is None else VJPNode).new_root()
+        in_step = on_cards.CardVJPNode if on_cards.is_on_card() else VJPNode
+        root = (ReverseNode if running.context is None else in_step).new_root()
         result, end = tracer.trace(root, traced, (tape.token, *leaves))
         tape.token, *values = items(result)
         if traced.result != nests.LEAF or np.size(tracer.getval(values[0])) != 1:
@@ -86,7 +88,8 @@ def reverse(fn: Callable[[Any], Any], primals: Any, has_aux: bool = False) -> tu
         with _own_placements():
             found = backward_pass(Cotangents({0: 0.0, 1: vspace(values[0]).ones()}), end)
     gradients = [found.of(index, leaf) for index, leaf in enumerate(leaves, start=1)]
-    return values[0], traced.aux, structure.unflatten(map(_like, gradients, leaves))
+    gradient = structure.unflatten(map(for_caller, map(_like, gradients, leaves)))
+    return for_caller(values[0]), nests.map_leaves(for_caller, traced.aux), gradient
 
 
 def forward(fn: Callable[[Any], Any], primals: Any, tangents: Any) -> tuple[Any, Any]:
@@ -94,16 +97,18 @@ def forward(fn: Callable[[Any], Any], primals: Any, tangents: Any) -> tuple[Any,
     directions, like = _differentiable(tangents)
     if like != structure or list(map(_shape, directions)) != list(map(_shape, leaves)):
         raise InvalidArgumentError("jvp needs tangents of the same nest and shapes as the primals.")
-    with _tape() as tape:
+    with _tape() as tape, on_cards.adapting() as for_caller:
         traced = _Traced(fn, structure, tape)
         if running.context is None:
             root = ForwardNode.new_root((0.0, *map(fitted, directions, map(space_of, leaves))))
         else:
-            root = JVPNode.new_root((0.0, *directions))
+            in_step = on_cards.CardJVPNode if on_cards.is_on_card() else JVPNode
+            root = in_step.new_root((0.0, *directions))
         result, end = tracer.trace(root, traced, (tape.token, *leaves))
         tape.token, *values = items(result)
     pairs = zip(items(end.g)[1:], values, strict=True)
     changes = [_like(change, value) if is_ours(value) else change for change, value in pairs]
+    values, changes = (list(map(for_caller, own)) for own in (values, changes))
     return traced.result.unflatten(values), traced.result.unflatten(changes)
 
 
@@ -178,7 +183,11 @@ def _differentiable(nest: Any) -> tuple[list[Any], nests.Structure]:
 
 def _as_value(leaf: Any) -> Any:
     is_whole = isinstance(leaf, WholeArray) and running.context is None
-    return leaf if is_whole or tracer.isbox(leaf) else as_array(leaf)
+    if is_whole or tracer.isbox(leaf):
+        return leaf
+    if on_cards.is_on_card():
+        return on_cards.to_card(as_array(running.context.component.adapt(leaf)))
+    return as_array(leaf)
 
 
 def _shape(value: Any) -> Any:

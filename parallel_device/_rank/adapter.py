@@ -1,8 +1,8 @@
 """NumPy's meaning for another library's arrays, so that our code on blocks is written only once.
 
-Each call is made by that library, on its memory. Host operands are copied there first. A call that
-it refuses, for want of the function, a keyword or a dtype, is made by NumPy on host copies, which
-also gives NumPy's error for a real mistake. Users' steps get the library's own arrays instead.
+A call stays on the accelerator only if a way has been registered for it, and that way accepts its
+arguments. Any other is made by NumPy on host copies, which also gives NumPy's error for a real
+mistake. Users' steps get the library's own arrays instead.
 """
 
 from __future__ import annotations
@@ -10,78 +10,169 @@ from __future__ import annotations
 import contextlib
 import functools
 import operator
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NoReturn, Protocol, TypeVar
 
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from parallel_device._base import nests
-from parallel_device._base.arrays import Adapted, Array, Block, Shape, has_data
-from parallel_device._rank.component import Component
+from parallel_device._base.arrays import Adapted, Array, Block, DType, Shape
+from parallel_device._base.running import running
+from parallel_device._kernels.kernel import Kernel
 
+F = TypeVar("F", bound=Callable[..., Any])
+
+# A way declines with one of these, and so does the library, for want of a keyword or a dtype.
 _REFUSALS = TypeError, ValueError, NotImplementedError, AttributeError
-_METADATA = {"shape", "dtype", "ndim", "size", "nbytes", "itemsize", "strides", "flags"}
-# CuPy has these reductions only as functions.
-_REDUCTIONS: dict[np.ufunc, Callable[..., Any]] = {
-    np.maximum: np.max,
-    np.minimum: np.min,
-    np.logical_and: np.all,
-    np.logical_or: np.any,
-}
+_BASIC_ITEMS = frozenset({slice, int, type(None), type(...)})
 # These write to their first argument.
 _MUTATORS = {"setitem", "at", "copyto", "put", "putmask", "place", "put_along_axis"}
 _MUTATORS |= {"fill_diagonal", ".sort", ".partition", ".fill", ".put"}
+
+# By NumPy's function, by an array's method such as ".sum", or by a ufunc's such as "reduce".
+WAYS: dict[Any, Callable[..., Any]] = {}
+
+
+class Card(Protocol):
+    """What an adapter and the ways need of an `Accelerator`, which explains these."""
+
+    xp: Any
+
+    def activated(self) -> contextlib.AbstractContextManager[Any]: ...
+    def supports(self, dtype: DType) -> bool: ...
+    def empty(self, shape: Shape, dtype: DType) -> Any: ...
+    def upload(self, array: Array) -> Block: ...
+    def to_host(self, block: Block) -> Array: ...
+    def transfer(self, source: Adapter, target: Block) -> None: ...
+    def note_fallback(self, name: str, nbytes: int) -> None: ...
+    def try_kernel(self, kernel: Kernel, inputs: Sequence[Any], outs: Sequence[Any]) -> bool: ...
+    def try_reduction(
+        self, kernel: Kernel, inputs: Sequence[Any], shape: Shape, ufunc: np.ufunc, axes: Shape
+    ) -> Any: ...
+
+
+def way(*calls: Any) -> Callable[[F], F]:
+    """Register a function that takes the `Card`, and then the arguments of any of these calls.
+
+    Its arrays are all adapters of that card. For a ufunc's method it gets the ufunc before them.
+    """
+
+    def register(function: F) -> F:
+        WAYS.update(dict.fromkeys(calls, function))
+        return function
+
+    return register
+
+
+def decline() -> NoReturn:
+    """Leave the call to NumPy, on the host."""
+    raise NotImplementedError
+
+
+def is_basic(index: Any) -> bool:
+    """Whether it is sure to give a view."""
+    return _BASIC_ITEMS.issuperset(map(type, index if type(index) is tuple else (index,)))
+
+
+def adapted(on: Card, leaf: Any) -> Any:
+    """Any array as an adapter of that card. Other values pass, and so do dtypes that it lacks."""
+    if type(leaf) is Adapter:
+        if leaf.card is on:
+            return leaf
+        own = on.empty(leaf.shape, leaf.dtype)
+        on.transfer(leaf, own.block)
+        return own
+    if isinstance(leaf, np.ndarray):
+        return Adapter(on, on.upload(leaf)) if on.supports(leaf.dtype) else leaf
+    return Adapter(on, leaf) if isinstance(leaf, on.xp.ndarray) else leaf
+
+
+def bare(leaf: Any) -> Any:
+    """The library's own array, for an adapter. Other values pass."""
+    return leaf.block if type(leaf) is Adapter else leaf
+
+
+def _of_block(name: str) -> Any:
+    return property(operator.attrgetter(f"block.{name}"))
+
+
+def _part(name: str) -> Any:
+    def get(self: Adapter) -> Any:
+        return self._call(f".{name}", operator.attrgetter(name), self)
+
+    return property(get, lambda self, value: operator.setitem(get(self), ..., value))
 
 
 class Adapter(Adapted, NDArrayOperatorsMixin):
     """A block that acts as an ndarray. `np.asarray` of it is a copy on the host."""
 
-    __slots__ = ("_component", "_is_shared", "block")
+    __slots__ = ("block", "card")
 
-    def __init__(self, component: Component, block: Block, is_shared: bool = False) -> None:
-        # A block is shared if the user's code may still write to it.
-        self._component, self.block, self._is_shared = component, block, is_shared
+    shape, dtype, ndim, size = map(_of_block, ["shape", "dtype", "ndim", "size"])
+    nbytes, itemsize, strides, flags = map(_of_block, ["nbytes", "itemsize", "strides", "flags"])
+    real, imag = map(_part, ["real", "imag"])
+
+    def __init__(self, card: Card, block: Block) -> None:
+        self.card, self.block = card, block
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
-        return np.array(self._component.to_host(self.block), dtype, copy=copy)
+        return np.asarray(self.card.to_host(self.block), dtype)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
-        if method == "reduce" and ufunc in _REDUCTIONS:
-            dtype = args[0].dtype if ufunc in (np.maximum, np.minimum) else np.dtype(bool)
-            if kwargs.get("dtype") is None or kwargs["dtype"] == dtype:
-                options = {"axis": 0} | {k: v for k, v in kwargs.items() if k != "dtype"}
-                return self._call("reduce", _REDUCTIONS[ufunc], *args, **options)
+        if any(map(_is_traced, args)):
+            return NotImplemented
         fn = ufunc if method == "__call__" else getattr(ufunc, method)
-        return self._call(fn.__name__, fn, *args, **kwargs)
+        own = WAYS.get(fn)
+        if own is None and method in WAYS:
+            own = functools.partial(_with_ufunc, WAYS[method], ufunc)
+        return self._dispatch(fn.__name__, own, fn, args, kwargs)
 
     def __array_function__(self, fn: Any, types: Any, args: Any, kwargs: Any) -> Any:
-        return self._call(fn.__name__, fn, *args, **kwargs)
+        return self._dispatch(fn.__name__, WAYS.get(fn), fn, args, kwargs)
 
     def __getattr__(self, name: str) -> Any:
-        if name in _METADATA:
-            return getattr(self.block, name)
         if name.startswith("_") or not hasattr(np.ndarray, name):
             raise AttributeError(name)
         if callable(getattr(np.ndarray, name)):
             return functools.partial(self._call, f".{name}", functools.partial(_method, name), self)
         return self._call(f".{name}", operator.attrgetter(name), self)
 
+    # A pass takes many views, so these three go straight to the block.
     def __getitem__(self, index: Any) -> Any:
+        if is_basic(index):
+            return Adapter(self.card, self.block[index])
         return self._call("getitem", operator.getitem, self, index)
 
+    def transpose(self, *axes: Any) -> Adapter:
+        return Adapter(self.card, self.block.transpose(*axes))
+
+    def reshape(self, *shape: Any, **options: Any) -> Any:
+        if len(shape) == 1 and type(shape[0]) is tuple and shape[0] == self.shape and not options:
+            return self
+        return self._call(
+            ".reshape", functools.partial(_method, "reshape"), self, *shape, **options
+        )
+
     def __setitem__(self, index: Any, value: Any) -> None:
-        self._call("setitem", operator.setitem, self, index, value)
+        is_foreign = type(value) is Adapter and value.card is not self.card
+        if is_foreign and index is ... and (value.shape, value.dtype) == (self.shape, self.dtype):
+            self.card.transfer(value, self.block)
+        else:
+            self._call("setitem", operator.setitem, self, index, value)
+
+    def setflags(self, write: bool) -> None:
+        """Blocks have no such flag."""
 
     # With these operators NumPy does more than call the ufunc.
     def __eq__(self, other: Any) -> Any:
-        return self._call("equal", operator.eq, self, other)
+        return self._operate("equal", operator.eq, other)
 
     def __ne__(self, other: Any) -> Any:
-        return self._call("not_equal", operator.ne, self, other)
+        return self._operate("not_equal", operator.ne, other)
 
     def __pow__(self, other: Any) -> Any:
-        return self._call("power", operator.pow, self, other)
+        return self._operate("power", operator.pow, other)
 
     def __len__(self) -> int:
         return len(self.block)
@@ -110,101 +201,65 @@ class Adapter(Adapted, NDArrayOperatorsMixin):
         return repr(self.block)
 
     def _adopted(self) -> Adapter:
-        block = self.block
+        block, context = self.block, running.context
         # A small view is copied, so that it does not keep a large block alive.
         is_small_view = block.base is not None and 2 * block.nbytes < block.base.nbytes
-        own = block.copy(order="K") if self._is_shared or is_small_view else block
-        return Adapter(self._component, own)
+        may_be_written = context is not None and context.holdings.runs_users_code
+        return self.copy(order="K") if may_be_written or is_small_view else self
 
     def _writable(self) -> Adapter:
-        return Adapter(self._component, self._component.writable(self.block))
+        return self
+
+    def _operate(self, name: str, fn: Callable[..., Any], other: Any) -> Any:
+        return NotImplemented if _is_traced(other) else self._call(name, fn, self, other)
 
     def _call(self, name: str, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        return self._dispatch(name, WAYS.get(name), fn, args, kwargs)
+
+    def _dispatch(self, name: str, own: Any, fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        on = self.card
         targets = nests.leaves_of((kwargs.get("out"), args[0] if name in _MUTATORS else None))
         leaves, structure = nests.flatten_arguments(args, kwargs)
 
-        def call_with(convert: Callable[[Any], Any]) -> Any:
+        def call_with(function: Callable[..., Any], convert: Callable[[Any], Any]) -> Any:
             own_args, own_kwargs = nests.unflatten_arguments(list(map(convert, leaves)), structure)
-            return fn(*own_args, **own_kwargs)
+            return function(*own_args, **own_kwargs)
 
-        if not (
-            any(isinstance(target, np.ndarray) for target in targets)
-            or any(map(self._needs_host, leaves))
-            or _indexes_differently(name, args, kwargs)
-        ):
-            with contextlib.suppress(*_REFUSALS):
-                return nests.map_leaves(self._as_result, call_with(self._as_block))
-        self._component.note_fallback(name)
-        copies = {id(leaf): np.asarray(leaf) for leaf in leaves if isinstance(leaf, Adapter)}
-        result, outs = call_with(lambda leaf: copies.get(id(leaf), leaf)), {}
+        are_targets_here = all(type(x) is Adapter and x.card is on for x in targets)
+        if own is not None and are_targets_here and not any(map(self._needs_host, leaves)):
+            with on.activated(), contextlib.suppress(*_REFUSALS):
+                return call_with(functools.partial(own, on), functools.partial(adapted, on))
+        blocks = {id(x): Adapter(on, x) for x in leaves if isinstance(x, on.xp.ndarray)}
+        blocks |= {id(x): x for x in leaves if type(x) is Adapter}
+        on.note_fallback(name.removeprefix("."), sum(block.nbytes for block in blocks.values()))
+        copies = {key: np.asarray(block) for key, block in blocks.items()}
+        result, outs = call_with(fn, lambda leaf: copies.get(id(leaf), leaf)), {}
         for target in targets:
             outs[id(copies.get(id(target), target))] = target
-            if isinstance(target, Adapter):
-                target.block[...] = self._component.from_host(copies[id(target)])
-        return nests.map_leaves(
-            lambda leaf: outs[id(leaf)] if id(leaf) in outs else self._as_result(leaf), result
-        )
+            if id(target) in copies:
+                blocks[id(target)][...] = copies[id(target)]
+
+        def as_result(leaf: Any) -> Any:
+            if id(leaf) in outs:
+                return outs[id(leaf)]
+            is_array = type(leaf) is np.ndarray or isinstance(leaf, np.number)
+            return adapted(on, np.asarray(leaf)) if is_array and on.supports(leaf.dtype) else leaf
+
+        return nests.map_leaves(as_result, result)
 
     def _needs_host(self, leaf: Any) -> bool:
         if isinstance(leaf, np.ndarray | np.generic):
-            return not self._component.supports(leaf.dtype)
+            return not self.card.supports(leaf.dtype)
         return callable(leaf) and not isinstance(leaf, type)  # A callback expects NumPy's arrays.
 
-    def _as_block(self, leaf: Any) -> Any:
-        if isinstance(leaf, Adapter):
-            return leaf.block
-        return self._component.from_host(leaf) if isinstance(leaf, np.ndarray) else leaf
 
-    def _as_result(self, leaf: Any) -> Any:
-        block = self._component.from_host(leaf) if type(leaf) is np.ndarray else leaf
-        is_block = isinstance(block, self._component.xp.ndarray)
-        return Adapter(self._component, block) if is_block else block
+def _is_traced(value: Any) -> bool:
+    return type(value).__module__.startswith("autograd.")
+
+
+def _with_ufunc(own: Any, ufunc: np.ufunc, on: Card, /, *args: Any, **kwargs: Any) -> Any:
+    return own(on, ufunc, *args, **kwargs)
 
 
 def _method(name: str, array: Any, /, *args: Any, **kwargs: Any) -> Any:
     return getattr(array, name)(*args, **kwargs)
-
-
-def _indexes_differently(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-    """A GPU wraps an index that is out of range, and keeps any one of two writes to an element."""
-    if name in ("getitem", "setitem", "at"):
-        pairs = _with_lengths(args[1], args[0].shape)
-    elif name in ("take", ".take", "take_along_axis"):
-        given = dict(zip(("a", "indices", "axis"), args, strict=False)) | kwargs
-        array = given["arr" if "arr" in given else "a"]
-        shape, axis = np.shape(array), given.get("axis", -1 if "along" in name else None)
-        is_axis = isinstance(axis, int | np.integer) and -len(shape) <= axis < len(shape)
-        indices = given.get("indices")
-        indices = indices if isinstance(indices, Adapter) else np.asarray(indices)
-        pairs = [(indices, shape[axis] if is_axis else np.size(array))]
-    else:
-        return False
-    pairs = [(x, n) for x, n in pairs if has_data(x) and x.dtype.kind in "iu" and x.size]
-    if not all(-length <= int(x.min()) <= int(x.max()) < length for x, length in pairs):
-        return True
-    return name == "setitem" and bool(pairs) and np.size(args[2]) > 1 and _has_repeats(pairs)
-
-
-def _with_lengths(index: Any, shape: Shape) -> list[tuple[Any, int]]:
-    """Each item of the index that takes one axis, and the length of that."""
-    given = index if type(index) is tuple else (index,)
-    items = [np.asarray(item) if isinstance(item, list) else item for item in given]
-    widths, axis, pairs = list(map(_axes_taken, items)), 0, []
-    for item, width in zip(items, widths, strict=True):
-        if width == 1 and axis < len(shape):
-            pairs.append((item, shape[axis]))
-        axis += max(len(shape) - sum(widths), 0) if item is ... else width
-    return pairs
-
-
-def _axes_taken(item: Any) -> int:
-    if item is None or item is ... or isinstance(item, bool):
-        return 0
-    return int(item.ndim) if getattr(item, "dtype", None) == np.dtype(bool) else 1
-
-
-def _has_repeats(pairs: list[tuple[Any, int]]) -> bool:
-    flat: Any = 0
-    for index, length in pairs:
-        flat = flat * length + index.astype(np.intp, copy=False) % length
-    return bool(np.unique(flat).size < flat.size)

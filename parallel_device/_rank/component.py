@@ -53,6 +53,10 @@ class Component(Placeable):
         """A new block, in the form in which our own code takes those."""
         return np.empty(shape, dtype)
 
+    def count(self, numbers: range) -> Block:
+        """A new block of consecutive integers."""
+        return np.arange(numbers.start, numbers.stop)
+
     def protect(self, block: Block) -> Block:
         """Make a new block read-only, as far as its kind allows."""
         block.setflags(write=False)
@@ -68,6 +72,11 @@ class Component(Placeable):
         """Compute `outs` from scalars, and blocks and host arrays that broadcast to them."""
         return run_kernel(kernel, inputs, outs, in_place=in_place)
 
+    def try_reduction(
+        self, kernel: Kernel, inputs: Sequence[Any], shape: Shape, ufunc: np.ufunc, axes: Shape
+    ) -> Any:
+        """Reduce a kernel's result as it is made, and keep the axes. None if it cannot."""
+
     def synchronize(self) -> None:
         """Return once the work that has been started on blocks is done."""
 
@@ -76,11 +85,8 @@ class Component(Placeable):
         return value
 
     def for_step(self, array: Array) -> Any:
-        """A new host array as a block, in the form in which the running step's code takes those."""
+        """A new host array, or another rank's, as the block that the running code takes."""
         return array
-
-    def note_fallback(self, name: str) -> None:
-        """Hear that `xp` could not make this call, which is about to run on the host."""
 
     def call(self, holdings: Holdings, command: Command, own: tuple[Any, ...]) -> Any:
         """The command's `Outputs` or, if it fetches, its result."""

@@ -14,7 +14,8 @@ from parallel_device.errors import DataLossError
 
 class Holdings:
     on_borrow: Callable[[Any], None] | None = None  # Under test.
-    runs_users_code = False  # Only an accelerator keeps track of that.
+    # Only an accelerator keeps track of these. The user's code gets adapters while it is traced.
+    runs_users_code = wants_bare_blocks = False
 
     def __init__(self, rank: int, layout: Layout, generation: int) -> None:
         self.rank, self.layout, self.generation = rank, layout, generation

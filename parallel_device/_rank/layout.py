@@ -30,6 +30,7 @@ class Place(NamedTuple):
     name: str
     task: int | None
     is_custom: bool = False
+    card: int | None = None  # The number in a GPU's name.
 
 
 class Placeable:
@@ -62,10 +63,15 @@ class Layout:
     def __init__(self, components: Any, mesh: Mapping[str, int] | None) -> None:
         self.components = _parse_components(components)
         self.has_custom = any(component.is_custom for component in self.components)
+        self.has_gpu = any(component.card is not None for component in self.components)
+        given = components if isinstance(components, Collection) else [None] * len(self.components)
+        are_accelerators = [
+            place.card is not None or (isinstance(item, Placeable) and not item.is_host)
+            for place, item in zip(self.components, given, strict=True)
+        ]
         # If so, only a step may touch the blocks, and only through their component.
-        self.has_accelerator = isinstance(components, Collection) and any(
-            isinstance(item, Placeable) and not item.is_host for item in components
-        )
+        self.has_accelerator = any(are_accelerators)
+        self.has_only_accelerators = all(are_accelerators)
         self.names = tuple(component.name for component in self.components)
         self.size = len(self.names)
         self.mesh = _parse_mesh(mesh, self.size)
@@ -213,15 +219,17 @@ def _parse_name(name: object) -> Place:
     if match is None:
         raise InvalidArgumentError(
             f"Malformed device name {shorten(repr(name))}: "
-            f"expected one like 'CPU:1' or '/job:worker/task:1/device:CPU:0', "
+            f"expected one like 'CPU:1', 'GPU:0' or '/job:worker/task:1/device:CPU:0', "
             f"an instance of a CustomDevice, or a ParallelDevice."
         )
-    if match["kind"].upper() != "CPU":
-        raise InvalidArgumentError(f"Unknown kind of device in {name!r}: NumPy runs on 'CPU'.")
+    kind, number = match["kind"].upper(), int(match["number"])
+    if kind not in ("CPU", "GPU"):
+        raise InvalidArgumentError(f"Unknown kind of device in {name!r}: expected 'CPU' or 'GPU'.")
     place = "".join(f"/{k}:{match[k].lower()}" for k in ("job", "replica", "task") if match[k])
-    device = f"CPU:{int(match['number'])}"
+    device = f"{kind}:{number}"
     task = int(match["task"]) if match["task"] else None
-    return Place(f"{place}/device:{device}" if place else device, task)
+    card = number if kind == "GPU" else None
+    return Place(f"{place}/device:{device}" if place else device, task, card=card)
 
 
 def _parse_mesh(mesh: Mapping[str, int] | None, size: int) -> dict[str, int]:

@@ -5,12 +5,12 @@ import warnings
 from types import FrameType
 from typing import Any
 
-from parallel_device._base.arrays import Split, host_value_of
+from parallel_device._base.arrays import QUIET_BYTES, Split, host_value_of
 from parallel_device._base.text import is_installed, show_bytes
 from parallel_device._base.watch import Outcome, watch, watched
 from parallel_device.errors import GatherWarning
 
-_QUIET_BYTES = 16 * 1024 * 1024
+_QUIET_BYTES = QUIET_BYTES
 
 
 def gathered(x: Any, name: str | None = None) -> Any:

@@ -1,30 +1,55 @@
 """A stand-in for a GPU's arrays that has CuPy's gaps, and a component that holds them.
 
-It keeps a NumPy array inside, which only its component and its own methods can reach.
+It keeps a NumPy array inside, which only its component and its own methods can reach. It refuses
+what CuPy refuses. Where CuPy gives other values than NumPy, so does this, by `wrong_values.py`.
 """
 
 import collections
 import functools
 import operator
+import types
 
 import numpy as np
+import wrong_values
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
 import parallel_device as pdev
 from parallel_device._base import nests
-from parallel_device._kernels.running import run_kernel
+from parallel_device._kernels import cuda
+from parallel_device._kernels.kernel import Interpreter
 from parallel_device._rank.accelerator import Accelerator
 
 DTYPES = "?bBhHiIlLqQefdFD"
-MISSING = """insert block vecdot matvec vecmat unique_all unique_counts unique_inverse unique_values
-cumulative_sum cumulative_prod nanpercentile nanquantile matrix_transpose unstack geomspace eig
-eigvals spacing""".split()  # noqa: SIM905
+MISSING = """matvec frompyfunc bmat vecdot block busday_count getbufsize geterrcall polydiv
+geomspace seterrcall polyint fromregex is_busday info busday_offset isnat nested_iters test
+unstack asmatrix datetime_as_string polyder insert nanpercentile vecmat nanquantile spacing
+geterr show_runtime datetime_data get_include seterr setbufsize
+einsum_path histogram_bin_edges""".split()  # noqa: SIM905
 METADATA = "shape dtype ndim size nbytes itemsize strides flags".split()  # noqa: SIM905
 ATTRIBUTES = "T", "mT", "real", "imag", "base"
+VIEWS = "diagonal", "squeeze", "swapaxes", "transpose", "view"
 METHODS = """all any argmax argmin argpartition argsort astype choose clip compress conj conjugate
-copy cumprod cumsum diagonal dot fill flatten item max mean min nonzero partition prod ravel repeat
-reshape round searchsorted sort squeeze std sum swapaxes tolist trace transpose var
-view""".split()  # noqa: SIM905
+cumprod cumsum dot fill flatten item max mean min nonzero partition prod ravel repeat reshape round
+searchsorted sort std sum tolist trace var""".split()  # noqa: SIM905
+
+
+class Watcher:
+    """Hears of all work on arrays. The fake CuPy has one that knows of cards and streams."""
+
+    def calls(self, name, args, kwargs):
+        pass
+
+    def reads(self, data, may_be_far=False):
+        pass
+
+    def writes(self, data):
+        pass
+
+    def device_of(self, data):
+        return None
+
+
+watcher = Watcher()
 
 
 class StrictArray(NDArrayOperatorsMixin):
@@ -32,6 +57,26 @@ class StrictArray(NDArrayOperatorsMixin):
         if data.dtype.char not in DTYPES or not data.dtype.isnative:
             raise ValueError(f"Unsupported dtype {data.dtype}")
         self._data = data
+        if watcher.device_of(data) is None:
+            watcher.writes(data)
+
+    @property
+    def device(self):
+        return watcher.device_of(self._data)
+
+    def get(self, stream=None, order="C"):
+        return np.array(unwrap(self), order=order)
+
+    def set(self, arr):
+        if not isinstance(arr, np.ndarray) or (arr.shape, arr.dtype) != (self.shape, self.dtype):
+            raise TypeError("Only a numpy.ndarray of the same shape and dtype can be set.")
+        watcher.writes(self._data)
+        self._data[...] = arr
+
+    def copy(self, order="C"):
+        """The one call that may read another card."""
+        watcher.reads(self._data, may_be_far=self.flags.forc)
+        return StrictArray(self._data.copy(order))
 
     def __array__(self, dtype=None, copy=None):
         raise TypeError("Implicit conversion to a NumPy array is not allowed.")
@@ -42,17 +87,18 @@ class StrictArray(NDArrayOperatorsMixin):
         if method in ("reduce", "accumulate", "reduceat") and ufunc not in (np.add, np.multiply):
             raise NotImplementedError(f"`{ufunc.__name__}.{method}` is not supported yet")
         if method == "at":
-            args = args[0], _wrapped(args[0].shape, args[1]), *args[2:]
+            values = [xp.asarray(x).astype(args[0].dtype) for x in args[2:]]
+            args = args[0], _wrapped(args[0].shape, args[1]), *values
         elif any(isinstance(arg, list) for arg in args):
             raise TypeError("Unsupported type <class 'list'>")
-        return _call(getattr(ufunc, method), *args, **kwargs)
+        return _call(wrong_values.of_ufunc(ufunc, method), *args, **kwargs)
 
     def __array_function__(self, fn, types, args, kwargs):
         if fn.__name__ in MISSING or not set(types) <= {StrictArray, np.ndarray}:
             return NotImplemented
-        return (
-            getattr(xp, fn.__name__)(*args, **kwargs) if fn in _OWN else _call(fn, *args, **kwargs)
-        )
+        if fn in _OWN:
+            return getattr(xp, fn.__name__)(*args, **kwargs)
+        return _call(wrong_values.of_function(fn), *args, **kwargs)
 
     def __getattr__(self, name):
         if name in METADATA:
@@ -60,24 +106,30 @@ class StrictArray(NDArrayOperatorsMixin):
         if name in ATTRIBUTES:
             value = getattr(self._data, name)
             return StrictArray(value) if isinstance(value, np.ndarray) else None
+        if name in VIEWS:
+            return functools.partial(_view, getattr(self._data, name))
         if name in METHODS:
-            return functools.partial(_call, getattr(self._data, name))
+            return functools.partial(_call, wrong_values.of_method(name), self)
         raise AttributeError(f"'StrictArray' object has no attribute {name!r}")
 
     def take(self, indices, axis=None):
         return _call(np.take, self, indices, axis, mode="wrap")
 
     def __getitem__(self, index):
-        return _call(operator.getitem, self, _with_ellipsis(_wrapped(self.shape, index)))
+        index = _with_ellipsis(_wrapped(self.shape, index))
+        if any(isinstance(item, StrictArray | np.ndarray) for item in index):
+            return _call(operator.getitem, self, index)
+        return StrictArray(self._data[index])
 
     def __setitem__(self, index, value):
         index = _wrapped(self.shape, index)
-        _call(operator.setitem, self, index, value)
+        _call(wrong_values.setitem, self, index, value)
+        watcher.writes(self._data)
         if any(isinstance(item, StrictArray) and item.dtype != bool for item in index):
             # A GPU may keep any of several writes to one element. This keeps the first.
             places = xp.arange(self.size).reshape(self.shape)[index]._data
             values = np.empty(places.shape, self.dtype)
-            values[...] = nests.map_leaves(_unwrap, value)
+            values[...] = nests.map_leaves(unwrap, value)
             self._data.flat[places.ravel()[::-1]] = values.ravel()[::-1]
 
     def __len__(self):
@@ -106,20 +158,32 @@ def _is_foreign(value):
     return hasattr(value, "__array_ufunc__") and not isinstance(value, StrictArray | np.ndarray)
 
 
-def _unwrap(leaf):
+def unwrap(leaf):
     if isinstance(leaf, np.ndarray):
         raise TypeError("Unsupported type <class 'numpy.ndarray'>")
-    return leaf._data if isinstance(leaf, StrictArray) else leaf
+    if not isinstance(leaf, StrictArray):
+        return leaf
+    watcher.reads(leaf._data)
+    return leaf._data
 
 
 def _wrap(leaf):
     return StrictArray(np.asarray(leaf)) if isinstance(leaf, np.ndarray | np.generic) else leaf
 
 
+def _view(method, /, *args, **kwargs):
+    return StrictArray(method(*args, **kwargs))
+
+
+def _named(name, fn, /, *args, **kwargs):
+    watcher.calls(name, args, kwargs)
+    return _call(wrong_values.of_function(fn), *args, **kwargs)
+
+
 def _call(fn, /, *args, **kwargs):
     for keyword in {"where", "initial"} & kwargs.keys():
         raise TypeError(f"Got an unexpected keyword argument {keyword!r}")
-    args, kwargs = nests.map_leaves(_unwrap, (args, kwargs))
+    args, kwargs = nests.map_leaves(unwrap, (args, kwargs))
     return nests.map_leaves(_wrap, fn(*args, **kwargs))
 
 
@@ -149,6 +213,19 @@ class _Module:
     """What `cupy` is to its arrays."""
 
     ndarray = StrictArray
+    fft = types.SimpleNamespace(
+        **{
+            name: functools.partial(_named, f"fft.{name}", getattr(np.fft, name))
+            for name in np.fft.__all__
+        }
+    )
+
+    def from_dlpack(self, array):
+        """A test's array says that it is on a GPU, and holds one of these."""
+        return array.held
+
+    def may_share_memory(self, a, b):
+        return np.may_share_memory(a._data, b._data)
 
     def array(self, value, dtype=None):
         return StrictArray(
@@ -174,11 +251,11 @@ class _Module:
             raise AttributeError(f"The module has no attribute {name!r}")
         value = getattr(np, name)
         is_function = callable(value) and not isinstance(value, type | np.ufunc)
-        return functools.partial(_call, value) if is_function else value
+        return functools.partial(_named, name, value) if is_function else value
 
 
 xp = _Module()
-_OWN = np.take, np.take_along_axis
+_OWN = np.take, np.take_along_axis, np.asarray
 
 
 class StrictComponent(Accelerator):
@@ -189,20 +266,47 @@ class StrictComponent(Accelerator):
     def __init__(self):
         self.fallbacks = collections.Counter()
         self.downloaded_bytes = 0
+        self.launches = None  # If it is a list: each kernel, its reduction, inputs and results.
 
     def upload(self, array):
         return StrictArray(np.array(array, order="K"))
 
     def download(self, block):
         self.downloaded_bytes += block.nbytes
-        return block._data.copy(order="K")
+        return block.get(order="K")
 
-    def launch(self, kernel, inputs, outs, in_place):
-        inputs, outs = list(map(_unwrap, inputs)), list(map(_unwrap, outs))
-        return run_kernel(kernel, inputs, outs, in_place=in_place)
+    def transfer(self, source, target):
+        target[...] = source.block
 
-    def note_fallback(self, name):
+    def can_launch(self, kernel, reduction=None):
+        return cuda.can_render(kernel, reduction)
+
+    def launch(self, kernel, inputs, outs):
+        inputs = _copies(kernel, inputs)
+        Interpreter(kernel, set()).run(inputs, list(map(unwrap, outs)))
+        if self.launches is not None:
+            self.launches.append((kernel, None, inputs, [out.get() for out in outs]))
+
+    def launch_reduction(self, kernel, inputs, ufunc, axes):
+        inputs = _copies(kernel, inputs)
+        [shape] = {x.shape for x in inputs if x.ndim}
+        values = np.empty(shape, kernel.code[kernel.results[0]].dtype)
+        Interpreter(kernel, set()).run(inputs, [values])
+        with np.errstate(all="ignore"):
+            total = ufunc.reduce(values, axes, values.dtype, keepdims=True)
+        if self.launches is not None:
+            self.launches.append((kernel, (ufunc, axes), inputs, [total.copy()]))
+        return StrictArray(total)
+
+    def note_fallback(self, name, nbytes):
         self.fallbacks[name] += 1
+        super().note_fallback(name, nbytes)
+
+
+def _copies(kernel, inputs):
+    """CuPy's launchers cast nothing."""
+    assert [x.dtype for x in inputs] == [kernel.code[place].dtype for place in kernel.inputs]
+    return [unwrap(x).copy() for x in inputs]
 
 
 def strict_device(ranks, **options):

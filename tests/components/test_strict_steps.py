@@ -122,7 +122,7 @@ EAGER = {
     "missing function": (lambda x: np.insert(x, 1, 7, 0), ["insert"]),
     "missing method": (lambda x: np.minimum.accumulate(x), ["accumulate"]),
     "missing keyword": (lambda x: np.sum(x, where=x > 3), ["sum"]),
-    "missing dtype": (lambda x: x.astype("U4").astype(float) + 1, [".astype"]),
+    "missing dtype": (lambda x: x.astype("U4").astype(float) + 1, ["astype"]),
 }
 
 

@@ -35,7 +35,7 @@ def test_names_take_any_case_and_may_repeat():
         (["CPU:0\n"], "Malformed"),
         (["/job:worker/task:x/device:CPU:0"], "Malformed"),
         ([0, 1], "Malformed"),
-        (["GPU:0"], "GPU:0"),
+        (["TPU:0"], "TPU:0"),
     ],
 )
 def test_bad_components_are_refused(backend, components, cause):

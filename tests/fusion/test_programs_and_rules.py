@@ -106,14 +106,14 @@ def test_a_custom_device_sees_the_ops_of_a_fused_expression():
     assert {"multiply", "sqrt", "add"} <= set(logs[1].ops) and "numpy" not in logs[1].ops
 
 
-def test_an_accelerator_brings_only_halos_to_the_host():
+def test_an_accelerator_brings_nothing_to_the_host():
     with strict_device(2) as dev, pdev.default_device(dev, min_shard_bytes=0):
         a = np.ones((100, 50))
         for _ in range(3):
             a[1:-1] = a[:-2] + a[2:]
         assert {type(part) for part in record_of(a.local).parts} == {StrictArray}
         for component in components_of(dev):
-            assert component.downloaded_bytes == 3 * 50 * 8 and not component.fallbacks
+            assert not component.downloaded_bytes and not component.fallbacks
         assert a[50, 0] == 8
 
 

@@ -9,6 +9,7 @@ from typing import Any
 
 from parallel_device._backends.interface import Answers, Backend, Handover
 from parallel_device._backends.threads.arbiter import Arbiter
+from parallel_device._backends.threads.cards import CardTransport
 from parallel_device._backends.threads.gate import FEW_RANKS, Gate
 from parallel_device._backends.threads.transport import ThreadTransport
 from parallel_device._base.arrays import widest_text
@@ -162,7 +163,8 @@ class ThreadBackend(Backend):
             component.close()
 
     def _new_transport(self, layout: Layout, *helpers: Any) -> ThreadTransport:
-        return ThreadTransport(layout.running, *helpers)
+        kind = CardTransport if layout.has_only_accelerators else ThreadTransport
+        return kind(layout.running, *helpers)
 
     def _new_component(self) -> Component:
         return Component()

@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 
 from parallel_device._base import masks
-from parallel_device._base.arrays import Array, with_zeros_in_gaps
-from parallel_device._kernels.code import where
+from parallel_device._base.arrays import Array, DType, with_zeros_in_gaps
+from parallel_device._kernels.code import cast, where
+from parallel_device._kernels.lowering import Lowering, Value, from_parts, imaginary_part
 
 
 def picked(x: Array, mask: Array, out: Array) -> Array:
@@ -38,6 +39,13 @@ class Masked:
         new = np.array(np.broadcast_to(old, out.shape), out.dtype)
         out[...] = self.ufunc(*inputs, out=new, where=mask, casting="unsafe")
 
+    def lower(self, lowering: Lowering, operands: list[Value], dtype: DType) -> int:
+        if self.ufunc is np.power:  # Of integers, it may have to raise.
+            raise NotImplementedError
+        *inputs, mask, old = operands
+        new = lowering.call(self.ufunc, inputs, dtype)
+        return lowering.call(where, [mask, new, lowering.cast(old, dtype)], dtype)
+
 
 @dataclass(frozen=True)
 class UnderMask:
@@ -54,6 +62,17 @@ class UnderMask:
         values = _value_of(self.calls, chosen)
         out[...] = old
         masks.put(out, mask, index, values)
+
+    def lower(self, lowering: Lowering, operands: list[Value], dtype: DType) -> int:
+        mask, old, *given = operands
+        leaves = iter(given)
+
+        def value_of(calls: Any) -> Value:
+            if calls is None:
+                return next(leaves)
+            return lowering.call(calls[0], list(map(value_of, calls[1:])))
+
+        return lowering.call(where, [mask, lowering.cast(value_of(self.calls), dtype), old], dtype)
 
 
 @dataclass(frozen=True)
@@ -86,6 +105,15 @@ class Part:
     def __call__(self, x: Array, out: Array) -> None:
         out[...] = self.read(x)
 
+    def is_real(self) -> bool:
+        """Whether it is the real part, or else the imaginary one. Kernels know no others."""
+        if self.steps not in [(("real", None),), (("imag", None),)]:
+            raise NotImplementedError
+        return self.steps[0][0] == "real"
+
+    def lower(self, lowering: Lowering, operands: list[int], dtype: DType) -> int:
+        return lowering.append(cast if self.is_real() else imaginary_part, operands, dtype)
+
 
 @dataclass(frozen=True)
 class WithPart:
@@ -98,6 +126,12 @@ class WithPart:
         values = values.copy() if np.may_share_memory(values, out) else values
         out[...] = old
         self.part.of(out)[...] = values
+
+    def lower(self, lowering: Lowering, operands: list[int], dtype: DType) -> int:
+        (values, old), is_real = operands, self.part.is_real()
+        new = lowering.cast(values, part := np.empty(0, dtype).real.dtype)
+        kept = lowering.append(imaginary_part if is_real else cast, [old], part)
+        return lowering.append(from_parts, [new, kept] if is_real else [kept, new], dtype)
 
 
 def _value_of(calls: Any, leaves: Iterator[Any]) -> Any:

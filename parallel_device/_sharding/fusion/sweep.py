@@ -7,6 +7,7 @@ import heapq
 import itertools
 import math
 import operator
+import sys
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -15,11 +16,12 @@ import numpy as np
 from parallel_device._base import masks
 from parallel_device._base.arrays import Block, DType
 from parallel_device._base.boxes import Box, shape_of, slices_of
-from parallel_device._kernels.code import Code
+from parallel_device._kernels.code import Code, Instruction, cast, identity_of, where
 from parallel_device._kernels.kernel import FloatErrors, Kernel, kernel_for
 from parallel_device._kernels.running import blocks_of
 from parallel_device._rank.context import StepContext
 from parallel_device._sharding.fusion.nodes import Count, Reduction
+from parallel_device._sharding.fusion.ops import dot, picked
 
 Cell = tuple[Box, list[Any]]  # A part of the rank's box, and the kernel's inputs there.
 Errors = Iterable[tuple[int, str]]
@@ -76,14 +78,21 @@ def accumulate(
     leaves = [place for place, instruction in enumerate(code) if instruction.fn is None]
     computed = tuple(place for place in dict.fromkeys(code[-1].operands) if code[place].fn)
     outs: list[Block] = []
+    # BLAS is quicker at a product of a matrix that is already in memory.
+    may_fuse = not component.is_host and (computed or code[-1].fn is not dot or total.ndim == 1)
     for box, inputs in _blocks(context, cells, elements, math.inf):
+        own = total[tuple(slice(None) if a in axes else slice(*b) for a, b in enumerate(box))]
+        if may_fuse:
+            terms = _terms(code, inputs, total.dtype)
+            if (partial := component.try_reduction(*terms, shape_of(box), ufunc, axes)) is not None:
+                ufunc(own, partial, out=own)
+                continue
         if computed:
             if not outs or outs[0].shape != shape_of(box):
                 outs = [component.empty(shape_of(box), code[place].dtype) for place in computed]
             errors |= component.run_kernel(kernel_for(code, computed), inputs, outs, False)
         values = dict(zip([*leaves, *computed], [*inputs, *outs], strict=True))
         x, *second = (values[place] for place in code[-1].operands)
-        own = total[tuple(slice(None) if a in axes else slice(*b) for a, b in enumerate(box))]
         if second and second[0].dtype == bool:
             partial = masks.take(x, second[0], masks.index_for(second[0])).sum()
         elif second:
@@ -96,20 +105,23 @@ def accumulate(
     return errors
 
 
+def _terms(code: Code, inputs: list[Any], dtype: DType) -> tuple[Kernel, list[Any]]:
+    """A kernel that gives the values to reduce, in that dtype, and its inputs."""
+    *before, (fn, operands, _) = code
+    if fn is picked:
+        before.append(Instruction(None, (), dtype))
+        last = Instruction(where, (operands[1], operands[0], len(before) - 1), dtype)
+        inputs = [*inputs, dtype.type(0)]
+    else:
+        last = Instruction(np.multiply if fn is dot else cast, operands, dtype)
+    return kernel_for((*before, last), (len(before),)), inputs
+
+
 def reduce_block(x: Block, ufunc: np.ufunc, axes: tuple[int, ...], dtype: DType) -> Any:
     """By the methods that every array library has, which keep the axes."""
     name = _METHODS[ufunc]
     options = {"dtype": dtype} if name in ("sum", "prod") else {}
     return getattr(x, name)(axis=axes, keepdims=True, **options)
-
-
-def identity_of(ufunc: np.ufunc, dtype: DType) -> Any:
-    """The value that the ufunc's reduction can start from."""
-    if ufunc.identity is not None:
-        return ufunc.identity
-    if dtype.kind in "iu":
-        return np.iinfo(dtype).min if ufunc is np.maximum else np.iinfo(dtype).max
-    return ufunc is np.minimum if dtype.kind == "b" else -np.inf if ufunc is np.maximum else np.inf
 
 
 def _product(x: Block, vector: Block, axis: int) -> Any:
@@ -133,9 +145,12 @@ def _blocks(
 ) -> Iterable[Cell]:
     """The cells, which have `size` elements in all, in blocks of about that many."""
     has_count = bool(cells) and Count in map(type, cells[0][1])
+    if not context.component.is_host:  # An accelerator takes a whole cell as one kernel.
+        size = elements = sys.maxsize
+    elif has_count:
+        elements = min(elements, _LONGEST_COUNT)
     if size <= elements and not (has_count or is_ordered):
         return cells
-    elements = min(elements, _LONGEST_COUNT) if has_count else elements
     each = [_blocks_of(context, cell, elements) for cell in cells]
     return (
         heapq.merge(*each, key=lambda cell: cell[0][0][0])
@@ -154,6 +169,6 @@ def _blocks_of(context: StepContext, cell: Cell, elements: int) -> Iterator[Cell
     for spans in blocks_of(shape, elements):
         context.waits.check_cancelled()
         own = [x[*spans, ...] if type(x) is Count or np.ndim(x) else x for x in inputs]
-        own = [np.arange(x.numbers.start, x.numbers.stop) if type(x) is Count else x for x in own]
+        own = [context.component.count(x.numbers) if type(x) is Count else x for x in own]
         shifts = zip(spans, box, strict=True)
         yield tuple((span.start + by, span.stop + by) for span, (by, _) in shifts), own

@@ -13,7 +13,7 @@ import numpy as np
 from parallel_device._base import nests
 from parallel_device._base.arrays import Array, DType, Shape
 from parallel_device._base.boxes import shape_of, slices_of
-from parallel_device._kernels.code import cast, needed_for, where
+from parallel_device._kernels.code import cast, identity_of, needed_for, where
 from parallel_device._rank.component import Stored
 from parallel_device._rank.context import StepContext
 from parallel_device._sharding.fusion import sweep
@@ -129,7 +129,7 @@ class UnfusedRunner:
         (_, dtype, shapes, _), (ufunc, axes, _), group = outcome
         name, shape = sweep.ACROSS_RANKS[ufunc], shapes[self._rank]
         if work.box is None:
-            total = self._op("full", np.full, shape, sweep.identity_of(ufunc, dtype), dtype)
+            total = self._op("full", np.full, shape, identity_of(ufunc, dtype), dtype)
         else:
             values = self._joined(shape_of(work.box), dtype, cells, 0)
             total = self._op(

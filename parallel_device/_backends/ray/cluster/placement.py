@@ -1,5 +1,6 @@
 """Reserving a place on the cluster for each rank."""
 
+import collections
 import os
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
@@ -13,11 +14,13 @@ from ray.util.scheduling_strategies import (
 
 from parallel_device._backends.ray.request import Request
 from parallel_device._base.signals import HeldSignals
+from parallel_device._rank.cards import cupy_for
 from parallel_device._rank.layout import Place
 from parallel_device.errors import InvalidArgumentError, ResourceExhaustedError
 
 # A bundle must reserve something, even for a rank that asks for nothing.
 _TOKEN_BUNDLE = {"CPU": 0.001}
+_PARTS = 10_000  # Ray counts a resource in this many.
 
 
 class Slot(NamedTuple):
@@ -25,6 +28,7 @@ class Slot(NamedTuple):
 
     group: Any
     number: int
+    gpus: float = 0  # A GPU rank's share of its card.
 
 
 class Placement:
@@ -36,34 +40,39 @@ class Placement:
         self._resources = {name: float(amount) for name, amount in wanted.items() if amount}
         self._nodes = _living_nodes()
         self._bundles: list[Slot] = []
+        self._gpus = 0.0  # The sum of the GPU ranks' shares.
 
     def reserve(self, places: Sequence[Place], taken: Collection[Slot]) -> list[Slot]:
         """Bundles that are no longer `taken` are used again."""
-        for name, task, _ in places:
+        for name, task, *_ in places:
             if task is not None and task >= len(self._nodes):
                 raise InvalidArgumentError(
                     f"{name} needs node number {task}, but the cluster has {len(self._nodes)} "
                     f"nodes, numbered from 0."
                 )
-        ranks = len(places) + len(taken)
+        ranks, shares = len(places) + len(taken), self._shares(places)
+        self._gpus = sum(shares)
         # A private cluster never grows, so there is nothing to wait for.
         if self._is_private and (error := self.shortage(ranks, ray.cluster_resources(), "has")):
             raise error
         missing = sum(place.task is None for place in places) - len({*self._bundles} - {*taken})
         if missing > 0:
-            bundles = [self._resources or _TOKEN_BUNDLE] * missing
+            # A device with GPUs is never resized, so its places all come at once, in order.
+            own = [s for s, p in zip(shares, places, strict=True) if p.task is None][:missing]
+            bundles = [self._with_gpus(share) or _TOKEN_BUNDLE for share in own]
             # A group that is made but not noted would stay reserved until the program ends.
             with HeldSignals(lets_repeats_through=True):
                 try:
                     group = placement_group(bundles, strategy=self._request.placement.upper())
                 except ValueError as error:
                     raise InvalidArgumentError(f"Ray refuses these resources: {error}") from error
-                self._bundles += [Slot(group, index) for index in range(missing)]
+                self._bundles += [Slot(group, index, share) for index, share in enumerate(own)]
         free = (slot for slot in self._bundles if slot not in taken)
-        return [next(free) if task is None else Slot(None, task) for _, task, _ in places]
+        pairs = zip(places, shares, strict=True)
+        return [next(free) if p.task is None else Slot(None, p.task, share) for p, share in pairs]
 
     def actor_options(self, slot: Slot) -> dict[str, Any]:
-        custom, seed = dict(self._resources), os.environ.get("PYTHONHASHSEED", "")
+        custom, seed = self._with_gpus(slot.gpus), os.environ.get("PYTHONHASHSEED", "")
         return {
             "num_cpus": custom.pop("CPU", 0),
             "num_gpus": custom.pop("GPU", 0),
@@ -91,10 +100,11 @@ class Placement:
     def shortage(
         self, ranks: int, supply: dict[str, float], verb: str
     ) -> ResourceExhaustedError | None:
+        totals = {"GPU": self._gpus} | {name: ranks * own for name, own in self._resources.items()}
         missing = [
-            f"{ranks * amount:g} {name}, but the cluster {verb} {supply.get(name, 0):g}"
-            for name, amount in self._resources.items()
-            if ranks * amount > supply.get(name, 0) + 1e-9
+            f"{amount:g} {name}, but the cluster {verb} {supply.get(name, 0):g}"
+            for name, amount in totals.items()
+            if amount > supply.get(name, 0) + 1e-9
         ]
         if not missing:
             return None
@@ -110,6 +120,17 @@ class Placement:
             remove_placement_group(group)
         self._bundles = [slot for slot in self._bundles if slot.group in needed]
 
+    def _shares(self, places: Sequence[Place]) -> list[float]:
+        """Ranks of one name divide a card, unless the request says what each is to have."""
+        gpus = [place for place in places if place.card is not None]
+        for place in gpus if self._is_private else ():  # Its machine is this one.
+            cupy_for(place.card or 0, place.name)
+        counts = collections.Counter(gpus if "GPU" not in self._resources else ())
+        return [_PARTS // counts[place] / _PARTS if place in counts else 0 for place in places]
+
+    def _with_gpus(self, share: float) -> dict[str, float]:
+        return self._resources | ({"GPU": share} if share else {})
+
     def _groups(self) -> set[Any]:
         return {slot.group for slot in self._bundles}
 
@@ -118,7 +139,7 @@ class Placement:
 
     def _strategy(self, slot: Slot) -> Any:
         if slot.group is not None:
-            return PlacementGroupSchedulingStrategy(*slot)
+            return PlacementGroupSchedulingStrategy(slot.group, slot.number)
         task, living = slot.number, _living_nodes()
         if self._nodes[task] not in living:
             newcomers = [node for node in living if node not in self._nodes]

@@ -4,6 +4,7 @@ Commands run in order. `abort` and `deliver` have their own threads, so they arr
 """
 
 import functools
+import os
 import pickle
 import queue
 import signal
@@ -65,6 +66,13 @@ def _send(actors: list[Any], to: int, epoch: int, record: tuple[Any, ...], done:
     when_done(call, lambda error: done(None if error is None else cause_of(error)))
 
 
+def _reserved_card() -> int:
+    """CUDA's number for it. Ray hides all other cards, unless it has been told not to."""
+    reserved = ray.get_runtime_context().get_accelerator_ids()["GPU"][0]
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
+    return visible.index(reserved) if reserved in visible else int(reserved)
+
+
 class WorkerActor:
     def __init__(self, rank: int, layout: Layout, generation: int) -> None:
         # Ray's handler would wait for `await_death`, so the worker would neither end nor answer.
@@ -94,6 +102,11 @@ class WorkerActor:
             self._device = unpickle(device)
             self._take_log()  # The driver has these entries already.
             self._worker.component = CustomComponent(self._device)
+        place = self._worker.layout.components[self._worker.rank]
+        if place.card is not None:
+            from parallel_device._rank.gpu import GpuComponent
+
+            self._worker.component = GpuComponent(_reserved_card(), place.name)
         ends = pipes.serve(lambda method, argument: getattr(self, method)(argument))
         prepare_for_children()
         return ray.get_runtime_context().get_node_id(), ends

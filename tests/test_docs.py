@@ -47,6 +47,7 @@ def test_importing_loads_no_optional_library(tmp_path):
     )
     heavy = {
         "autograd",
+        "cupy",
         "fsspec",
         "llvmlite",
         "matplotlib",

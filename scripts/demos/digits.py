@@ -59,9 +59,10 @@ def loss_and_gradients(
     hidden, logits = forward(weights, images)
     probabilities = np.exp(logits - logits.max(axis=1, keepdims=True))
     probabilities /= probabilities.sum(axis=1, keepdims=True)
-    d_logits = probabilities - np.eye(10)[labels]
+    is_label = labels[:, None] == np.arange(10, like=labels)  # `like` makes it on their device.
+    d_logits = probabilities - is_label
     d_hidden = d_logits @ weights["w2"].T * (1 - hidden**2)
-    loss = -np.log(probabilities[np.arange(len(labels)), labels]).sum()
+    loss = -np.log(probabilities[is_label]).sum()
     return loss, {
         "w1": images.T @ d_hidden,
         "b1": d_hidden.sum(axis=0),
@@ -77,7 +78,7 @@ def train_epoch(
     order = np.random.default_rng([2, epoch]).permutation(total)
     epoch_loss = 0.0
     for batch in np.array_split(order, total // BATCH):
-        mine = np.isin(rows, batch)
+        mine = np.isin(rows, np.asarray(batch, like=rows))
         weights = {name: variable.read() for name, variable in model.items()}
         loss, gradients = collectives.all_reduce(
             loss_and_gradients(weights, shard.images[mine], shard.labels[mine])
@@ -127,7 +128,7 @@ def check_against_one_device(weights: Weights, training: Digits) -> None:
 
 
 def main() -> None:
-    args = parser(__doc__).parse_args()
+    args = parser(__doc__, takes_gpus=True).parse_args()
     training, held_out = load()
     with open_device(args) as dev:
         trainer = Trainer(dev, training)

@@ -1,14 +1,17 @@
-"""Shallow water flows through two gaps in a dam. Only the import differs from a NumPy script.
+"""Shallow water flows through two gaps in a dam. The solver is plain NumPy, but for the import.
 
-Try `parallel-device run --backend ray scripts/demos/waves.py`.
+Try `parallel-device run --backend ray scripts/demos/waves.py`, or `--devices GPU:0` there or here.
 """
 
 import argparse
+import contextlib
 import time
 
 from matplotlib.image import imsave
 
+import parallel_device as pdev
 import parallel_device.numpy as np
+from parallel_device._cli.options import count_or_names
 
 GRAVITY, DT = 1.0, 0.5
 
@@ -42,7 +45,19 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--size", type=int, default=1024, help="cells along each side")
     parser.add_argument("--picture", default="waves.png")
+    parser.add_argument("--devices", type=count_or_names, help="a count, or names such as GPU:0")
     options = parser.parse_args()
+    with contextlib.ExitStack() as stack:
+        if options.devices is not None:
+            try:
+                dev = stack.enter_context(pdev.ParallelDevice(options.devices))
+            except pdev.errors.ParallelDeviceError as error:
+                parser.exit(1, f"{type(error).__name__}: {error}\n")
+            stack.enter_context(pdev.default_device(dev))
+        draw(options)
+
+
+def draw(options):
     start = time.perf_counter()
     depth = simulate(options.size, steps=options.size)
     print(f"{options.size} steps on {options.size}^2 cells: {time.perf_counter() - start:.1f} s")

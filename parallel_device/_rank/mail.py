@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -14,13 +14,14 @@ from parallel_device._base.background import Bell
 from parallel_device._base.locks import new_reentrant_lock
 from parallel_device._base.nests import Structure
 from parallel_device._base.text import show_bytes
-from parallel_device._rank.matching import Key, Queues, Wildcards, key_for, key_of
+from parallel_device._rank.matching import ChannelIndex, PatternIndex
 from parallel_device._rank.news import Call, Channel, Held, Notice, Pattern
 from parallel_device.errors import ResourceExhaustedError
 
 # Once this much waits for a rank to receive it, one more message fails the step.
 MOST_UNRECEIVED_BYTES = 2**30
 _LEAST_MESSAGE_BYTES = 1024  # About what its record takes.
+_MOST_SEARCHED = 16  # Going through so many takes less time than keeping an index.
 
 
 class Pending:
@@ -46,7 +47,6 @@ class Pending:
 
 class Receive(Pending):
     message: Message
-    key: Key
     into: Array | None = None  # Bytes of the receiver's, where a message of bytes may land.
 
 
@@ -84,17 +84,16 @@ class Message:
 class Mail:
     """A message goes to the oldest receive that fits, and a receive takes the oldest message.
 
-    Any thread may deliver. Only the rank's own thread posts.
+    Any thread may deliver. Only the rank's own threads post.
     """
 
     def __init__(self, lock: AbstractContextManager[Any] | None = None) -> None:
         self.lock = lock or new_reentrant_lock()
-        self._posted: dict[Receive, int] = {}  # Each with its place in the order of posting.
+        self._posted: dict[Receive, None] = {}
         self._waiting: dict[Message, None] = {}
-        self._receives, self._messages = Queues[Receive](), Queues[Message]()
-        # A message is filed, and looks for a receive, only in the ways that have been asked for.
-        self._wildcards: list[Wildcards] = []
-        self._places = itertools.count()
+        # Each is made once its queue is long, and dropped once that is empty.
+        self._receives: PatternIndex[Receive] | None = None
+        self._messages: ChannelIndex[Message] | None = None
         self._held_bytes = 0
         self.changes = 0  # Arrivals and matches, each of which may alter what the rank waits for.
         self._early: list[tuple[Notice, Any]] = []
@@ -149,14 +148,12 @@ class Mail:
             self.bell.ring()
 
     def post(self, receive: Receive, pattern: Pattern) -> None:
-        receive.key, wildcards = key_of(pattern)
         with self.lock:
-            if wildcards not in self._wildcards:
-                self._file_by(wildcards)
             message = self._message_for(pattern) if self._waiting else None
             if message is None:
-                self._posted[receive] = next(self._places)
-                self._receives.add(receive.key, receive)
+                self._posted[receive] = None
+                if self._receives is not None:
+                    self._receives.add(receive, pattern)
                 return
             self._release(message)
             is_whole = self._match(receive, message)
@@ -183,48 +180,55 @@ class Mail:
             found[message.channel] = count + 1, first
         return found
 
-    def _receive_for(self, message: Message) -> Receive | None:
-        return self._oldest_fitting(message)
-
     def _oldest_fitting(self, message: Message) -> Receive | None:
-        oldest, channel = None, message.channel
-        for wildcards in self._wildcards:
-            for receive in self._receives[key_for(channel, wildcards)]:
-                # Groups that share a space may have different members.
-                if not wildcards[0] or receive.on.fits(channel):  # type: ignore[union-attr]
-                    if oldest is None or self._posted[receive] < self._posted[oldest]:
-                        oldest = receive
-                    break
-        return oldest
+        if self._receives is None:
+            if len(self._posted) <= _MOST_SEARCHED:
+                for receive in self._posted:
+                    if receive.on.fits(message.channel):  # type: ignore[union-attr]
+                        return receive
+                return None
+            self._receives = PatternIndex()
+            for receive in self._posted:
+                self._receives.add(receive, cast(Pattern, receive.on))
+        return self._receives.oldest_for(message.channel)
+
+    _receive_for = _oldest_fitting
 
     def _message_for(self, pattern: Pattern) -> Message | None:
-        return next(self._oldest_of_each(pattern), None)
+        for message in self._candidates_for(pattern):
+            if pattern.fits(message.channel):
+                return message
+        return None
 
     def _oldest_of_each(self, pattern: Pattern) -> Iterator[Message]:
         """The oldest message that fits, from each sender."""
-        (key, wildcards), seen = key_of(pattern), set()
-        if wildcards not in self._wildcards:
-            self._file_by(wildcards)
-        for message in self._messages[key]:
-            if (source := message.channel.source) not in seen and source in pattern.sources:
-                seen.add(source)
+        seen = set()
+        for message in self._candidates_for(pattern):
+            if message.channel.source not in seen and pattern.fits(message.channel):
+                seen.add(message.channel.source)
                 yield message
                 if len(seen) == len(pattern.sources):
                     return
 
-    def _file_by(self, wildcards: Wildcards) -> None:
-        self._wildcards.append(wildcards)
-        for message in self._waiting:
-            self._messages.add(key_for(message.channel, wildcards), message)
+    def _candidates_for(self, pattern: Pattern) -> Iterable[Message]:
+        if self._messages is None:
+            if len(self._waiting) <= _MOST_SEARCHED:
+                return self._waiting
+            self._messages = ChannelIndex()
+            for message in self._waiting:
+                self._messages.add(message, message.channel)
+        return self._messages.candidates_for(pattern)
 
     def _unpost(self, receive: Receive) -> None:
         del self._posted[receive]
-        self._receives.remove(receive.key, receive)
+        if self._receives is not None:
+            self._receives.remove(receive)
+            if not self._posted:  # A dictionary that has been long is slow to go through.
+                self._receives, self._posted = None, {}
 
     def _count(self, message: Message) -> None:
-        source = message.channel.source
-        message.turn = self.arrived.get(source, 0)
-        self.arrived[source] = message.turn + 1
+        message.turn = turn = self.arrived.get(source := message.channel[0], 0)
+        self.arrived[source] = turn + 1
         self.changes += 1
 
     def _hold(self, message: Message) -> None:
@@ -238,14 +242,16 @@ class Mail:
             )
         self._held_bytes += _weight(message)
         self._waiting[message] = None
-        for wildcards in self._wildcards:
-            self._messages.add(key_for(channel, wildcards), message)
+        if self._messages is not None:
+            self._messages.add(message, channel)
 
     def _release(self, message: Message) -> None:
         self._held_bytes -= _weight(message)
         del self._waiting[message]
-        for wildcards in self._wildcards:
-            self._messages.remove(key_for(message.channel, wildcards), message)
+        if self._messages is not None:
+            self._messages.remove(message)
+            if not self._waiting:
+                self._messages, self._waiting = None, {}
 
     def _match(self, receive: Receive, message: Message) -> bool:
         """Returns whether the message is whole. If not, `complete` will hand it over."""

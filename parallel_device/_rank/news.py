@@ -32,6 +32,7 @@ class Call(NamedTuple):
 
 class Wildcard(enum.Enum):
     ANY = "ANY"
+    __hash__ = object.__hash__  # An enum's is Python code, and a message's way has many lookups.
 
     def __repr__(self) -> str:
         return self.name
@@ -59,7 +60,8 @@ class Pattern(NamedTuple):
 
     def fits(self, channel: Channel) -> bool:
         source, _, tag, space = channel
-        return source in self.sources and self.tag in (tag, ANY) and space == self.space
+        sources, wanted, own_space, _ = self
+        return (tag == wanted or wanted is ANY) and source in sources and space == own_space
 
 
 class MpiLine(str):

@@ -8,6 +8,7 @@ from typing import Any
 from parallel_device._base.running import running
 from parallel_device._rank.waits import Waits
 from parallel_device.mpi._constants import SUBVERSION, THREAD_MULTIPLE, VERSION
+from parallel_device.mpi._memory import buffer
 from parallel_device.mpi._session import session
 from parallel_device.mpi._threads import rank_of_this_thread
 
@@ -65,11 +66,11 @@ def Pcontrol(level: int) -> None:
     """It is for MPI's profilers, and the standard lets it do nothing."""
 
 
-def Alloc_mem(size: int, info: Any = None) -> memoryview:
-    return memoryview(bytearray(size))
+def Alloc_mem(size: int, info: Any = None) -> buffer:
+    return buffer.allocate(size)
 
 
-def Free_mem(mem: memoryview) -> None:
+def Free_mem(mem: buffer) -> None:
     mem.release()
 
 

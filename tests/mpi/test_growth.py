@@ -54,14 +54,24 @@ def test_communicators_share_the_threads_that_are_idle(dev):
     assert max(dev.unpack(dev.run(new_threads))) <= 3  # The other rank may have begun later.
 
 
-def test_a_message_goes_to_the_oldest_receive_of_any_kind(dev):
+@pytest.mark.parametrize("others", [0, 30])  # With many, the mail keeps an index.
+def test_the_oldest_that_fits_is_matched(dev, others):
     def job():
-        comm, anyone, any_tag = MPI.COMM_SELF, MPI.ANY_SOURCE, MPI.ANY_TAG
-        wanted = [(0, 5), (anyone, any_tag), (0, 1), (anyone, 1), (0, any_tag)]
-        requests = [comm.irecv(None, *each) for each in wanted]
-        for value, tag in enumerate([1, 1, 1, 5, 5]):
-            comm.send(value, 0, tag)
-        assert MPI.Request.waitall(requests) == [3, 0, 1, 2, 4]
+        comm, anyone, any_tag = MPI.COMM_WORLD, MPI.ANY_SOURCE, MPI.ANY_TAG
+        me, aside = comm.rank, MPI.COMM_SELF
+        wanted = [(me, 5), (anyone, any_tag), (me, 1), (anyone, 1), (me, any_tag)]
+        idle = [aside.irecv(None, 0, 1) for _ in range(others)]
+        for _ in range(others):
+            aside.send(None, 0, 5)
+        for are_posted_first in True, False:
+            requests = [comm.irecv(None, *each) for each in wanted * are_posted_first]
+            for value, tag in enumerate([1, 1, 1, 5, 5]):
+                comm.send(value, me, tag)
+            requests = requests or [comm.irecv(None, *each) for each in wanted]
+            assert MPI.Request.waitall(requests) == [3, 0, 1, 2, 4]
+        for request in idle:
+            request.Cancel()
+            aside.recv()
 
     dev.run(job)
 

@@ -132,7 +132,7 @@ def _vecmat(function: Function, x1: Any, x2: Any, /, *, dtype: Any = None) -> An
 @composite(np.linalg.outer)
 def _outer_of_vectors(function: Function, x1: Any, x2: Any, /) -> Any:
     if np.ndim(x1) != 1 or np.ndim(x2) != 1:
-        raise InvalidArgumentError("linalg.outer needs two vectors.")
+        raise InvalidArgumentError("Input arrays must be one-dimensional for linalg.outer.")
     return np.outer(x1, x2)
 
 

@@ -3,6 +3,7 @@ import inspect
 import itertools
 import os
 import select
+import signal
 import subprocess
 import sys
 import textwrap
@@ -140,7 +141,7 @@ def interrupt_at(point):
         )
         if event in ("call", "c_return") and is_ours and not is_finalizer and next(points) == point:
             hit.append(True)
-            raise KeyboardInterrupt
+            signal.getsignal(signal.SIGINT)(signal.SIGINT, frame)  # It may be held for later.
 
     sys.setprofile(watch)
     try:

@@ -9,6 +9,8 @@ import threading
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Self, TextIO
 
+from parallel_device._base.locks import new_reentrant_lock
+
 _NAMES = "stdout", "stderr"
 _LINE_END = re.compile(r"(?<=\n)|(?<=\r)(?!\n)")  # A progress bar ends its lines with a return.
 
@@ -18,8 +20,8 @@ class _Writer(threading.local):
 
 
 _writer = _Writer()
-_lock = threading.RLock()
-os.register_at_fork(after_in_child=lambda: globals().update(_lock=threading.RLock()))
+_lock = new_reentrant_lock()
+os.register_at_fork(after_in_child=lambda: globals().update(_lock=new_reentrant_lock()))
 
 
 class WholeLines:

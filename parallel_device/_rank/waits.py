@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NoReturn, Protocol, TypeVar
 
 from parallel_device._base.background import TICK_SECONDS, Bell
+from parallel_device._base.locks import new_reentrant_lock
 from parallel_device._base.text import user_line
 from parallel_device._rank.cancels import Cancels, Voided
 from parallel_device._rank.layout import Layout
@@ -156,7 +157,7 @@ class Waits(Waiter):
         self.driver_line = ""
         self.find_line: Callable[[], str] = user_line
         self.lanes: list[Waiter] = []
-        self.sending = threading.RLock()  # Messages must be counted in the order in which they go.
+        self.sending = new_reentrant_lock()  # Messages must be counted in the order they go.
         self._last_report: Progress | None = None
 
         self._is_disowned = False

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import sys
-import threading
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -11,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from parallel_device._base.arrays import Array
+from parallel_device._base.locks import new_lock
 from parallel_device.mpi._constants import ERR_BUFFER
 from parallel_device.mpi._errors import failure
 from parallel_device.mpi._memory import address_of, bytes_at, bytes_of
@@ -29,7 +29,7 @@ class _Held:
 
 class _Owners:
     def __init__(self) -> None:
-        self._lock = threading.Lock()
+        self._lock = new_lock()
         self._known: dict[int, tuple[Callable[[], Any], int, int]] = {}  # With their bounds.
         self._sweep_at = 0
 

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import functools
 import os
+import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
-from parallel_device._base.background import Inbox, wall_clock
+from parallel_device._base.background import TICK_SECONDS, Bell, Inbox, wall_clock
 from parallel_device._rank.commands import Command, Settings
 from parallel_device._rank.layout import Layout
 from parallel_device._rank.news import News
+from parallel_device._rank.sightings import Sighting, unanswered
 
 Answers = dict[int, Any]  # Of the ranks that were in time.
 
@@ -28,6 +30,28 @@ class Handover:
     """Whether a resize has taken effect. It is None for as long as Ctrl-C may still undo that."""
 
     is_final: bool | None = None
+
+
+class Look:
+    """The ranks' word on where they are. Any thread may answer, and one waits, when it suits it."""
+
+    def __init__(self, patience: float) -> None:
+        self._patience, self._deadline = patience, time.monotonic() + patience
+        self._answers: dict[int, Sighting] = {}
+        self._bell = Bell()
+
+    def answer(self, rank: int, sighting: Sighting) -> None:
+        self._answers[rank] = sighting
+        self._bell.ring()
+
+    def result(self, ranks: Collection[int]) -> dict[int, Sighting]:
+        """It waits no longer than the patience, which counts from the asking."""
+        while any(rank not in self._answers for rank in ranks):
+            if (remaining := self._deadline - time.monotonic()) <= 0:
+                break
+            self._bell.sleep(min(remaining, TICK_SECONDS))
+        silent = unanswered(self._patience)
+        return {rank: self._answers.get(rank, silent) for rank in ranks}
 
 
 class Backend(ABC):
@@ -63,6 +87,13 @@ class Backend(ABC):
 
     def check_alive(self) -> None:
         """Called at least once a tick during a step. Raises if news can no longer arrive."""
+
+    @abstractmethod
+    def look(self, patience: float) -> Look:
+        """Ask the ranks where they are, without waiting. Any thread may call, at any time.
+
+        A rank answers before it heeds an `abort` that the same thread calls next.
+        """
 
     @abstractmethod
     def abort(self) -> None:

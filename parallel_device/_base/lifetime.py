@@ -47,11 +47,16 @@ def _free_collected(free: Callable[[], None], pid: int) -> None:
             closer.join(timeout=2)
 
 
+def still_open() -> list[Closable]:
+    """This process's own. Some may have been closed, but not yet collected."""
+    owners = [reference() for reference in _open.keyrefs()]
+    return [owner for owner in owners if owner is not None and _open[owner] == os.getpid()]
+
+
 def _close_all() -> None:
     with contextlib.ExitStack() as closing:
-        for owner, pid in list(_open.items()):
-            if pid == os.getpid():
-                closing.callback(owner.close)
+        for owner in still_open():
+            closing.callback(owner.close)
 
 
 def lock_across_forks() -> threading.Lock:

@@ -13,6 +13,7 @@ from parallel_device._base.checks import integer
 from parallel_device._base.lines import is_cut_off
 from parallel_device._cli import bench, calibrate
 from parallel_device._cli.imports import change_numpy_imports
+from parallel_device._cli.looking import show_program_on_request
 from parallel_device._cli.options import make_parser
 from parallel_device._cli.scripts import run_script
 from parallel_device._kernels.threads import pool
@@ -75,6 +76,7 @@ def _open_device(args: argparse.Namespace) -> pdev.ParallelDevice:
 def _run(parser: argparse.ArgumentParser, args: argparse.Namespace) -> int:
     if not args.script or not isfile(args.script[0]):
         parser.error(f"there is no script {args.script[0]!r}" if args.script else "name a script")
+    show_program_on_request()
     try:
         # So many threads share the driver's memory, and then no array is split.
         if args.backend == "threads" and isinstance(args.devices, int):
@@ -110,6 +112,7 @@ def _mpiexec(parser: argparse.ArgumentParser, args: argparse.Namespace) -> int:
         code = "import sys, parallel_device._cli as cli; sys.exit(cli.main())"
         os.execv(sys.executable, [sys.executable, "-P", *flags, "-c", code, *sys.argv[1:]])
     job = Job(program, args.synchronous_sends, args.tag_output, bool(args.trace))
+    show_program_on_request()  # Or the signal would end the launcher while its ranks start.
     try:
         with _open_device(args) as dev:
             trace = args.trace and args.trace.absolute()

@@ -266,6 +266,13 @@ class ParallelDevice(Nestable):
         """Wait likewise, but forget the error, so that an asynchronous device takes ops again."""
         self._engine.clear_error()
 
+    def stacks(self) -> list[str]:
+        """Where each rank is now, as text. Any thread may ask, and a running step goes on.
+
+        For a rank that is idle, dead or silent for two seconds, the text says that.
+        """
+        return [sighting.text() for sighting in self._engine.sightings().values()]
+
     def local(
         self,
         factory: Callable[[], T],

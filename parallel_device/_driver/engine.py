@@ -18,7 +18,8 @@ from parallel_device._base.lifetime import close_eventually, this_process
 from parallel_device._base.locks import new_reentrant_lock
 from parallel_device._base.numpy_settings import numpy_settings
 from parallel_device._base.running import running
-from parallel_device._base.text import name_ranks, user_line
+from parallel_device._base.text import add_note, name_ranks, user_line
+from parallel_device._driver import whereabouts
 from parallel_device._driver.arguments import Origin, checked_operands
 from parallel_device._driver.in_caller import may_run_in_caller
 from parallel_device._driver.results import ANYTHING, Expected, ShapePatterns, check_lined_up
@@ -28,6 +29,7 @@ from parallel_device._rank.context import refuse_inside_step
 from parallel_device._rank.handles import Handle, Owner, TensorRecord, record_of
 from parallel_device._rank.layout import Layout
 from parallel_device._rank.news import Trace, unavailable
+from parallel_device._rank.sightings import Sighting
 from parallel_device._rank.trials import Trial
 from parallel_device.errors import (
     CancelledError,
@@ -279,9 +281,24 @@ class Engine(Owner):
             finally:
                 self._update_stepless()
 
-    def errand(self, holder: Handle, method: str, *args: Any) -> list[Any]:
+    def sightings(self) -> dict[int, Sighting]:
+        """Where each rank is. Any thread may call, even one that has a step to join."""
+        self.check_in_driver()
+        if self.closed:
+            raise FailedPreconditionError("The device is closed.")
+        return whereabouts.sightings(self.backend, self.layout, whereabouts.PATIENCE_SECONDS)
+
+    def note_step_ahead(self, error: BaseException) -> None:
+        """For an error that has ended a wait for another thread's step, which goes on."""
+        if self._current is not None and isinstance(error, whereabouts.IMPATIENCE):
+            seen = whereabouts.sightings(self.backend, self.layout, whereabouts.HURRIED_SECONDS)
+            whereabouts.note_whereabouts(error, seen)
+
+    def errand(
+        self, holder: Handle, method: str, *args: Any, timeout: float | None = None
+    ) -> list[Any]:
         """As the backend's. Any thread may call, and it needs no turn."""
-        ranks, timeout = range(self.layout.size), self.timeout or math.inf
+        ranks, timeout = range(self.layout.size), timeout or self.timeout or math.inf
         answers = self.backend.errand(record_of(holder).parts, timeout, method, *args)
         if late := set(ranks) - answers.keys():
             raise DeadlineExceededError(
@@ -363,8 +380,12 @@ class Engine(Owner):
             lambda: step.interrupt(cancellation_error(step.command.name, cancellation))
         )
         try:
-            while not self._turn.acquire(timeout=TICK_SECONDS):
-                step.check_before_start()
+            try:
+                while not self._turn.acquire(timeout=TICK_SECONDS):
+                    step.check_before_start()
+            except BaseException as error:
+                self.note_step_ahead(error)
+                raise
             self._current = step
             if self.closed:
                 raise FailedPreconditionError("The device is closed.")
@@ -420,8 +441,9 @@ class Engine(Owner):
         columns = [list(parts) for parts in zip(*(r.parts for r in results), strict=True)]
         try:
             expected.check(columns, step.command.name)
-        except BaseException:
+        except BaseException as error:
             if not self._discard_if_uncommitted(step):
+                add_note(error, "Another step has followed this one, so its writes stand.")
                 self._hold(step, columns, expected.is_piece)  # So that they are freed.
             raise
         with self._state:

@@ -11,6 +11,7 @@ from parallel_device._base.background import TICK_SECONDS, Inbox
 from parallel_device._base.cancellation import CancellationManager
 from parallel_device._base.text import add_note, name_ranks
 from parallel_device._driver.diagnosis import WaitGraph, unreceived_messages
+from parallel_device._driver.whereabouts import IMPATIENCE, note_whereabouts
 from parallel_device._rank.commands import Command, Settings
 from parallel_device._rank.layout import Layout
 from parallel_device._rank.news import Died, Finished, Progress, unavailable
@@ -86,12 +87,18 @@ class Step:
             if self._succeeded():
                 results = [self.finished[rank].result for rank in self._layout.running]
                 return self._layout.for_every_rank(results)
+        # The answers come during the grace, so the error is no later for them.
+        error_wants_stacks = isinstance(self._interruption, IMPATIENCE)
+        look = backend.look(GRACE_SECONDS) if error_wants_stacks else None
+        under_way = self._unfinished()
         backend.abort()
         give_up_at = time.monotonic() + GRACE_SECONDS
         while self.pending() and (remaining := give_up_at - time.monotonic()) > 0:
             self._hear(backend, remaining)
         for _ in range(len(self._inbox)):  # The driver itself may have been held up.
             self._hear(backend, 0)
+        if look is not None and self._interruption is not None:
+            note_whereabouts(self._interruption, look.result(under_way))
         raise self._root_cause()
 
     def forget(self) -> None:

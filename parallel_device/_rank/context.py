@@ -17,6 +17,7 @@ from parallel_device._rank.lanes import Job, Lane
 from parallel_device._rank.layout import GroupSpec
 from parallel_device._rank.meter import Meter
 from parallel_device._rank.resource import Resource
+from parallel_device._rank.sightings import Sighting
 from parallel_device._rank.transport import Recipe, Transport
 from parallel_device._rank.waits import Waiter, Waits
 from parallel_device.errors import FailedPreconditionError
@@ -48,6 +49,9 @@ class StepContext:
         self.lanes: dict[int, Lane] = {}  # By the group's key.
         self.note: Any = None  # For the driver, if the command is a `Report`.
         self.guest: Guest | None = None
+        self.thread = 0  # The id of the one that runs it, once that has begun.
+        # If another process does this rank's work: asks it where it is, within some seconds.
+        self.look_elsewhere: Callable[[float], Sighting] | None = None
         self.killed = self.finished = False
 
     def as_input(self, leaf: Any) -> Any:

@@ -72,6 +72,10 @@ class Crew(Bell):
     def is_alone(self) -> bool:
         return len(self._living()) == 1 and not self._has_strangers()
 
+    def members(self) -> dict[int, Waits | None]:
+        """By the id of each living thread. One that has never communicated has no waits."""
+        return {thread.ident or 0: self._waiters.get(thread) for thread in self._living()}
+
     def await_threads(self) -> None:
         """As Python does at its end, wait for those that are not daemons and have work."""
         while self._holding_up_the_end():

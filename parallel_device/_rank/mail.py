@@ -96,6 +96,7 @@ class Mail:
         self._messages: ChannelIndex[Message] | None = None
         self._held_bytes = 0
         self.changes = 0  # Arrivals and matches, each of which may alter what the rank waits for.
+        self.vain_polls = 0  # By any of the rank's threads.
         self._early: list[tuple[Notice, Any]] = []
         self.begin_step(0, Bell(), None)
 

@@ -127,6 +127,8 @@ class Threads(Protocol):
 
     def waits(self) -> tuple[list[Wait], list[Wait]]: ...
 
+    def members(self) -> dict[int, "Waits | None"]: ...
+
     def dismiss(self, sparing: threading.Thread | None = None) -> None: ...
 
 
@@ -238,6 +240,7 @@ class Waits(Waiter):
 
     def polled_in_vain(self) -> None:
         """A rank that only polls never blocks, but its request may be past hope."""
+        self.mail.vain_polls += 1
         now = time.monotonic()
         if self._polling_since is None:
             self._polling_since = now

@@ -8,6 +8,7 @@ from typing import Any
 from parallel_device._base.lifetime import this_process
 from parallel_device._base.numpy_settings import call_with
 from parallel_device._base.running import running
+from parallel_device._base.stacks import stack_at
 from parallel_device._rank.commands import Command, Settings
 from parallel_device._rank.component import Component
 from parallel_device._rank.context import StepContext
@@ -15,6 +16,7 @@ from parallel_device._rank.examiner import Examiner
 from parallel_device._rank.holdings import Holdings
 from parallel_device._rank.layout import Layout
 from parallel_device._rank.news import Died, Finished, Outputs, Tell
+from parallel_device._rank.sightings import IDLE, Frames, Sighting, sight
 from parallel_device._rank.transport import Transport
 from parallel_device._rank.ufunc_at import guard_ufunc_at
 from parallel_device._rank.waits import Waits
@@ -35,6 +37,7 @@ class Worker:
         self.component = component
         self.context: StepContext | None = None
         self._runner: _Runner | None = None
+        self._abandoned: list[threading.Thread] = []
         this_process.may_use_devices = True
         guard_ufunc_at()
 
@@ -52,9 +55,26 @@ class Worker:
         if in_caller:
             report(_perform(context, load))
             return
+        name = f"parallel-device rank {self.rank}"
         if self._runner is None:
-            self._runner = _Runner(f"parallel-device rank {self.rank}")
+            self._runner = _Runner(name)
+        elif self._runner.thread.name != name:  # The device has been resized.
+            self._runner.thread.name = name
         self._runner.jobs.put((context, load, report))
+
+    def look(self, frames: Frames, patience: float) -> Sighting:
+        """From any thread."""
+        context = self.context
+        if context is None or context.finished:
+            threads = [thread.ident or 0 for thread in self._abandoned if thread.is_alive()]
+            stacks = tuple(stack_at(frames[thread]) for thread in threads if thread in frames)
+            return (
+                Sighting("It is in no step, but one was abandoned at:", stacks) if stacks else IDLE
+            )
+        if context.look_elsewhere is not None:
+            return context.look_elsewhere(patience)
+        seen = sight(context.waits, context.thread, frames)
+        return seen if seen.stacks else Sighting("It is about to begin a step.")
 
     def commit(self, number: int) -> None:
         """Make the writes of step `number` permanent. Does nothing the second time."""
@@ -71,7 +91,8 @@ class Worker:
         if context is not None:
             if not context.finished:
                 context.waits.cancel()
-                self._retire_runner()
+                threads = [*self._abandoned, self._retire_runner()]
+                self._abandoned = [thread for thread in threads if thread and thread.is_alive()]
             context.release()
             self.context = None
 
@@ -113,7 +134,7 @@ class _Runner:
 
 def _perform(context: StepContext, load: Loader) -> Finished | Died:
     outer, running.context = running.context, context
-    waits, holdings = context.waits, context.holdings
+    waits, holdings, context.thread = context.waits, context.holdings, threading.get_ident()
     result = error = trace = None
     try:
         result = _call(context, *load(holdings))

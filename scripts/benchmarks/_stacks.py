@@ -1,4 +1,7 @@
-"""Where a hung device's threads are. A signal asks, since the device could not run a step."""
+"""Where all the threads of a hung device are, for finding a fault in the library itself.
+
+`dev.stacks()` leaves out our frames and threads, and needs each worker's GIL. So a signal asks.
+"""
 
 import contextlib
 import faulthandler

@@ -1,5 +1,7 @@
+import itertools
 import json
 import os
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -127,3 +129,21 @@ def test_output_that_is_cut_off_ends_it_quietly(tmp_path, words):
             assert (process.wait(100), process.stderr.read()) == (141, b"")
         finally:
             process.kill()
+
+
+@pytest.mark.slow
+def test_run_says_where_the_program_is_on_sigusr1(tmp_path):
+    (tmp_path / "main.py").write_text(
+        "import sys, parallel_device as pdev\n"
+        "def step(): pdev.rank() or print('up', flush=True) or sys.stdin.read()\n"
+        "pdev.ParallelDevice(2).run(step)"
+    )
+    command = Path(sys.executable).with_name("parallel-device"), "run", "main.py"
+    pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
+    with subprocess.Popen(command, cwd=tmp_path, text=True, **pipes) as process:
+        assert process.stdout.readline() == "up\n"
+        process.send_signal(signal.SIGUSR1)
+        said = list(itertools.takewhile(lambda line: "in step" not in line, process.stderr))
+        process.communicate("", timeout=100)
+    assert said[:2] == ["Where the program is:\n", '  File "main.py", line 3, in <module>\n']
+    assert "Where the ranks are:\n" in said and process.returncode == 0

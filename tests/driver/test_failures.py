@@ -263,7 +263,7 @@ def test_a_timeout_names_the_late_ranks(fails, quad, signal, once_blocked):
     three_wait, never = once_blocked(0, 1, 3), signal()
     quad.start_execute(lambda: never.wait() if pdev.rank() == 2 else collectives.barrier(), [])
     three_wait.wait()
-    with pytest.raises(errors.DeadlineExceededError, match=r"waiting for rank 2\.$"):
+    with pytest.raises(errors.DeadlineExceededError, match=r"waiting for rank 2\.\n"):
         quad.join(timeout=0.01)
 
 

@@ -216,6 +216,16 @@ def test_join_checks_shapes(dev):
             dev.join(shapes)
 
 
+def test_join_says_when_it_is_too_late_to_drop_the_writes(dev, signal):
+    count, began = pdev.Variable(0, device=dev), signal()
+    dev.start_execute(lambda: began.set() or count.assign_add(1), [])
+    began.wait()
+    in_thread(assert_usable, dev).result(60)
+    with pytest.raises(errors.InvalidArgumentError, match="its writes stand"):
+        dev.join([(7,)])
+    assert int(count) == 1
+
+
 def test_driver_threads_take_turns(dev):
     count = pdev.Variable(0, device=dev)
 

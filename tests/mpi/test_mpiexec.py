@@ -15,9 +15,11 @@ import parallel_device as pdev
 from parallel_device._backends.ray.open_files import OpenFile
 from parallel_device._cli import main
 from parallel_device._cli.mpiexec.job import Job
+from parallel_device._cli.mpiexec.silence import is_silent
 from parallel_device._cli.mpiexec.streams import Taps
 from parallel_device._cli.mpiexec.supervisor import Processes
 from parallel_device._cli.mpiexec.words import read_program
+from parallel_device._rank.sightings import IDLE, Sighting
 
 pytestmark = pytest.mark.slow
 COMMAND = Path(sys.executable).with_name("parallel-device")
@@ -205,6 +207,64 @@ def test_a_timeout_ends_the_job(start):
     program = "import threading\nthreading.Event().wait() if comm.rank else comm.barrier()"
     status, _, err = outcome(start(program, "--timeout", "1", "job.py"))
     assert status == 124 and "The job passed its timeout of 1 s" in err
+    assert "Where the ranks were:" in err
+
+
+POLLING = """
+    import signal, time
+    if comm.rank and sys.argv[1:] == ["ray"]:
+        signal.signal(signal.SIGUSR1, lambda *args: print("handled"))
+    comm.barrier()
+    comm.rank or print("up")
+    while not comm.Iprobe():
+        time.sleep(0.001)
+"""
+
+
+def read_through(stream, last):
+    lines = [stream.readline()]
+    while last not in lines[-1]:
+        assert lines[-1], lines
+        lines.append(stream.readline())
+    return "".join(lines)
+
+
+@pytest.mark.every_backend
+def test_the_ranks_say_where_they_poll(start, tmp_path, real_backend):
+    (tmp_path / "site").mkdir()
+    (tmp_path / "site" / "sitecustomize.py").write_text(
+        "import sys\nif 'mpiexec' in sys.argv:\n"
+        "    from parallel_device._cli.mpiexec import silence\n    silence.SILENT_SECONDS = 0.6"
+    )
+    path = os.pathsep.join([str(tmp_path / "site"), *sys.path])
+    job = start(POLLING, "job.py", real_backend, backend=real_backend, PYTHONPATH=path)
+    assert job.stdout.readline() == "up\n"
+    assert "may be stuck" in read_through(job.stderr, 'job.py", line')
+    job.send_signal(signal.SIGUSR1)
+    read_through(job.stderr, "Where the ranks are:")
+    read_through(job.stderr, 'job.py", line')
+    if real_backend == "ray":  # Rank 0 has no handler, and must live on.
+        assert job.stdout.readline() == "handled\n"
+    job.send_signal(signal.SIGINT)
+    err = read_through(job.stderr, "Interrupted.")
+    assert 'job.py", line' in err.partition("Where the ranks were:")[2] and "stuck" not in err
+    assert "parallel_device/" not in err and outcome(job)[0] == 130
+
+
+@pytest.mark.parametrize(
+    ("other", "is_said"),
+    [
+        ([Sighting(vain_polls=n) for n in (1, 2, 3)], True),
+        ([Sighting(is_waiting=True)] * 3, True),
+        ([IDLE] * 3, True),
+        ([Sighting()] * 3, False),
+        ([Sighting(vain_polls=n) for n in (0, 1, 1)], False),
+        ([Sighting(vain_polls=n, exchanges=n // 3) for n in (1, 2, 3)], False),
+    ],
+)
+def test_a_rank_that_computes_or_sends_breaks_the_silence(other, is_said):
+    looks = [{0: Sighting(vain_polls=polls), 1: own} for polls, own in enumerate(other)]
+    assert is_silent(*looks) == is_said
 
 
 def test_reliance_on_buffering_is_found_on_request(start):

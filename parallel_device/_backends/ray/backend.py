@@ -14,8 +14,8 @@ from typing import Any, NamedTuple, cast
 
 import ray
 
-from parallel_device._backends.interface import Answers, Backend, Handover
-from parallel_device._backends.ray.calls import cause_of, is_death
+from parallel_device._backends.interface import Answers, Backend, Handover, Look
+from parallel_device._backends.ray.calls import cause_of, is_death, when_done
 from parallel_device._backends.ray.parity.advice import Claims, Surveyor
 from parallel_device._backends.ray.parity.surroundings import Surroundings, changes_for, look_around
 from parallel_device._backends.ray.pickling.exceptions import PortableError
@@ -34,6 +34,7 @@ from parallel_device._backends.ray.workers.pool import Member, WorkerPool
 from parallel_device._base.arrays import widest_text
 from parallel_device._base.background import TICK_SECONDS, Background, Bell, Inbox
 from parallel_device._functions.names import own_name
+from parallel_device._rank import sightings
 from parallel_device._rank.commands import Command, Run, Settings, Stream
 from parallel_device._rank.custom import CustomDevice, LoggingDevice
 from parallel_device._rank.handles import Handle
@@ -194,6 +195,25 @@ class RayBackend(Backend):
     def check_alive(self) -> None:
         self._pool.connection.check()
 
+    def look(self, patience: float) -> Look:
+        look, actors, dead = Look(patience), self._pool.actors, dict(self.dead)
+
+        def hear(rank: int, outcome: Any) -> None:
+            if is_death(outcome):
+                outcome = sightings.dead(cause_of(outcome))
+            elif isinstance(outcome, Exception):
+                outcome = sightings.Sighting(f"It could not be seen: {cause_of(outcome)}")
+            look.answer(rank, outcome)
+
+        for rank, actor in actors.items():
+            if not self._pool.connection.is_open():
+                look.answer(rank, sightings.dead("Ray has been shut down"))
+            elif rank in dead:
+                look.answer(rank, sightings.dead(dead[rank]))
+            else:
+                when_done(actor.look.remote(patience), functools.partial(hear, rank))
+        return look
+
     def abort(self) -> None:
         if self._pool.connection.is_open():
             for actor in self._pool.actors.values():
@@ -238,7 +258,7 @@ class RayBackend(Backend):
 
     def replace_dead(self, generation: int) -> None:
         self._expect_new_workers()
-        self._pool.start_workers(self.dead, generation)
+        self._pool.start_workers(self.dead, generation, is_recovery=True)
 
     def workers(self) -> list[Member]:
         return self._pool.members

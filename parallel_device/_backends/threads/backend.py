@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from parallel_device._backends.interface import Answers, Backend, Handover
+from parallel_device._backends.interface import Answers, Backend, Handover, Look
 from parallel_device._backends.threads.arbiter import Arbiter
 from parallel_device._backends.threads.cards import CardTransport
 from parallel_device._backends.threads.gate import FEW_RANKS, Gate
@@ -22,6 +22,7 @@ from parallel_device._rank.context import check_cancelled
 from parallel_device._rank.holdings import Holdings
 from parallel_device._rank.layout import Layout
 from parallel_device._rank.news import Died, News
+from parallel_device._rank.sightings import current_frames, dead
 from parallel_device._rank.worker import Worker
 
 
@@ -75,6 +76,13 @@ class ThreadBackend(Backend):
             self._gate.widen_if_stalled()
         if self._arbiter is not None:
             self._arbiter.give_up_if_stalled()
+
+    def look(self, patience: float) -> Look:
+        look, frames = Look(patience), current_frames()
+        for worker in self._workers:
+            cause = self.dead.get(rank := worker.rank)
+            look.answer(rank, worker.look(frames, patience) if cause is None else dead(cause))
+        return look
 
     def abort(self) -> None:
         for worker in self._workers:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from parallel_device._api import CancellationManager, ParallelDevice, errors, profile
+from parallel_device._cli.looking import aside, show_ranks
 from parallel_device._cli.mpiexec import streams
 from parallel_device._cli.mpiexec.job import (
     Ending,
@@ -18,11 +19,14 @@ from parallel_device._cli.mpiexec.job import (
     failure,
     in_terms_of_a_job,
 )
+from parallel_device._cli.mpiexec.silence import watching_for_silence
 from parallel_device._cli.mpiexec.supervisor import Processes
 from parallel_device._cli.mpiexec.threads import Threads, limit_exit
+from parallel_device._driver.device import usable_engine
 from parallel_device._driver.diagnosis import unreceived_messages
+from parallel_device._driver.engine import Engine
 
-_PASSED_ON = signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2
+_PASSED_ON = signal.SIGTERM, signal.SIGHUP, signal.SIGUSR2
 _TIMED_OUT = 124  # As the `timeout` command's status.
 
 
@@ -52,11 +56,13 @@ def _run_to_the_end(
     stopped, is_interrupted = None, False
     try:
         with profile(dev) if trace else contextlib.nullcontext() as report:
-            _run(ranks, timeout)
-    except KeyboardInterrupt:
-        stopped, is_interrupted = failure(128 + signal.SIGINT, "Interrupted."), True
+            _run(usable_engine(dev, "mpiexec"), ranks, timeout)
+    except KeyboardInterrupt as error:
+        text = "\n".join([*getattr(error, "__notes__", ()), "Interrupted."])
+        stopped, is_interrupted = failure(128 + signal.SIGINT, text), True
     except errors.DeadlineExceededError as error:
         late = str(error).partition(", ")[2]
+        late = "\n".join([late, *getattr(error, "__notes__", ())])
         stopped = failure(_TIMED_OUT, f"The job passed its timeout of {timeout:g} s, {late}")
     except (Exception, SystemExit) as error:
         stopped = failure(1, in_terms_of_a_job(error), is_ours=True)
@@ -72,7 +78,7 @@ def _run_to_the_end(
     return None
 
 
-def _run(ranks: Ranks, timeout: float | None) -> None:
+def _run(engine: Engine, ranks: Ranks, timeout: float | None) -> None:
     """A signal ends the step that watches the ranks, and the next step takes it to them."""
     signals = ranks.signals if isinstance(ranks, Processes) else None
     deadline = None if timeout is None else time.monotonic() + timeout
@@ -82,7 +88,16 @@ def _run(ranks: Ranks, timeout: float | None) -> None:
         signals.append(number)  # type: ignore[union-attr]
         cancellation.cancel()
 
-    with _handling(() if signals is None else _PASSED_ON, pass_on):
+    def show_then_pass_on() -> None:
+        show_ranks(engine)
+        if signals is not None:
+            pass_on(signal.SIGUSR1, None)
+
+    with (
+        _handling(() if signals is None else _PASSED_ON, pass_on),
+        _handling([signal.SIGUSR1], lambda number, frame: aside(show_then_pass_on)),
+        watching_for_silence(engine),
+    ):
         while True:
             try:
                 return ranks.run(cancellation, deadline and max(deadline - time.monotonic(), 1e-3))

@@ -28,6 +28,7 @@ from parallel_device._cli.mpiexec.modules import OURS
 from parallel_device._rank.component import Component
 from parallel_device._rank.layout import Layout
 from parallel_device._rank.meter import Meter
+from parallel_device._rank.sightings import Sighting, current_frames, sight
 from parallel_device._rank.worker import Worker
 from parallel_device.mpi._session import session
 from parallel_device.mpi._threads import claim_process
@@ -141,6 +142,8 @@ class _Rank:
                     self._site.deliver(*arguments)
                 elif name == "delivered":
                     self._undelivered.pop(arguments[0])(arguments[1])
+                elif name == "look":
+                    self._tell("seen", self._look())
                 elif name == "dismiss":
                     self._dismiss(*arguments)
                 else:
@@ -148,6 +151,11 @@ class _Rank:
         except (EOFError, OSError):
             self._dismiss(MOMENT_SECONDS)
             _after(ENDING_SECONDS, lambda: _exit_at_once(1))
+
+    def _look(self) -> Sighting:
+        if not hasattr(self, "_context"):
+            return Sighting("Its process is starting.")
+        return sight(self._context.waits, threading.main_thread().ident or 0, current_frames())
 
     def _dismiss(self, patience: float) -> None:
         if not hasattr(self, "_context"):

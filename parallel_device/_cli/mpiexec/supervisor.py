@@ -12,7 +12,9 @@ import itertools
 import os
 import pickle
 import queue
+import re
 import secrets
+import signal
 import subprocess
 import sys
 import threading
@@ -44,6 +46,7 @@ from parallel_device._driver.device import ParallelDevice
 from parallel_device._rank.context import StepContext, current
 from parallel_device._rank.meter import Meter
 from parallel_device._rank.news import Progress, Trace
+from parallel_device._rank.sightings import Sighting, unanswered
 from parallel_device.collectives import objects
 
 _own: list[Supervisor] = []  # On a worker, once it has started its rank.
@@ -89,11 +92,13 @@ class Supervisor:
         self._failure: Failure | None = None
         self._has_started = self._has_finished = False
         self._signals_sent = 0
+        self._sightings, self._is_asked = Inbox[Sighting](), False
         self._connection, theirs = Pipe()
         place = environment(self._rank, len(ranks), context.transport.on_this_node(ranks))
+        command = [sys.executable, *job.program.flags, "-c", BOOTSTRAP]
         with theirs, streams.opened(taps, self._rank) as (stdin, stdout, stderr):
             self._process = subprocess.Popen(
-                [sys.executable, *job.program.flags, "-c", BOOTSTRAP, str(theirs.fileno())],
+                [*command, str(theirs.fileno()), f"parallel-device rank {self._rank}"],  # For `ps`.
                 stdin=stdin,
                 stdout=stdout,
                 stderr=stderr,
@@ -118,12 +123,15 @@ class Supervisor:
     def watch(self, context: StepContext, signals: tuple[int, ...]) -> None:
         """Report the process's waits as this rank's own, until it has finished."""
         waits, self._bell = context.waits, context.waits.sleeper
+        context.look_elsewhere = self._look
         if not self._has_started:
             self._has_started = True
             self._tell("start")
         for number in signals[self._signals_sent :]:
             self._signals_sent += 1
-            self._process.send_signal(number)
+            # This one asks the launcher for the stacks, and must not kill a rank.
+            if number != signal.SIGUSR1 or _has_handler(self._process.pid, number):
+                self._process.send_signal(number)
         while True:
             is_over = self._note_exit() or self._has_finished
             if self._failure is not None:
@@ -150,6 +158,21 @@ class Supervisor:
         if has_succeeded and status:
             self._failure = exit_failure(self._rank, status)
         return Ending(self._failure, self._progress)
+
+    def _look(self, patience: float) -> Sighting:
+        """In the worker's one control thread. A late answer to an earlier look is dropped."""
+        # One question at a time, or a process that is not listening would let the socket fill.
+        if self._sightings or not self._is_asked:
+            while self._sightings:
+                self._sightings.get(0)
+            self._is_asked = True
+            self._tell("look")
+        try:
+            sighting = self._sightings.get(patience)
+        except queue.Empty:
+            return unanswered(patience)
+        self._is_asked = False
+        return sighting
 
     def _note_exit(self) -> bool:
         """The process stays until it is dismissed, so any earlier end is a failure."""
@@ -182,6 +205,8 @@ class Supervisor:
     def _hear(self, kind: str, *news: Any) -> None:
         if kind == "answer":
             self._answers.put(news[0])
+        elif kind == "seen":
+            self._sightings.put(news[0])
         elif kind == "waiting":
             self._progress = news[0].progress
         elif kind == "failed":
@@ -192,6 +217,14 @@ class Supervisor:
         else:
             to, epoch, record, number = news
             self._site.send(to, epoch, record, functools.partial(self._tell, "delivered", number))
+
+
+def _has_handler(pid: int, number: int) -> bool:
+    """The system also knows those that Python's `signal` does not, such as `faulthandler`'s."""
+    with contextlib.suppress(OSError), open(f"/proc/{pid}/status", "rb") as status:
+        if caught := re.search(rb"^SigCgt:\s*(\w+)", status.read(), re.MULTILINE):
+            return bool(int(caught[1], 16) >> (number - 1) & 1)
+    return False
 
 
 class _Recorded(Meter):

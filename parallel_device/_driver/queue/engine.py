@@ -172,6 +172,9 @@ class AsyncEngine(Engine):
         try:
             while not is_ready():
                 bell.sleep(TICK_SECONDS)
+        except BaseException as error:
+            self.note_step_ahead(error)
+            raise
         finally:
             self._sleepers.discard(bell)
 

@@ -10,6 +10,7 @@ from helpers import assert_usable, in_thread, kill, lists
 
 import parallel_device as pdev
 from parallel_device import collectives, errors
+from parallel_device._backends.ray.cluster import growth
 from parallel_device._backends.ray.cluster.connection import private_environment
 from parallel_device._backends.ray.workers import pool
 
@@ -69,6 +70,15 @@ def test_a_worker_that_holds_the_gil_for_good_counts_as_dead(dev, signal, monkey
     assert_usable(dev)
 
 
+def test_only_a_cluster_that_is_managed_may_grow(cluster, monkeypatch):
+    assert not growth.may_grow()
+    with monkeypatch.context() as patch:
+        state = growth.get_cluster_resource_state(growth.internal_kv_get_gcs_client())
+        state.node_states[0].ray_node_type_name = "workers"
+        patch.setattr(growth, "get_cluster_resource_state", lambda client: state)
+        assert growth.may_grow()
+
+
 @pytest.mark.parametrize("has_spare", [True, False])
 def test_a_node_is_removed_during_a_collective(cluster, signal, request, has_spare):
     def add_node():
@@ -83,7 +93,7 @@ def test_a_node_is_removed_during_a_collective(cluster, signal, request, has_spa
 
     nodes = [add_node(), add_node()]
     request.addfinalizer(lambda: list(map(cluster.remove_node, nodes)))
-    backend = pdev.Ray(resources={"spare": 1}, startup_timeout=60 if has_spare else 15)
+    backend = pdev.Ray(resources={"spare": 1}, startup_timeout=3600)
     with pdev.ParallelDevice(2, backend=backend) as dev:
         w = pdev.Variable([1, 2], device=dev)
         outcome = in_thread(dev.run, step)
@@ -95,7 +105,7 @@ def test_a_node_is_removed_during_a_collective(cluster, signal, request, has_spa
             nodes.append(add_node())
             assert len(dev.recover(heal=w)) == 1 and lists(dev, w) == [[1, 2]] * 2
             return
-        with pytest.raises(errors.ResourceExhaustedError, match="spare") as caught:
+        with pytest.raises(errors.ResourceExhaustedError, match="no spare node") as caught:
             dev.recover(heal=w)
         smaller, w = dev.resize(2 - len(caught.value.ranks), w)
         with smaller:

@@ -1,6 +1,6 @@
 """The Ray actor around one worker. It keeps the rank's arrays under the driver's keys.
 
-Commands run in order. `abort` and `deliver` have their own threads, so they arrive during a step.
+Commands run in order. `look`, `abort` and `deliver` have other threads, so they come during a step.
 """
 
 import functools
@@ -34,6 +34,7 @@ from parallel_device._backends.ray.workers.messages import (
     encode_reply,
 )
 from parallel_device._backends.ray.workers.output import Output, Recorder
+from parallel_device._backends.ray.workers.titles import name_process, name_worker
 from parallel_device._base.background import Inbox
 from parallel_device._base.blas import blas_threads, core_count, limit_this_thread
 from parallel_device._rank.commands import Command, Execute
@@ -43,6 +44,7 @@ from parallel_device._rank.custom_component import CustomComponent
 from parallel_device._rank.holdings import Holdings
 from parallel_device._rank.layout import Layout
 from parallel_device._rank.news import Finished, News, Outputs
+from parallel_device._rank.sightings import Sighting, current_frames
 from parallel_device._rank.worker import Worker
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -74,10 +76,12 @@ def _reserved_card() -> int:
 
 
 class WorkerActor:
-    def __init__(self, rank: int, layout: Layout, generation: int) -> None:
+    def __init__(self, rank: int, layout: Layout, generation: int, device: str) -> None:
         # Ray's handler would wait for `await_death`, so the worker would neither end nor answer.
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         self._worker = Worker(rank, layout, generation, Component())
+        self._device_name = device
+        name_process(name_worker(device, rank))
         self._recorder = Recorder()
         self._mirror, self._inspector = Mirror(), Inspector()
         self._after_step: Callable[[], list[Advice]] = list
@@ -116,6 +120,7 @@ class WorkerActor:
         self, rank: int, layout: Layout, actors: list[Any], nodes: list[str], request: Request
     ) -> None:
         self._worker.rank, self._worker.layout = rank, layout
+        name_process(name_worker(self._device_name, rank))
         host = cast(Any, ray.util).get_node_ip_address() if request.direct else None
         self._linker.meet(Site(rank, nodes, host, functools.partial(_send, actors), {}))
         cpus, sharing = request.resources.get("CPU"), len(self._linker.neighbours)
@@ -215,6 +220,10 @@ class WorkerActor:
             context = self._worker.context
             if context is not None and context.number <= number:
                 context.waits.cancel()
+
+    @ray.method(concurrency_group="control")
+    def look(self, patience: float) -> Sighting:
+        return self._worker.look(current_frames(), patience)
 
     @ray.method(concurrency_group="mail")
     def deliver(self, *record: Any) -> None:

@@ -13,6 +13,7 @@ import ray
 
 from parallel_device._backends.ray.calls import cause_of, when_done
 from parallel_device._backends.ray.cluster.connection import connect
+from parallel_device._backends.ray.cluster.growth import RoomWatch
 from parallel_device._backends.ray.cluster.placement import Placement, Slot
 from parallel_device._backends.ray.exchange.linking import Limits
 from parallel_device._backends.ray.open_files import OpenFile
@@ -22,6 +23,7 @@ from parallel_device._backends.ray.request import Request
 from parallel_device._backends.ray.workers.actor import CONCURRENCY_GROUPS, WorkerActor
 from parallel_device._backends.ray.workers.messages import Updates
 from parallel_device._backends.ray.workers.pipes import PipeClient
+from parallel_device._backends.ray.workers.titles import name_device, name_worker
 from parallel_device._base.background import TICK_SECONDS, Bell, Inbox
 from parallel_device._base.text import rank_table
 from parallel_device._rank.layout import Layout
@@ -78,7 +80,7 @@ class WorkerPool:
         self.members: list[Member] = []
         self.dead: dict[int, str] = {}
         self._idle: set[Member] = set()
-        self._request = request
+        self._request, self._name = request, name_device()
         self._devices = devices
         self._drivers_node: str = ray.get_runtime_context().get_node_id()
         self._router = _ReplyRouter()
@@ -108,14 +110,19 @@ class WorkerPool:
         if not dead:  # Otherwise they hear of their ranks when the dead are replaced.
             self.start_workers(vacant, generation)
 
-    def start_workers(self, ranks: Iterable[int], generation: int) -> None:
+    def start_workers(
+        self, ranks: Iterable[int], generation: int, is_recovery: bool = False
+    ) -> None:
         """Start actors for `ranks`. They count as dead until all have started and met the rest."""
         ranks = list(ranks)
         deadline = time.monotonic() + self._request.startup_timeout
-        failures = self._start(ranks, generation, deadline) if ranks else {}
+        # Only a recovery gives up early. At the start, nodes may still be joining by hand.
+        room = RoomWatch(self._placement, self._request, [member.slot for member in self.members])
+        check = room.check if is_recovery else lambda: None
+        failures = self._start(ranks, generation, deadline, check) if ranks else {}
         # Ray is slow to write off a lost node, and until then it sends replacements there too.
         while failures and generation and time.monotonic() < deadline:
-            failures = self._start(list(failures), generation, deadline)
+            failures = self._start(list(failures), generation, deadline, check)
         if failures:
             table = rank_table(failures)
             raise UnavailableError(f"A worker failed to start.\n{table}", ranks=failures)
@@ -187,7 +194,9 @@ class WorkerPool:
         self.members = []
         self.dismiss_idle(waits=True)
 
-    def _start(self, ranks: list[int], generation: int, deadline: float) -> dict[int, str]:
+    def _start(
+        self, ranks: list[int], generation: int, deadline: float, check: Callable[[], None]
+    ) -> dict[int, str]:
         """Returns why some failed. Raises if some are still waiting for a place at `deadline`."""
         around, calls = changes_for(look_around(), is_on_drivers_node=False), {}
         for rank in ranks:
@@ -197,12 +206,14 @@ class WorkerPool:
             old.rank = None
             old.close_pipe()
             placed = _actor_class(self.connection.id).options(
-                **self._placement.actor_options(old.slot)
+                # Ray needs a name that no other actor has, not even one that is dying.
+                name=f"{name_worker(self._name, rank)} [{secrets.token_hex(4)}]",
+                **self._placement.actor_options(old.slot),
             )
             self.members[rank] = new = Member(old.slot, rank, old.actor)
-            new.actor = placed.remote(rank, self._layout, generation)
+            new.actor = placed.remote(rank, self._layout, generation, self._name)
             calls[rank] = new.actor.set_up.remote(around, self._devices.get(rank))
-        nodes, failures = self.gather(calls, deadline - time.monotonic())
+        nodes, failures = self.gather(calls, deadline - time.monotonic(), check)
         if len(nodes) < len(ranks) and not failures:
             raise self._placement.why_not_started(len(ranks))
         for rank, (node, ends) in nodes.items():

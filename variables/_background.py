@@ -14,6 +14,7 @@ from concurrent.futures import Future
 
 from parallel_device._base.background import CHORE_THREAD, Chore, await_all
 from parallel_device._base.ending import after_exit_handlers, fail_exit_status
+from parallel_device.variables._allowance import Allowance
 
 _unfinished: dict[Chore, str] = {}  # With the name of each one's place.
 _unseen: set[_Failure] = set()
@@ -58,13 +59,15 @@ def saves_to(place: str) -> list[Chore]:
     return [chore for chore, name in list(_unfinished.items()) if name == place]
 
 
-def start(errands: set[Chore], place: str, work: Callable[[], str]) -> Future[str]:
+def start(
+    errands: set[Chore], place: str, work: Callable[[], str], allowance: Allowance
+) -> Future[str]:
     future, chore, earlier, jobs = _Outcome(), Chore(), saves_to(place), [work]
     future.set_running_or_notify_cancel()
 
     def perform() -> None:
         try:
-            await_all(earlier)
+            await_all(earlier, allowance.check_earlier_saves)
             fingerprint = jobs.pop()()  # The ranks may then let go of the values.
         except BaseException as error:
             chore.is_done = True

@@ -8,9 +8,11 @@ from concurrent.futures import Future
 from typing import Any, Literal, overload
 
 from parallel_device._base.background import await_all
+from parallel_device._base.cancellation import CancellationManager
 from parallel_device._base.places import local_path, url_of
 from parallel_device.errors import InvalidArgumentError
 from parallel_device.variables import _background, _manifest
+from parallel_device.variables._allowance import Allowance
 from parallel_device.variables._folder import Folder
 from parallel_device.variables._location import Location
 from parallel_device.variables._restoring import Restoring
@@ -24,12 +26,14 @@ Options = Mapping[str, Any] | None
 @overload
 def save(
     path: Where, nest: Any, *, metadata: Any = None, wait: Literal[True] = True,
-    storage_options: Options = None,
+    storage_options: Options = None, cancellation: CancellationManager | None = None,
+    timeout: float | None = None,
 ) -> str: ...  # fmt: skip
 @overload
 def save(
     path: Where, nest: Any, *, metadata: Any = None, wait: Literal[False],
-    storage_options: Options = None,
+    storage_options: Options = None, cancellation: CancellationManager | None = None,
+    timeout: float | None = None,
 ) -> Future[str]: ...  # fmt: skip
 def save(
     path: Where,
@@ -38,6 +42,8 @@ def save(
     metadata: Any = None,
     wait: bool = True,
     storage_options: Options = None,
+    cancellation: CancellationManager | None = None,
+    timeout: float | None = None,
 ) -> str | Future[str]:
     """Write a nest of variables as a checkpoint, and return a fingerprint of its contents.
 
@@ -49,23 +55,35 @@ def save(
         metadata: Any JSON, which `variables.metadata` reads back.
         wait: If false, return a future at once, and save the present values while steps go on.
         storage_options: For fsspec, such as credentials. They are never saved or shown.
+        cancellation: Ends the save, unless it has begun to replace the older checkpoint.
+        timeout: The seconds after which it ends likewise, in the background too.
     """
-    location, saving = _locate(path, storage_options), Saving(nest, metadata)
+    allowance = Allowance("save", cancellation, timeout)
+    location, saving = _locate(path, storage_options), Saving(nest, metadata, allowance)
     if not wait:
-        work = functools.partial(location.write, saving.set_aside())
-        return _background.start(saving.engine.errands, location.name, work)
-    await_all(_background.saves_to(location.name))
-    return location.write(saving.in_one_step)
+        work = functools.partial(location.write, saving.set_aside(), allowance)
+        return _background.start(saving.engine.errands, location.name, work, allowance)
+    await_all(_background.saves_to(location.name), allowance.check_earlier_saves)
+    return location.write(saving.in_one_step, allowance)
 
 
-def restore(path: Where, nest: Any, *, storage_options: Options = None) -> None:
+def restore(
+    path: Where,
+    nest: Any,
+    *,
+    storage_options: Options = None,
+    cancellation: CancellationManager | None = None,
+    timeout: float | None = None,
+) -> None:
     """Fill a nest of variables from a checkpoint: all of them or, if anything is wrong, none.
 
-    The checkpoint may hold more than the nest asks for.
+    The checkpoint may hold more than the nest asks for. A cancellation or a timeout also leaves
+    all as they were.
     """
-    location, restoring = _locate(path, storage_options, is_read=True), Restoring(nest)
-    await_all(_background.saves_to(location.name))
-    location.read(functools.partial(restoring.read, location))
+    allowance = Allowance("restore", cancellation, timeout)
+    location, restoring = _locate(path, storage_options, is_read=True), Restoring(nest, allowance)
+    await_all(_background.saves_to(location.name), allowance.check_earlier_saves)
+    location.read(functools.partial(restoring.read, location), allowance)
 
 
 def metadata(path: Where, *, storage_options: Options = None) -> Any:
@@ -73,7 +91,7 @@ def metadata(path: Where, *, storage_options: Options = None) -> Any:
     location = _locate(path, storage_options, is_read=True)
     await_all(_background.saves_to(location.name))
     decode = functools.partial(_manifest.decode, path=location.name_of(_manifest.NAME))
-    return location.read(decode).metadata
+    return location.read(decode, Allowance("metadata")).metadata
 
 
 def _locate(path: Any, options: Any, is_read: bool = False) -> Location:

@@ -6,6 +6,8 @@ their marker or the manifest has their token, which holds even where saves canno
 
 import contextlib
 import fcntl
+import functools
+import math
 import os
 import sys
 import time
@@ -17,6 +19,7 @@ from parallel_device._base import drafts
 from parallel_device._base.disk import sync, sync_folder
 from parallel_device.errors import NotFoundError
 from parallel_device.variables import _manifest
+from parallel_device.variables._allowance import Allowance
 from parallel_device.variables._location import Draft, Fill, Location, is_our_file, tokens_in
 
 T = TypeVar("T")
@@ -51,21 +54,22 @@ class Folder(Location):
         except OSError as error:
             raise OSError(error.errno, error.strerror, self.name_of(file)) from None
 
-    def read(self, work: Callable[[bytes], T]) -> T:
+    def read(self, work: Callable[[bytes], T], allowance: Allowance) -> T:
         if not self.has(_manifest.NAME):
             hint = f": it has no {_manifest.NAME}" if self.path.is_dir() else ""
             hint = ": that is a file, and a checkpoint is a folder" if self.path.is_file() else hint
             raise NotFoundError(f"There is no checkpoint at {self.name}{hint}.")
-        return _in_turn(self.path, lambda: Location.read(self, work), fcntl.LOCK_SH)
+        read = functools.partial(super().read, work, allowance)
+        return _in_turn(self.path, read, fcntl.LOCK_SH, allowance)
 
-    def write(self, fill: Fill) -> str:
+    def write(self, fill: Fill, allowance: Allowance) -> str:
         folder = self.path
         if not folder.exists() and (fingerprint := self._beside(fill)):
             return fingerprint
         self.check_replaceable(set(os.listdir(folder)) if folder.is_dir() else {folder.name + "/"})
         if folder.name:
             drafts.clear_up_beside(folder)
-        return _in_turn(folder, lambda: self._in_place(fill), fcntl.LOCK_EX)
+        return _in_turn(folder, lambda: self._in_place(fill), fcntl.LOCK_EX, allowance)
 
     def _beside(self, fill: Fill) -> str | None:
         """Write in a hidden folder, which then takes this one's name if that is still free."""
@@ -126,7 +130,7 @@ class Folder(Location):
                 (self.path / name).unlink(missing_ok=True)
 
 
-def _in_turn(folder: Path, work: Callable[[], T], kind: int) -> T:
+def _in_turn(folder: Path, work: Callable[[], T], kind: int, allowance: Allowance) -> T:
     """Keeps a save from removing the files that a restore, or a user's backup, is reading.
 
     It is no context manager, since Ctrl-C can come between one of those and its `with`.
@@ -134,7 +138,7 @@ def _in_turn(folder: Path, work: Callable[[], T], kind: int) -> T:
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         if not _try_lock(descriptor, kind) and not _was_handed_down(descriptor):
-            _await_lock(folder, descriptor, kind)
+            _await_lock(folder, descriptor, kind, allowance)
         return work()
     finally:
         try:  # Nothing comes before this call, so that no Ctrl-C can skip it.
@@ -163,15 +167,18 @@ def _was_handed_down(descriptor: int) -> bool:
     return False
 
 
-def _await_lock(folder: Path, descriptor: int, kind: int) -> None:
+def _await_lock(folder: Path, descriptor: int, kind: int, allowance: Allowance) -> None:
     quiet_until = time.monotonic() + _QUIET_SECONDS
     while not _try_lock(descriptor, kind):
+        allowance.check(f"waiting for the lock on {folder}")
         if time.monotonic() >= quiet_until:
+            quiet_until = math.inf
             print(
                 f"Waiting for the lock on {folder}, which another save or restore holds, or a "
                 f"program that has called flock on that folder.",
                 file=sys.stderr,
             )
-            fcntl.flock(descriptor, kind)
-            return
+            if not allowance.is_limited:
+                fcntl.flock(descriptor, kind)
+                return
         time.sleep(_POLL_SECONDS)

@@ -11,6 +11,7 @@ from typing import BinaryIO, TypeVar
 
 from parallel_device.errors import DataLossError, FailedPreconditionError, NotFoundError
 from parallel_device.variables import _manifest
+from parallel_device.variables._allowance import Allowance
 
 T = TypeVar("T")
 
@@ -36,7 +37,7 @@ class Location(ABC):
     name: str
     remedy: str  # For a worker that cannot see it.
 
-    def read(self, work: Callable[[bytes], T]) -> T:
+    def read(self, work: Callable[[bytes], T], allowance: Allowance) -> T:
         """`work` is given the manifest. If a save removes its files meanwhile, it starts again."""
         manifest = self.manifest()
         for _ in range(_MOST_READS):
@@ -52,7 +53,7 @@ class Location(ABC):
         )
 
     @abstractmethod
-    def write(self, fill: Fill) -> str:
+    def write(self, fill: Fill, allowance: Allowance) -> str:
         """If `fill` succeeds, its draft becomes the checkpoint. Returns the fingerprint."""
 
     @abstractmethod

@@ -21,6 +21,7 @@ from parallel_device.collectives._blocks import exchange_quietly
 from parallel_device.collectives._entry import share_quietly
 from parallel_device.errors import InvalidArgumentError, NotFoundError, UnimplementedError
 from parallel_device.variables import _manifest, _ops, _pieces
+from parallel_device.variables._allowance import Allowance
 from parallel_device.variables._entries import about, by_key, engine_for
 from parallel_device.variables._location import Location
 from parallel_device.variables._manifest import Key, Piece, Saved, show
@@ -40,8 +41,8 @@ class _Share(NamedTuple):
 class Restoring:
     """The driver's part."""
 
-    def __init__(self, nest: Any) -> None:
-        self._entries = by_key(nest, "restore")
+    def __init__(self, nest: Any, allowance: Allowance) -> None:
+        self._entries, self._allowance = by_key(nest, "restore"), allowance
         self.engine, self._is_repeat = engine_for(self._entries), False
         self._targets, self._templates = zip(*map(self._target, self._entries), strict=True)
 
@@ -62,13 +63,14 @@ class Restoring:
             self._fill(args, per_rank)
 
     def _fill(self, args: tuple[Any, ...], per_rank: list[Any]) -> None:
-        leaves = list(self._entries.values())
+        leaves, limits = list(self._entries.values()), self._allowance.for_step()
         on_host = [i for i, leaf in enumerate(leaves) if host_value_of(leaf) is not leaf]
         if on_host:  # Their values come back with the step, so that no failure can come between.
             command = Report("restore", _read_own_files, (*args, on_host), per_rank=per_rank)
-            tensors, (values, *_) = self.engine.run(command)
+            tensors, (values, *_) = self.engine.run(command, limits=limits)
         else:
-            tensors = self.engine.run(Stream("restore", _read_own_files, (*args, []), per_rank))
+            stream = Stream("restore", _read_own_files, (*args, []), per_rank)
+            tensors = self.engine.run(stream, limits=limits)
         with HeldSignals():
             for i, (leaf, template) in enumerate(zip(leaves, self._templates, strict=True)):
                 if tensors[i] is not None:

@@ -1,6 +1,7 @@
 """Saving: the ranks compare their values, and each writes its own files."""
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -17,6 +18,7 @@ from parallel_device._rank.resource import Resource
 from parallel_device.collectives._entry import share_quietly
 from parallel_device.errors import InvalidArgumentError
 from parallel_device.variables import _manifest, _ops, _pieces
+from parallel_device.variables._allowance import Allowance
 from parallel_device.variables._dtypes import describe_dtype
 from parallel_device.variables._entries import about, by_key, engine_for
 from parallel_device.variables._location import Draft, Fill
@@ -38,7 +40,8 @@ class _Written(NamedTuple):
 class Saving:
     """The driver's part."""
 
-    def __init__(self, nest: Any, metadata: Any) -> None:
+    def __init__(self, nest: Any, metadata: Any, allowance: Allowance) -> None:
+        self._allowance = allowance
         entries, self._metadata = by_key(nest, "save"), _manifest.checked_metadata(metadata)
         self.engine, self._keys = engine_for(entries), list(entries)
         sources, self._templates = zip(*map(_source_of, entries.values()), strict=True)
@@ -47,17 +50,20 @@ class Saving:
 
     def in_one_step(self, draft: Draft) -> tuple[bytes, str]:
         command = Stream("save", _save_at_once, (draft, *self._args), fetches=True)
-        return self._manifest(self.engine.run(command))
+        return self._manifest(self.engine.run(command, limits=self._allowance.for_step()))
 
     def set_aside(self) -> Fill:
         """Values are immutable, so the ranks need only hold on to them as they are now."""
-        holder, self._args = (
-            self.engine.run(Stream("save", _hold, self._args, only_reads=True)),
-            None,
-        )
+        allowance, command = self._allowance, Stream("save", _hold, self._args, only_reads=True)
+        holder, self._args = self.engine.run(command, limits=allowance.for_step()), None
+        timeout = math.inf if allowance.has_timeout else None  # It replaces the device's.
+
+        def errand(*args: Any) -> list[Any]:
+            work = functools.partial(self.engine.errand, holder, *args, timeout=timeout)
+            answers: list[Any] = allowance.wait_for(work)
+            return answers
 
         def beside_the_steps(draft: Draft) -> tuple[bytes, str]:
-            errand = functools.partial(self.engine.errand, holder)
             plans = _choose_writers(self._boxes, errand("survey"))
             return self._manifest(errand("write", draft, plans))
 

@@ -14,6 +14,7 @@ from parallel_device._base.drafts import ABANDONED_SECONDS
 from parallel_device._base.places import hide_secrets, show_place
 from parallel_device.errors import DataLossError, InvalidArgumentError, ParallelDeviceError
 from parallel_device.variables import _manifest
+from parallel_device.variables._allowance import Allowance
 from parallel_device.variables._location import Draft, Fill, Location, is_our_file, tokens_in
 
 _BLOCK_BYTES = 16 * 1024 * 1024
@@ -64,7 +65,7 @@ class Store(Location):
                     opened.discard()
                 raise
 
-    def write(self, fill: Fill) -> str:
+    def write(self, fill: Fill, allowance: Allowance) -> str:
         self.check_replaceable(self._list())
         draft, first = Draft(self), self.manifest()
         claim, is_publishing = f"{draft.token}.commit", False
@@ -78,7 +79,7 @@ class Store(Location):
                 self._put(_manifest.NAME, manifest)
                 if self.size(claim) is None and self.manifest() == manifest:
                     # The client repeated that request, after another save had cleared this one up.
-                    return self.write(fill)
+                    return self.write(fill, allowance)
                 finished = {draft.token, *tokens_in(replaced), *self._abandoned(names, claim)}
                 self._clear_up(names, finished)
             elif replaced in (first, None):

@@ -33,11 +33,12 @@ class Chore:
     is_done = has_called_back = False
 
 
-def await_all(chores: Collection[Chore]) -> None:
+def await_all(chores: Collection[Chore], check: Callable[[], None] = lambda: None) -> None:
     """And their callbacks, unless this is one: two of those must not wait for each other."""
     listed = list(chores)
     is_callback = threading.current_thread().name == CHORE_THREAD
     while not all(chore.is_done if is_callback else chore.has_called_back for chore in listed):
+        check()
         time.sleep(TICK_SECONDS / 10)
 
 

@@ -25,7 +25,8 @@ geomspace seterrcall polyint fromregex is_busday info busday_offset isnat nested
 unstack asmatrix datetime_as_string polyder insert nanpercentile vecmat nanquantile spacing
 geterr show_runtime datetime_data get_include seterr setbufsize
 einsum_path histogram_bin_edges""".split()  # noqa: SIM905
-METADATA = "shape dtype ndim size nbytes itemsize strides flags".split()  # noqa: SIM905
+METADATA = "shape dtype ndim size nbytes itemsize strides".split()  # noqa: SIM905
+FLAGS = "c_contiguous", "f_contiguous", "fnc", "forc", "owndata"
 ATTRIBUTES = "T", "mT", "real", "imag", "base"
 VIEWS = "diagonal", "squeeze", "swapaxes", "transpose", "view"
 METHODS = """all any argmax argmin argpartition argsort astype choose clip compress conj conjugate
@@ -63,6 +64,10 @@ class StrictArray(NDArrayOperatorsMixin):
     @property
     def device(self):
         return watcher.device_of(self._data)
+
+    @property
+    def flags(self):
+        return types.SimpleNamespace(**{name: getattr(self._data.flags, name) for name in FLAGS})
 
     def get(self, stream=None, order="C"):
         return np.array(unwrap(self), order=order)

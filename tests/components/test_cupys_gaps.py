@@ -77,6 +77,14 @@ OTHERS = {
         lambda x: x.std(0) + x.mean() + np.clip(x, 1, 2.5).round(1),
         np.eye(2, 3, dtype="i2"),
     ),
+    "close": (
+        lambda x, y: np.isclose(x[:, None], np.nan_to_num(y), equal_nan=True),
+        NANS,
+        NANS + 1e-7,
+    ),
+    "median": (lambda x: np.median(x, 1) + np.angle(x + 1j)[:, 0], np.stack([NANS, TINY])),
+    "distinct": (lambda x: np.concatenate(np.unique(x, True, True, True)), NANS),
+    "members": (lambda x, y: np.isin(x, y) + np.digitize(x, y, right=True), NANS, TINY),
     "added at": (added_at, np.zeros(2), np.array([1, 1]), np.array([1, 2])),
 }
 
@@ -131,6 +139,7 @@ def test_the_stand_in_has_cupys_names(cupy):
         name for name in np.__all__ if callable(x := getattr(np, name)) and not isinstance(x, type)
     }
     assert {name for name in functions if not hasattr(cupy, name)} == functions & {*strict.MISSING}
+    assert set(strict.FLAGS) <= set(dir(cupy._core.flags.Flags))
     own = {name for name in vars(strict.StrictArray) if not name.startswith("_")}
     own |= {*strict.METADATA, *strict.ATTRIBUTES, *strict.VIEWS, *strict.METHODS}
     assert own <= set(dir(cupy.ndarray)) and not hasattr(cupy.ndarray, "setflags")

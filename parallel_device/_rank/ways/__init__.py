@@ -5,6 +5,6 @@ CuPy's own ufuncs, casts and reductions differ from NumPy's without saying so, a
 been read, and say what they guard against.
 """
 
-from parallel_device._rank.ways import arithmetic, indexing, library, moving
+from parallel_device._rank.ways import arithmetic, formulas, indexing, library, moving
 
-__all__ = ["arithmetic", "indexing", "library", "moving"]
+__all__ = ["arithmetic", "formulas", "indexing", "library", "moving"]

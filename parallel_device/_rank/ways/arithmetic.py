@@ -159,7 +159,7 @@ def _where(on: Card, *args: Any) -> Any:
     return compute(on, where, operands, np.where(*map(_sample_of, operands)).dtype)
 
 
-@way(np.clip, ".clip")
+@way(np.clip)
 def _clip(on: Card, a: Any, a_min: Any, a_max: Any, out: Any = None) -> Any:
     ufunc = np.minimum if a_min is None else np.maximum if a_max is None else CLIP
     bounds = [as_operand(on, bound) for bound in (a_min, a_max) if bound is not None]
@@ -169,6 +169,7 @@ def _clip(on: Card, a: Any, a_min: Any, a_max: Any, out: Any = None) -> Any:
         decline()
 
 
+way(".clip")(lambda on, x, min=None, max=None, out=None: _clip(on, x, min, max, out))
 way(".conj", ".conjugate")(lambda on, x: np.conjugate(x) if x.dtype.kind == "c" else x)
 
 

@@ -108,16 +108,6 @@ way(np.partition)(functools.partial(_partitioned, "sort"))
 way(np.argpartition, ".argpartition")(functools.partial(_partitioned, "argsort"))
 
 
-@way(np.unique)
-def _unique(on: Card, ar: Adapter) -> Any:
-    if ar.dtype.kind == "c":
-        decline()
-    values = _sorted("sort", on, ar.ravel())
-    is_first = np.ones_like(values, bool)
-    is_first[1:] = (values[1:] != values[:-1]) & ~np.isnan(values[:-1])
-    return values[is_first]
-
-
 @way(np.searchsorted, ".searchsorted")
 def _searchsorted(on: Card, a: Any, v: Any, side: str = "left", sorter: None = None) -> Any:
     """CuPy's takes any `side`, compares as C does, and is not trusted with a NaN in the table."""

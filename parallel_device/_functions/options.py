@@ -93,6 +93,8 @@ def unknown_options(fn: Any, count: int, keywords: Collection[str]) -> list[str]
     """The optional arguments that are not listed, in a call with `count` positional ones."""
     if isinstance(fn, np.ufunc):
         return [name for name in keywords if name not in _known[np.ufunc]]
+    if str(getattr(fn, "__module__", "")).startswith("scipy."):
+        return []  # Its special functions are elementwise, and each block gets all the arguments.
     parameters: list[inspect.Parameter] = []
     with contextlib.suppress(TypeError, ValueError):  # It has no signature.
         parameters = [p for p in signature_of(fn).parameters.values() if not _is_open(p)]

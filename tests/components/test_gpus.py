@@ -276,6 +276,8 @@ def test_the_benchmark(cupy, monkeypatch, capsys):
     assert re.search(r"Matrix product( +\S+){5}\n.*\nA fused stencil", capsys.readouterr().out)
 
 
+# The fake's arrays count as the user's own objects, whose changes a worker reports.
+@pytest.mark.filterwarnings("ignore:.*changed the StrictArray")
 def test_ranks_on_ray_share_the_card_that_they_name(cupy, cluster, request):
     import ray
 

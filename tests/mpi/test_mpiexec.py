@@ -219,6 +219,14 @@ POLLING = """
     while not comm.Iprobe():
         time.sleep(0.001)
 """
+SHORT_MINUTE = """
+    import sys
+    if "mpiexec" in sys.argv:
+        from parallel_device._cli.mpiexec import silence
+        from parallel_device._driver import step, whereabouts
+        silence.SILENT_SECONDS = 0.6
+        step.GRACE_SECONDS = whereabouts.PATIENCE_SECONDS = 60  # So that load hides no answer.
+"""
 
 
 def read_through(stream, last):
@@ -232,10 +240,7 @@ def read_through(stream, last):
 @pytest.mark.every_backend
 def test_the_ranks_say_where_they_poll(start, tmp_path, real_backend):
     (tmp_path / "site").mkdir()
-    (tmp_path / "site" / "sitecustomize.py").write_text(
-        "import sys\nif 'mpiexec' in sys.argv:\n"
-        "    from parallel_device._cli.mpiexec import silence\n    silence.SILENT_SECONDS = 0.6"
-    )
+    (tmp_path / "site" / "sitecustomize.py").write_text(textwrap.dedent(SHORT_MINUTE))
     path = os.pathsep.join([str(tmp_path / "site"), *sys.path])
     job = start(POLLING, "job.py", real_backend, backend=real_backend, PYTHONPATH=path)
     assert job.stdout.readline() == "up\n"

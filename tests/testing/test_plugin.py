@@ -191,7 +191,7 @@ def test_other_projects_load_neither_numpy_nor_ray(pytester):
 
 def test_the_manuals_example_fails_as_printed_and_its_fix_passes(pytester, monkeypatch):
     page = (ROOT / "docs/testing.md").read_text()
-    racy, fixed, swept, _ = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
+    racy, fixed, swept, *_ = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
     pytester.makepyfile(test_losses=racy)
     for name in "CI", "BUILD_NUMBER":  # pytest prints more there.
         monkeypatch.delenv(name, raising=False)

@@ -2,7 +2,6 @@
 
 import concurrent.futures
 import importlib
-import itertools
 import logging
 import multiprocessing
 import os
@@ -298,7 +297,7 @@ def test_a_module_that_differs_on_the_workers_is_named_once(on_ray, write_module
         (np.random.default_rng(0), lambda state: state.random()),
         (np.random.RandomState(0), lambda state: state.rand()),
         (random.Random(0), lambda state: state.random()),
-        (itertools.count(), next),
+        (iter(range(9)), next),
         (iter([1, 2, 3]), next),
         ([], lambda state: state.append(1) if pdev.rank() else None),
         (np.zeros(2), lambda state: state.fill(1)),

@@ -39,7 +39,10 @@ def install() -> None:
     _shared.update({name: getattr(sys, name) for name in (*_STREAMS, "argv", "excepthook")})
     # `print` and `input` look in the module's dictionary, past its properties.
     vars(sys).update({name: _Stream(name) for name in _STREAMS})
-    sys.__class__ = type("module", (types.ModuleType,), {name: _of_sys(name) for name in _shared})
+    members: dict[str, Any] = {name: _of_sys(name) for name in _shared}
+    if sys.version_info >= (3, 14):  # Without this hook, code that has run before skips them too.
+        members["__getattribute__"] = lambda *args: types.ModuleType.__getattribute__(*args)
+    sys.__class__ = type("module", (types.ModuleType,), members)
     os.environ.__class__ = _Environment
     os._exit = _exit_rank
     atexit.register, atexit.unregister = _register_for_rank, _unregister_for_rank

@@ -59,6 +59,7 @@ class Backend(ABC):
 
     # Whether a tensor's parts are the arrays themselves, so that the driver can compute on them.
     is_local: bool
+    is_simulated = False
     # The ranks that need `recover`, and what happened to each.
     dead: dict[int, str]
     steps = 0  # How many have been numbered, by any of the devices that it has served.

@@ -133,10 +133,11 @@ class _Runner:
 
 
 def _perform(context: StepContext, load: Loader) -> Finished | Died:
-    outer, running.context = running.context, context
+    outer = running.context
     waits, holdings, context.thread = context.waits, context.holdings, threading.get_ident()
     result = error = trace = None
     try:
+        running.context = context  # Inside, so that no Ctrl-C can leave it set.
         result = _call(context, *load(holdings))
         if context.guest is not None:
             context.guest.finish()

@@ -60,6 +60,8 @@ class Simulator(BackendOptions):
 
 
 class _SimulatedBackend(ThreadBackend):
+    is_simulated = True
+
     is_local = False  # The driver may not compute for the ranks, or their clocks would miss it.
 
     def __init__(self, layout: Layout, machine: Machine) -> None:

@@ -20,6 +20,7 @@ from typing import Any, NoReturn
 from parallel_device._backends.ray.exchange.linking import Linker
 from parallel_device._backends.ray.exchange.site import Done, Site
 from parallel_device._base.ending import after_exit_handlers
+from parallel_device._base.locks import new_reentrant_lock
 from parallel_device._base.running import running
 from parallel_device._base.text import is_installed
 from parallel_device._cli.mpiexec import script, streams
@@ -51,7 +52,7 @@ def main() -> NoReturn:
 
 class _Rank:
     def __init__(self, supervisor: Connection) -> None:
-        self._supervisor, self._telling, self._pid = supervisor, threading.RLock(), os.getpid()
+        self._supervisor, self._telling, self._pid = supervisor, new_reentrant_lock(), os.getpid()
         self._job: Job
         self._job, layout, rank, nodes, host = supervisor.recv()
         self._site = Site(rank, nodes, host, self._send_through_ray, {})

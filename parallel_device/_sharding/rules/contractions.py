@@ -114,7 +114,9 @@ def _contract(
         plan[host] = tiling.even_cut(alignment.lengths[host], plan[host].axes + summed)
 
     labelled = alignment.labelled
-    if is_half := _gives_halves(labelled, options):  # NumPy too adds those up in single precision.
+    # NumPy too adds halves up in single precision. A simulated GPU does that at their own price.
+    is_half = _gives_halves(labelled, options) and not alignment.like.engine.backend.is_simulated
+    if is_half:
         labelled = [(as_strong_operand(x).astype(np.float32), own) for x, own in labelled]
         options = {name: value for name, value in options.items() if name != "dtype"}
     result = _Product(function, alignment, args, options, room).of(labelled, plan, [])

@@ -5,12 +5,12 @@ from __future__ import annotations
 import concurrent.futures
 import itertools
 import queue
-import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 from typing import Any, Self
 
+from parallel_device._base.locks import new_reentrant_lock
 from parallel_device.errors import UnimplementedError
 from parallel_device.mpi._communicators import COMM_WORLD, Intracomm
 from parallel_device.mpi._errors import find_line
@@ -85,7 +85,7 @@ class MPIPoolExecutor(_Maps):
         if initializer is not None:
             self._preparations.append((initializer, tuple(initargs), options.get("initkwargs", {})))
         self._master: Master | None = None
-        self._client, self._lock = Client(), threading.RLock()
+        self._client, self._lock = Client(), new_reentrant_lock()
         self._booting: list[Future[Any]] = []
         self._is_shut_down = False
 

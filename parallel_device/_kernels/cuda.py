@@ -18,6 +18,9 @@ from parallel_device._kernels.lowering import from_parts, imaginary_part
 
 # Otherwise `a * b + c` would be rounded once, where NumPy rounds twice.
 _OPTIONS = ("--fmad=false",)
+# CuPy reduces in groups of 512 threads, which CUDA refuses to start if each has over 128 registers.
+# Short code is far from that, and NVRTC would take the limit as leave to use more.
+_LIMIT_OF_REGISTERS, _LONGEST_UNLIMITED = "--maxrregcount=128", 8
 # A half is held in a float, and rounded after each op, as NumPy does it.
 _TYPES = {
     "bool": "bool",
@@ -128,7 +131,7 @@ def render_reduction(kernel: Kernel, ufunc: np.ufunc) -> dict[str, Any]:
     """
     [result] = kernel.results
     dtype = kernel.code[result].dtype
-    kind = _TYPES[dtype.name]
+    kind, is_long = _TYPES[dtype.name], len(kernel.code) > _LONGEST_UNLIMITED
     return {
         "in_params": f"{_inputs(kernel)}, {dtype.name} start",
         "out_params": f"{dtype.name} y0",
@@ -139,7 +142,7 @@ def render_reduction(kernel: Kernel, ufunc: np.ufunc) -> dict[str, Any]:
         "reduce_type": kind,
         "name": "fused_reduction",
         "preamble": preamble(),
-        "options": _OPTIONS,
+        "options": (*_OPTIONS, _LIMIT_OF_REGISTERS) if is_long else _OPTIONS,
     }
 
 

@@ -1,5 +1,7 @@
 """The source that CuPy makes around a rendered kernel, and NVRTC. Neither needs a GPU."""
 
+import re
+
 import numpy as np
 import pytest
 
@@ -53,10 +55,21 @@ def source_of(kernel, ufunc, ndims, name):
 
 def compile_for_h100(sources, target="sm_90"):
     """With CuPy's headers and options. The target "compute_90" gives PTX."""
+    return _compile(sources, target, cuda._OPTIONS)[1]
+
+
+def registers_of(source, options):
+    """How many each thread of the kernel takes on an H100."""
+    program, _ = _compile([source], "sm_90", (*options, "--ptxas-options=-v"))
+    log = pytest.importorskip("cupy").cuda.compiler.nvrtc.getProgramLog(program.ptr)
+    return int(re.search(r"Used (\d+) registers", log)[1])
+
+
+def _compile(sources, target, options):
     cupy = pytest.importorskip("cupy")
     core = cupy._core.core
     headers = "".join(f"#include <{name}>\n" for name in core._cupy_header_list)
-    options = *core.assemble_cupy_compiler_options(cuda._OPTIONS), "-ftz=true", f"-arch={target}"
+    options = *core.assemble_cupy_compiler_options(options), "-ftz=true", f"-arch={target}"
     method = "cubin" if target.startswith("sm") else "ptx"
     program = cupy.cuda.compiler._NVRTCProgram(headers + "\n".join(sources), method=method)
-    return program.compile((*options, "--device-as-default-execution-space"))[0]
+    return program, program.compile((*options, "--device-as-default-execution-space"))[0]

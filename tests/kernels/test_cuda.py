@@ -147,6 +147,17 @@ def test_nvrtc_takes_every_op_and_reduction():
     assert cupy_source.compile_for_h100(sources, "compute_90")
 
 
+def test_a_long_reduction_leaves_registers_for_512_threads():
+    dtype, count = np.dtype(complex), 24
+    code = [Instruction(None, (), dtype)] * count
+    for fn, place in itertools.product([np.divide, np.add], range(count)):
+        code.append(Instruction(fn, (len(code) - 1, place), dtype))
+    kernel = kernel_for(tuple(code), (len(code) - 1,))
+    source = cupy_source.source_of(kernel, np.add, [3] * count, "k")
+    options = cuda.render_reduction(kernel, np.add)["options"]
+    assert cupy_source.registers_of(source, options) * 512 <= 65_536
+
+
 def test_no_op_on_singles_is_flushed_to_zero_or_contracted():
     def is_exact(fn):
         return fn.__name__ not in (*ROUNDED, "fmod", "remainder", "floor_divide", "absolute")

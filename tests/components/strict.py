@@ -188,6 +188,8 @@ def _named(name, fn, /, *args, **kwargs):
 def _call(fn, /, *args, **kwargs):
     for keyword in {"where", "initial"} & kwargs.keys():
         raise TypeError(f"Got an unexpected keyword argument {keyword!r}")
+    if kwargs.get("order", "C") is None:
+        raise TypeError("object of type 'NoneType' has no len()")
     args, kwargs = nests.map_leaves(unwrap, (args, kwargs))
     return nests.map_leaves(_wrap, fn(*args, **kwargs))
 

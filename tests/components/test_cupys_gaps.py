@@ -85,6 +85,8 @@ OTHERS = {
     "median": (lambda x: np.median(x, 1) + np.angle(x + 1j)[:, 0], np.stack([NANS, TINY])),
     "distinct": (lambda x: np.concatenate(np.unique(x, True, True, True)), NANS),
     "members": (lambda x, y: np.isin(x, y) + np.digitize(x, y, right=True), NANS, TINY),
+    "reshaped": (lambda x: np.reshape(x, -1, order=None).view(np.ndarray), np.eye(2, 3)),
+    "one axis": (lambda x: np.broadcast_to(np.cumsum(x, 0), np.array([2, 3])), np.arange(3)),
     "added at": (added_at, np.zeros(2), np.array([1, 1]), np.array([1, 2])),
 }
 
@@ -116,6 +118,14 @@ def test_an_adapter_gives_numpys_values(name, kind):
     assert outcome(call, [adapted(on, x) for x in arrays]) == outcome(call, map(np.copy, arrays))
     if kind == "stand-in":
         assert bool(on.fallbacks) == (name in ("two writes", "cast at", "singular", "out of range"))
+
+
+def test_a_negative_length_never_reaches_the_library(monkeypatch):
+    x, called = adapted(StrictComponent(), np.ones(3)), []
+    monkeypatch.setattr(strict.watcher, "calls", lambda name, *rest: called.append(name))
+    with pytest.raises(ValueError, match="negative"):
+        np.broadcast_to(x, (-1, 3))
+    assert not called
 
 
 def test_an_error_that_must_raise_is_found_on_the_host():

@@ -124,6 +124,8 @@ def _scan(
     dtype = getattr(np, name)(np.empty(0, a.dtype), dtype=dtype).dtype
     if out is not None or dtype.char not in "ilqILQfdFD" or not a.ndim or not a.size:
         decline()
+    if a.ndim == 1 and axis in (0, -1):  # Only with no axis does CuPy scan in one pass, by CUB.
+        axis = None
     wide = as_adapter(on, as_adapter(on, a, dtype), _widened(dtype))
     return as_adapter(on, call_library(on, getattr(on.xp, name), wide, axis, wide.dtype), dtype)
 

@@ -13,8 +13,8 @@ from parallel_device._rank.adapter import Adapter, Card, adapted, bare, decline,
 from parallel_device._rank.ways.arithmetic import as_adapter
 
 # The library's functions and methods of these names take their arguments in NumPy's order.
-FUNCTIONS = """atleast_1d atleast_2d broadcast_to diagonal expand_dims flip moveaxis ravel repeat
-reshape roll squeeze swapaxes tile transpose tril triu""".split()  # noqa: SIM905
+FUNCTIONS = """atleast_1d atleast_2d diagonal expand_dims flip moveaxis ravel repeat reshape
+roll squeeze swapaxes tile transpose tril triu""".split()  # noqa: SIM905
 METHODS = "copy diagonal flatten ravel repeat reshape squeeze swapaxes".split()  # noqa: SIM905
 ATTRIBUTES = "T", "mT", "real", "imag"
 _OF_METADATA = np.shape, np.ndim, np.size, np.result_type, np.iscomplexobj, np.isrealobj
@@ -27,11 +27,17 @@ def call_library(on: Card, function: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _function(name: str, on: Card, x: Any, /, *args: Any, **kwargs: Any) -> Any:
-    return call_library(on, getattr(on.xp, name), as_adapter(on, x), *_listed(name, args), **kwargs)
+    function, args = getattr(on.xp, name), _listed(name, args)
+    return call_library(on, function, as_adapter(on, x), *args, **_with_order(kwargs))
 
 
 def _method(name: str, on: Card, x: Adapter, /, *args: Any, **kwargs: Any) -> Any:
-    return call_library(on, getattr(x.block, name), *_listed(name, args), **kwargs)
+    return call_library(on, getattr(x.block, name), *_listed(name, args), **_with_order(kwargs))
+
+
+def _with_order(kwargs: dict[str, Any]) -> dict[str, Any]:
+    """The library refuses `order=None`, which autograd's rules give for the default."""
+    return {key: value for key, value in kwargs.items() if key != "order" or value is not None}
 
 
 def _listed(name: str, args: Any) -> Any:
@@ -65,10 +71,17 @@ way(".item")(lambda on, x: np.asarray(x).item())
 way(".tolist")(lambda on, x: np.asarray(x).tolist())
 
 
+@way(np.broadcast_to)
+def _broadcast_to(on: Card, array: Any, shape: Any) -> Any:
+    """CuPy's takes a negative length, and the next kernel on that array cannot be started."""
+    [shape] = _listed("broadcast_to", [shape])
+    return call_library(on, on.xp.broadcast_to, as_adapter(on, array), meta_array(shape).shape)
+
+
 @way(".view")
 def _view(on: Card, x: Adapter, dtype: Any = None) -> Any:
     """A wider dtype may not be aligned, and a GPU does not survive such a read."""
-    dtype = x.dtype if dtype is None else np.dtype(dtype)
+    dtype = x.dtype if dtype is None or dtype is np.ndarray else np.dtype(dtype)
     if not on.supports(dtype) or dtype.itemsize > x.itemsize:
         decline()
     return adapted(on, x.block.view(dtype))

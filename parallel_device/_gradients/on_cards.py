@@ -9,6 +9,7 @@ from autograd.core import JVPNode, VJPNode
 from autograd.extend import VSpace
 from autograd.numpy.numpy_boxes import ArrayBox
 from autograd.numpy.numpy_vspaces import ArrayVSpace, ComplexArrayVSpace
+from autograd.tracer import notrace_primitives
 
 from parallel_device._base.running import running
 from parallel_device._rank.adapter import Adapter, adapted, bare
@@ -75,5 +76,8 @@ class _ComplexSpace(_Space, ComplexArrayVSpace):  # type: ignore[misc]
     pass
 
 
+# autograd lists the functions that have no derivative, such as comparisons, by the node's type.
+notrace_primitives[CardVJPNode] = notrace_primitives[VJPNode]
+notrace_primitives[CardJVPNode] = notrace_primitives[JVPNode]
 ArrayBox.register(Adapter)
 VSpace.register(Adapter, lambda x: (_ComplexSpace if x.dtype.kind == "c" else _Space)(x))

@@ -170,6 +170,19 @@ def test_derivatives_in_a_step(trio, devices):
         np.testing.assert_allclose(*pair, 1e-12, strict=True)
 
 
+def test_comparisons_and_reshapes_have_derivatives_on_the_card(trio, downloads):
+    def step(x):
+        def loss(w):
+            return anp.sum(anp.concatenate([anp.where(w > 0.5, w, 0), w * (x < w)]).ravel())
+
+        return pdev.grad(loss)(x), pdev.jvp(loss, (x,), (x,))[1]
+
+    gradient, change = trio.run(step, trio.replicate(X))
+    assert max(downloads, default=0) <= 2  # autograd gives a shape as an array.
+    assert_same(gradient.numpy(), (X > 0.5) * 1.0)
+    np.testing.assert_allclose(change.numpy(), X[X > 0.5].sum())
+
+
 def stencil(np, u):
     u[1:-1, 1:-1] = (u[:-2, 1:-1] + u[2:, 1:-1] + u[1:-1, :-2] + u[1:-1, 2:]) * 0.25
     return u

@@ -61,8 +61,11 @@ def _scan_chunk(
 
 
 def _fold_onto(reducer: Reduction, earlier: Array, x: Array) -> Array:
-    reducer.fold([*earlier, x.ravel()], result := np.empty(x.size, reducer.dtype))
-    return result.reshape(x.shape)
+    result = np.empty(x.shape, reducer.dtype)
+    # Going through an array's rows by a loop would end with an IndexError, which takes a while.
+    pieces = [earlier[row] for row in range(len(earlier))]
+    reducer.fold([*pieces, x.ravel()], result.ravel())
+    return result
 
 
 def _prefixes(op: str, chunks: Sequence[Array]) -> list[Array]:

@@ -27,6 +27,14 @@ def core_count() -> int:
     return cores
 
 
+def identify_cores() -> str | None:
+    """The same for processes that run on the same cores, in one container. Only Linux can tell."""
+    with contextlib.suppress(OSError):
+        boot = Path("/proc/sys/kernel/random/boot_id").read_text()
+        return f"{boot} {os.readlink('/proc/self/ns/pid')} {sorted(os.sched_getaffinity(0))}"
+    return None
+
+
 class BlasThreads:
     """The thread limits of this process's BLAS libraries."""
 

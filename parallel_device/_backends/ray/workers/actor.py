@@ -36,7 +36,7 @@ from parallel_device._backends.ray.workers.messages import (
 from parallel_device._backends.ray.workers.output import Output, Recorder
 from parallel_device._backends.ray.workers.titles import name_process, name_worker
 from parallel_device._base.background import Inbox
-from parallel_device._base.blas import blas_threads, core_count, limit_this_thread
+from parallel_device._base.blas import blas_threads, core_count, identify_cores, limit_this_thread
 from parallel_device._rank.commands import Command, Execute
 from parallel_device._rank.component import Component
 from parallel_device._rank.custom import CustomDevice, LoggingDevice
@@ -99,8 +99,8 @@ class WorkerActor:
 
     def set_up(
         self, surroundings: Changes, device: Pickled | None
-    ) -> tuple[str, tuple[OpenFile, OpenFile]]:
-        """Returns the id of this worker's node, and the ends of its pipes."""
+    ) -> tuple[str, str | None, tuple[OpenFile, OpenFile]]:
+        """Returns the ids of this worker's node and of its cores, and the ends of its pipes."""
         self.update(Updates(0, surroundings=surroundings))
         if device is not None:
             self._device = unpickle(device)
@@ -113,17 +113,24 @@ class WorkerActor:
             self._worker.component = GpuComponent(_reserved_card(), place.name)
         ends = pipes.serve(lambda method, argument: getattr(self, method)(argument))
         prepare_for_children()
-        return ray.get_runtime_context().get_node_id(), ends
+        return ray.get_runtime_context().get_node_id(), identify_cores(), ends
 
     @_command
     def take_seat(
-        self, rank: int, layout: Layout, actors: list[Any], nodes: list[str], request: Request
+        self,
+        rank: int,
+        layout: Layout,
+        actors: list[Any],
+        nodes: list[str],
+        sharing: int,
+        request: Request,
     ) -> None:
+        """`sharing` is how many of the ranks run on this one's cores."""
         self._worker.rank, self._worker.layout = rank, layout
         name_process(name_worker(self._device_name, rank))
         host = cast(Any, ray.util).get_node_ip_address() if request.direct else None
         self._linker.meet(Site(rank, nodes, host, functools.partial(_send, actors), {}))
-        cpus, sharing = request.resources.get("CPU"), len(self._linker.neighbours)
+        cpus = request.resources.get("CPU")
         self._blas_share = max(1, int(min(cpus or sys.maxsize, core_count() / sharing)))
 
     @_command

@@ -5,6 +5,7 @@ import functools
 import itertools
 import secrets
 import time
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -41,6 +42,7 @@ class Member:
     rank: int | None = None  # None while it is idle, and once it has been replaced.
     actor: Any = None
     node: str = ""
+    cores: str | None = None  # Several nodes may lie on one machine.
     pipe: PipeClient | None = None
     death: Any = None  # Ray's error.
 
@@ -128,8 +130,10 @@ class WorkerPool:
             raise UnavailableError(f"A worker failed to start.\n{table}", ranks=failures)
         actors, nodes = list(self.actors.values()), [member.node for member in self.members]
         self._limits = Limits()
+        on_node, on_cores = Counter(nodes), Counter(m.cores for m in self.members if m.cores)
         for rank, actor in enumerate(actors if self.connection.is_open() else ()):
-            actor.take_seat.remote(rank, self._layout, actors, nodes, self._request)
+            sharing = max(on_node[nodes[rank]], on_cores[self.members[rank].cores or ""])
+            actor.take_seat.remote(rank, self._layout, actors, nodes, sharing, self._request)
         for rank in ranks:
             self.dead.pop(rank, None)
 
@@ -216,7 +220,8 @@ class WorkerPool:
         nodes, failures = self.gather(calls, deadline - time.monotonic(), check)
         if len(nodes) < len(ranks) and not failures:
             raise self._placement.why_not_started(len(ranks))
-        for rank, (node, ends) in nodes.items():
+        for rank, (node, cores, ends) in nodes.items():
+            self.members[rank].cores = cores
             self._connect(self.members[rank], node, ends)
         return failures | dict.fromkeys(calls.keys() - nodes.keys() - failures.keys(), "pending")
 

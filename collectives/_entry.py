@@ -121,7 +121,7 @@ class Entry:
             if visit.is_cancelled:
                 raise cancelled(context, call.kind, waits.line())
             return self._depart(visit, finish)
-        visit.line = waits.line()
+        visit.call, visit.line = call, waits.line()
         request = Request(context, visit, call.kind, lambda: self._depart(visit, finish))
         if waits.cancels.void and waits.cancels.is_void((self.group.key, visit.turn), waits.mail):
             waits.untaken.pop(visit, None)

@@ -11,6 +11,7 @@ import gc
 import itertools
 import math
 import os
+import sys
 from signal import SIGINT, default_int_handler
 from signal import signal as set_handler
 from unittest import mock
@@ -26,6 +27,7 @@ from parallel_device._kernels import running
 from parallel_device._kernels.compiler import compiler
 
 pytest_plugins = ["pytester"]
+sys.path.append(os.path.join(sys.prefix, "cupy"))  # Where `scripts/test` puts it.
 # SciPy reads this once, as it is imported. Left on, it would have even small arrays split.
 with mock.patch.dict(os.environ, SCIPY_ARRAY_API="1"):
     import scipy.special  # noqa: F401

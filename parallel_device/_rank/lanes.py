@@ -16,11 +16,8 @@ from parallel_device._rank.waits import Sleeper, Waiter, Waits
 
 
 class Job(Pending):
+    call: Call  # It outlasts `on`.
     outcome: Any = None
-
-    def __init__(self, call: Call, turn: int) -> None:
-        super().__init__(call, turn)
-        self.call = call
 
 
 class Lane(Waiter):

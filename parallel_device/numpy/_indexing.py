@@ -51,7 +51,7 @@ def get_item(x: SplitBase, index: Any) -> Any:
         # NumPy's record is a view. Ours is a copy, so it refuses a write that would be lost.
         return read_only(np.array(element))[()] if type(element) is np.void else element
     if (view := x._view.indexed(index)) is not None:
-        return _narrowed(x, view)
+        return viewing(x, view, x._memory) if x._memory._parent is None else _narrowed(x, view)
     if _names_fields(x, index):
         return fields_of(x, index)
     if _is_mask_of(x, index) and (selection := selected(x, index)) is not None:

@@ -103,7 +103,8 @@ class ThreadTransport(Transport):
     def conclude(self, seat: Seat, note: Any, combine: Combine = identity) -> Any:
         """The last member to arrive combines all the notes, and everyone gets the outcome."""
         waits, call, position, _ = seat
-        key, size = _key(waits, call), len(call.group.ranks)
+        key = _key(waits, call) if waits.cancels.passed else call.group.key
+        size = len(call.group.ranks)
         with self._lock:
             meeting = self._meetings.get(key) or self._meetings.setdefault(key, _Meeting())
             meeting.arrived[position] = call.digest, note

@@ -174,7 +174,7 @@ class HostArray(Hosted):
     def __array_ufunc__(self, ufunc: np.ufunc, method: Any, *args: Any, **kwargs: Any) -> Any:
         if type(self) is not Hosted._public and not isinstance(self, Hosted):
             return _PLAIN.__array_ufunc__(self, ufunc, method, *args, **kwargs)
-        is_scalar_first = type(args[0]) in SCALARS and len(args) == 2 and method == "__call__"
+        is_scalar_first = len(args) == 2 and type(args[0]) in SCALARS and method == "__call__"
         if is_scalar_first and not kwargs and self.size < LARGE:  # As in `scalar * array`.
             result = callers_relay()(ufunc, (args[0], self.view(_PLAIN)))
             return result.view(Hosted._public) if type(result) is _PLAIN else ours(result)

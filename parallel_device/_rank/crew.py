@@ -155,7 +155,9 @@ class _ThreadWaits(Waits):
 
     def check_cancelled(self) -> None:
         if self.cancelled:
-            raise SystemExit  # It ends a thread in silence. The rank's own thread has the error.
+            # The rank's own thread has the error, so no hook need hear of this one's end.
+            vars(threading.current_thread())["_invoke_excepthook"] = lambda thread: None
+            raise SystemExit
 
     def report(self) -> None:
         self._first.report()

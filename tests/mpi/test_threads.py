@@ -81,11 +81,25 @@ def has_idle_threads(comm):
 
 
 @pytest.mark.parametrize("stuck", [both_receive, joins_a_receiver, has_idle_threads])
-def test_a_deadlock_of_all_threads_is_named(devices, real_backend, stuck, monkeypatch):
-    monkeypatch.setattr(threading, "excepthook", threading.__excepthook__)
+def test_a_deadlock_of_all_threads_is_named(devices, real_backend, stuck):
     dev = devices(real_backend, 2)
     with pytest.raises(errors.DeadlockError, match=r"rank 1: waits for rank 0 in recv"):
         dev.run(lambda: MPI.Init() or stuck(MPI.COMM_WORLD))
+    assert_usable(dev)
+
+
+def test_a_thread_left_in_a_synchronous_send_does_not_hold_up_the_end(devices, real_backend):
+    def job():
+        comm = MPI.COMM_WORLD
+        if comm.rank == 0:
+            started(comm.ssend, None, 1, daemon=True)
+            while not current("A test").waits.untaken:
+                comm.iprobe()
+        comm.barrier()
+
+    dev = devices(real_backend, 2)
+    with pytest.raises(errors.CollectiveMismatchError, match="never"):
+        dev.run(job, timeout=20)
     assert_usable(dev)
 
 

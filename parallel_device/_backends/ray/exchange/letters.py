@@ -53,7 +53,8 @@ class Letters:
         board.on_record = self._on_record
         self._numbers = itertools.count(1)
         # By number: whom to tell of the receipt, and the arrays that must live until then.
-        self.unreceipted: dict[int, tuple[Callable[[float], None], list[Array]]] = {}
+        self._unreceipted: dict[int, tuple[Callable[[float], None], list[Array]]] = {}
+        self.owed: set[int] = set()  # Those receipts that come whatever the receiving rank does.
         self._filling: dict[Peer, tuple[Message, collections.deque[list[Array]], int]] = {}
 
     def post(self, waits: Waits, message: Message, is_awaited: bool) -> Pending | None:
@@ -76,7 +77,9 @@ class Letters:
             elif contents:
                 on_receipt = on_receipt or _ignore
         if on_receipt is not None:
-            self.unreceipted[number := next(self._numbers)] = on_receipt, arrays
+            self._unreceipted[number := next(self._numbers)] = on_receipt, arrays
+            if message.on_receipt is None:
+                self.owed.add(number)
         about = tag, space, _about(message), nbytes, message.on_receipt is not None
         with board.baton:
             peer.put(LETTER, number, marshal.dumps((*about, contents)))
@@ -103,8 +106,9 @@ class Letters:
 
     def _on_record(self, peer: Peer, key: int, number: int, body: Any) -> None:
         if key == RECEIPT:
-            self.unreceipted[number][0](0)
-            del self.unreceipted[number]
+            self._unreceipted[number][0](0)
+            del self._unreceipted[number]
+            self.owed.discard(number)
         elif key == NOTICE:
             if (notice := Notice(*marshal.loads(body))).kind == Kind.PASSED:
                 peer.note_end(notice.key)

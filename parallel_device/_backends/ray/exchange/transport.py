@@ -111,7 +111,7 @@ class ProcessTransport(Transport):
     def flush(self, waits: Waits) -> None:
         if waits.sent or waits.entered or waits.mail.arrived:
             wires, letters = [peer.wire for peer in self._board.peers.values()], self._letters
-            self.wait(waits, lambda: not letters.unreceipted and all(w.is_flushed() for w in wires))
+            self.wait(waits, lambda: not letters.owed and all(w.is_flushed() for w in wires))
 
     def dumps(self, value: Any) -> bytes:
         return between_ranks.dumps(value)

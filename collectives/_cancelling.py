@@ -10,16 +10,16 @@ from parallel_device._rank.waits import Waiter
 from parallel_device.errors import CollectiveCancelledError
 
 
-def cancel_collective(context: StepContext, job: Job) -> bool:
-    waits, group = context.waits, job.call.group
+def cancel_collective(context: StepContext, job: Job) -> None:
+    """Afterwards, `job.is_cancelled` says how that went."""
+    group = job.call.group
     context.layout.refuse_if_alike("Cancelling a collective", group.ranks)
-    turn, others = (group.key, job.turn), [rank for rank in group.ranks if rank != context.rank]
+    turn = group.key, job.turn
     if not job.is_done:
-        _ask(context, others, Kind.ASK, turn, lambda: job.is_done)
+        _ask(context, _others(context, group), Kind.ASK, turn, lambda: job.is_done)
     if job.is_cancelled:
         # Each member must hear it from this rank too, or its old report could pass for a deadlock.
-        waits.cancels.tell(others, Kind.VOID, turn, waits.mail, context.transport.notify)
-    return job.is_cancelled
+        _tell(context, _others(context, group), Kind.VOID, turn)
 
 
 def abstain(context: StepContext, group: Group) -> None:
@@ -28,12 +28,11 @@ def abstain(context: StepContext, group: Group) -> None:
     turn = group.key, waits.entered.get(group.key, 0)
     with waits.mail.lock:
         waits.cancels.abstain(turn)
-    others = [rank for rank in group.ranks if rank != context.rank]
-    waits.cancels.tell(others, Kind.VOID, turn, waits.mail, context.transport.notify)
+    _tell(context, _others(context, group), Kind.VOID, turn)
 
 
 def cancel_send(context: StepContext, to: int, turn: int) -> bool:
-    return _ask(context, [to], Kind.RECALL, (to, turn), bool) == [Kind.RECALLED]
+    return _ask(context, [to], Kind.RECALL, (to, turn), lambda: False) == [Kind.RECALLED]
 
 
 def pass_over(context: StepContext, waiter: Waiter, voided: Voided) -> None:
@@ -48,6 +47,14 @@ def cancelled(context: StepContext, name: str, line: str) -> CollectiveCancelled
     return CollectiveCancelledError(f"{name} at {line} was cancelled.")
 
 
+def _others(context: StepContext, group: Group) -> list[int]:
+    return [rank for rank in group.ranks if rank != context.rank]
+
+
+def _tell(context: StepContext, ranks: Sequence[int], kind: Kind, turn: Turn) -> None:
+    context.waits.cancels.tell(ranks, kind, turn, context.waits.mail, context.transport.notify)
+
+
 def _ask(
     context: StepContext, ranks: Sequence[int], kind: Kind, turn: Turn, is_moot: Callable[[], bool]
 ) -> list[int]:
@@ -55,7 +62,7 @@ def _ask(
     waits = context.waits
     answers = waits.cancels.answers[turn] = []
     try:
-        waits.cancels.tell(ranks, kind, turn, waits.mail, context.transport.notify)
+        _tell(context, ranks, kind, turn)
         context.transport.wait(waits, lambda: is_moot() or len(answers) == len(ranks))
     finally:
         del waits.cancels.answers[turn]

@@ -140,7 +140,7 @@ class WaitGraph:
     def _may_cancel(self, event: Hashable) -> list[int]:
         """The members that, if they can move, may yet cancel a collective. MPI's never are."""
         parties, awaited = self._parties[event], self._awaited[event]
-        if event in self._disputed or any(type(w.line) is MpiLine for w in parties.values()):
+        if event in self._disputed or self._is_mpi_collective(event):
             return []
         holders = [rank for rank, wait in parties.items() if not wait.is_polled]
         holders += self._uninformed.intersection(awaited)  # Such a rank may have cancelled it.
@@ -155,11 +155,12 @@ class WaitGraph:
             for rank, wait in self._parties[event].items()
         )
         # Some of a rank's threads may wait in one of MPI's collectives while others work.
-        is_mpis = any(
-            isinstance(wait.on, Call) and type(wait.line) is MpiLine
-            for wait in self._parties[event].values()
-        )
+        is_mpis = self._is_mpi_collective(event)
         return is_polled or is_mpis or event in self._disputed or not stuck.isdisjoint(waiters)
+
+    def _is_mpi_collective(self, event: Hashable) -> bool:
+        waits = self._parties[event].values()
+        return any(isinstance(wait.on, Call) and type(wait.line) is MpiLine for wait in waits)
 
     def _deadlock(self, stuck: set[int], doomed: set[Hashable]) -> DeadlockError:
         culprits = {

@@ -94,13 +94,13 @@ class Cancels:
 
     def hear(self, notice: Notice, mail: Mail, notify: Notify) -> None:
         """From any thread."""
-        _, source, kind, *rest = notice
-        turn, answer, dropped = (rest[0], rest[1]), None, None
+        source, kind, turn = notice.source, notice.kind, (notice.key, notice.turn)
+        answer = dropped = None
         with mail.lock:
             if kind == Kind.ASK:
                 answer = Kind.VOID if self.abstain(turn) else Kind.ENTERED
             elif kind == Kind.RECALL:
-                dropped = mail.recall(source, turn[1])
+                dropped = mail.recall(source, notice.turn)
                 answer = Kind.RECALLED if dropped else Kind.MATCHED
                 self._counts().dropped[source] += bool(dropped)
             elif kind in (Kind.VOID, Kind.PASSED):

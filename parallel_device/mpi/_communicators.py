@@ -1,22 +1,21 @@
-"""Communicators, and the ways to make one from another."""
+"""The classes of communicator, and the ways to make one from another.
+
+These classes make each other, so they share a file. Their other calls come from base classes.
+"""
 
 from __future__ import annotations
 
-import itertools
 import math
 import operator
 import socket
 from collections.abc import Sequence
 from typing import Any, NoReturn, Self, TypeVar
 
-import numpy as np
-
 from parallel_device._rank.layout import digest
-from parallel_device.errors import InvalidArgumentError
-from parallel_device.mpi import _buffers, _cartesian, _collectives, _graphs
+from parallel_device.mpi import _cartesian, _collectives, _graphs
 from parallel_device.mpi import _constants as c
 from parallel_device.mpi._attributes import Attributes
-from parallel_device.mpi._bridges import Bridge
+from parallel_device.mpi._bridges import Bridge, BridgeCalls
 from parallel_device.mpi._buffer_calls import BufferCollectives
 from parallel_device.mpi._errhandlers import ERRORS_RETURN, Errhandler
 from parallel_device.mpi._errors import Aborted, failure, lacking, located
@@ -41,10 +40,8 @@ C = TypeVar("C", bound="Comm")
     "Reduce_scatter_block_init Scan_init Exscan_init Neighbor_allgather_init "
     "Neighbor_allgatherv_init Neighbor_alltoall_init Neighbor_alltoallv_init "
     "Neighbor_alltoallw_init Attach_buffer Detach_buffer Flush_buffer Iflush_buffer Is_revoked "
-    "Get_failed Ack_failed Iagree Ishrink "
-    "Create_errhandler Call_errhandler Revoke Agree Shrink Join Disconnect Spawn Spawn_multiple "
-    "Accept Connect "
-    "Create_from_group py2f f2py toint fromint fromhandle"
+    "Get_failed Ack_failed Iagree Ishrink Create_errhandler Call_errhandler Revoke Agree Shrink "
+    "Join Disconnect Spawn Spawn_multiple Accept Connect Create_from_group"
 )
 class Comm(PointToPoint, BufferCollectives, ObjectCollectives, Attributes):
     is_inter, is_intra = False, True
@@ -214,18 +211,10 @@ class Intracomm(Comm):
     def Create_cart(
         self, dims: Sequence[int], periods: Any = None, reorder: bool = False
     ) -> Cartcomm:
-        lengths = [operator.index(length) for length in np.atleast_1d(dims)]
-        flags = [int(bool(periods))] * len(lengths) if not np.ndim(periods) else list(periods)
-        if len(flags) != len(lengths):
-            problem = f"dims {lengths} need a period each, but got {len(flags)}."
-            raise InvalidArgumentError(located(problem))
-        if min(lengths, default=1) < 1:
-            raise failure(c.ERR_DIMS, f"dims {lengths} must be positive.")
-        if math.prod(lengths) > self.size:
-            raise failure(c.ERR_ARG, f"dims {lengths} need more than the {self.size} ranks.")
-        comm = self._split(Cartcomm, tuple(lengths) if self.rank < math.prod(lengths) else None, 0)
+        grid = _cartesian.check_grid(self._place, dims, periods)
+        comm = self._split(Cartcomm, grid.dims if self.rank < math.prod(grid.dims) else None, 0)
         if comm:
-            comm._place.grid = lengths, [int(bool(flag)) for flag in flags]
+            comm._place.grid = grid
         return comm
 
     def Cart_map(self, dims: Sequence[int], periods: Any = None) -> int:
@@ -275,51 +264,20 @@ class Topocomm(Intracomm, NeighbourCollectives):
     pass
 
 
-class Cartcomm(Topocomm):
-    def Get_dim(self) -> int:
-        return len(self.dims)
-
-    def Get_topo(self) -> tuple[list[int], list[int], list[int]]:
-        return self.dims, self.periods, self.coords
-
-    dim = ndim = property(Get_dim)
-    topo = property(Get_topo)
-
-    @property
-    def dims(self) -> list[int]:
-        return list(_cartesian.grid_of(self._place)[0])
-
-    @property
-    def periods(self) -> list[int]:
-        return list(_cartesian.grid_of(self._place)[1])
-
-    @property
-    def coords(self) -> list[int]:
-        return self.Get_coords(self._place.rank)
-
-    def Get_coords(self, rank: int) -> list[int]:
-        return _cartesian.coordinates(self._place, rank)
-
-    def Get_cart_rank(self, coords: Sequence[int]) -> int:
-        rank = _cartesian.rank_at(self._place, list(coords))
-        if rank == c.PROC_NULL:
-            raise failure(c.ERR_ARG, f"{list(coords)} lies outside the grid, {self.dims}.")
-        return rank
-
-    def Shift(self, direction: int, disp: int) -> tuple[int, int]:
-        return _cartesian.shift(self._place, direction, disp)
-
+class Cartcomm(Topocomm, _cartesian.GridQueries):
     def Sub(self, remain_dims: Sequence[bool]) -> Cartcomm:
-        kept = [bool(flag) for flag in remain_dims]
-        if len(kept) != self.Get_dim():
-            raise failure(c.ERR_DIMS, f"Expected {self.Get_dim()} flags, but got {len(kept)}.")
-
-        def where(wanted: bool, values: list[int]) -> list[int]:
-            return [value for value, flag in zip(values, kept, strict=True) if flag == wanted]
-
-        comm = self._split(Cartcomm, where(False, self.coords), 0)
-        comm._place.grid = where(True, self.dims), where(True, self.periods)
+        color, grid = _cartesian.sub_grid(self._place, remain_dims)
+        comm = self._split(Cartcomm, color, 0)
+        comm._place.grid = grid
         return comm
+
+
+class Graphcomm(Topocomm, _graphs.GraphQueries):
+    neighbors, nneighbors = Topocomm.inedges, Topocomm.indegree
+
+
+class Distgraphcomm(Topocomm, _graphs.DistributedGraphQueries):
+    pass
 
 
 @lacking(
@@ -329,89 +287,16 @@ class Cartcomm(Topocomm):
     "Ialltoallw Reduce Ireduce Allreduce Iallreduce Scan Iscan Exscan Iexscan Reduce_scatter "
     "Ireduce_scatter Reduce_scatter_block Ireduce_scatter_block"
 )
-class Intercomm(Comm):
-    """Of the collectives, it has only barriers and broadcasts."""
-
+class Intercomm(BridgeCalls, Comm):
     is_inter, is_intra = True, False
-    _place: Bridge
-
-    def Get_size(self) -> int:
-        return len(self._place.local)
-
-    def Get_group(self) -> Group:
-        return group_of(self._place.local)
-
-    def Get_remote_size(self) -> int:
-        return self._place.size
-
-    def Get_remote_group(self) -> Group:
-        return group_of(self._place.remote)
-
-    size, group = property(Get_size), property(Get_group)
-    remote_size, remote_group = property(Get_remote_size), property(Get_remote_group)
 
     def Merge(self, high: bool = False) -> Intracomm:
         return handle_on(Intracomm, self._place.whole)._split(Intracomm, 0, bool(high))
 
-    def Barrier(self) -> None:
-        _collectives.barrier(self._place.whole, wait=True)
-
-    barrier = Barrier
-
-    def Ibarrier(self) -> Any:
-        return _collectives.barrier(self._place.whole, wait=False)
-
-    def Bcast(self, buf: Any, root: int = 0) -> None:
-        Intercomm.Ibcast(self, buf, root).Wait()
-
-    def Ibcast(self, buf: Any, root: int = 0) -> Any:
-        receivers, senders = self._place.routes_from(root)
-        data = _buffers.one(buf if receivers or senders else None, bool(senders))[0]
-        routes = dict.fromkeys(receivers, data), dict.fromkeys(senders, data)
-        return _collectives.move(self._place.whole, "broadcast", None, *routes, False)
-
-    def bcast(self, obj: Any, root: int = 0) -> Any:
-        receivers, senders = self._place.routes_from(root)
-        parcels, landings = self._same(obj, receivers) if receivers else {}, dict.fromkeys(senders)
-        got = _collectives.exchange(
-            self._place.whole, "objects.broadcast", "", parcels, landings, list
-        )
-        return self._pickle._decode(session(), got[0]) if got else None
-
     def _duplicate(self, wait: bool) -> tuple[Self, Request]:
-        twin = self._place.twin()
+        twin = self._place.duplicate()
         twin.attributes = self._copy_attributes()
         return handle_on(type(self), twin), _collectives.barrier(self._place.whole, wait)
-
-
-class Graphcomm(Topocomm):
-    def Get_dims(self) -> tuple[int, int]:
-        return self.nnodes, self.nedges
-
-    def Get_topo(self) -> tuple[list[int], list[int]]:
-        adjacency = _graphs.graph_of(self._place).adjacency or []
-        return list(itertools.accumulate(map(len, adjacency))), list(itertools.chain(*adjacency))
-
-    def Get_neighbors(self, rank: int) -> list[int]:
-        adjacency = _graphs.graph_of(self._place).adjacency or []
-        return list(adjacency[member(self._place, rank, "rank")])
-
-    def Get_neighbors_count(self, rank: int) -> int:
-        return len(self.Get_neighbors(rank))
-
-    dims, topo = property(Get_dims), property(Get_topo)
-    index, edges = property(lambda self: self.topo[0]), property(lambda self: self.topo[1])
-    nnodes, nedges = property(lambda self: len(self.index)), property(lambda self: len(self.edges))
-    neighbors, nneighbors = Topocomm.inedges, Topocomm.indegree
-
-
-class Distgraphcomm(Topocomm):
-    def Get_dist_neighbors(self) -> tuple[list[int], list[int], Any]:
-        weights = _graphs.graph_of(self._place).weights
-        return self.inedges, self.outedges, weights and tuple(map(list, weights))
-
-    def Get_dist_neighbors_count(self) -> tuple[int, int, bool]:
-        return self.indegree, self.outdegree, _graphs.graph_of(self._place).weights is not None
 
 
 COMM_NULL = predefine("COMM_NULL", Comm)

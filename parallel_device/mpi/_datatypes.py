@@ -24,8 +24,7 @@ _ABSENT = "DATATYPE_NULL BFLOAT16_T COMPLEX4 COMPLEX32 REAL16 INTEGER16 LOGICAL1
 
 @lacking(
     "Create_f90_integer Create_f90_real Create_f90_complex Pack_external Unpack_external "
-    "Pack_external_size Get_attr Set_attr Delete_attr Create_keyval Free_keyval "
-    "py2f f2py toint fromint fromhandle"
+    "Pack_external_size Get_attr Set_attr Delete_attr Create_keyval Free_keyval"
 )
 class Datatype(TypeHandle):
     def Dup(self) -> Self:

@@ -1,10 +1,8 @@
 """Error handlers. Programs save and restore them, but an error here is always an exception."""
 
-from parallel_device.mpi._errors import lacking
 from parallel_device.mpi._opaque import Opaque, predefine
 
 
-@lacking("py2f f2py toint fromint fromhandle")
 class Errhandler(Opaque, keyword="errhandler"):
     def Free(self) -> None:
         Opaque.free(self)

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import collections
+import itertools
 import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from parallel_device.mpi._constants import ERR_ARG, ERR_TOPOLOGY, UNWEIGHTED, WEIGHTS_EMPTY
 from parallel_device.mpi._errors import failure
-from parallel_device.mpi._handle import member
+from parallel_device.mpi._handle import Handle, member
 from parallel_device.mpi._session import Place
 
 Edge = tuple[int, int, int]  # The source, the destination and the weight.
@@ -23,7 +24,37 @@ class Graph(NamedTuple):
     is_matched: bool = True  # Whether each edge is known at both of its ends.
 
 
-def graph_of(place: Place) -> Graph:
+class GraphQueries(Handle):
+    def Get_dims(self) -> tuple[int, int]:
+        return self.nnodes, self.nedges
+
+    def Get_topo(self) -> tuple[list[int], list[int]]:
+        adjacency = _graph_of(self._place).adjacency or []
+        return list(itertools.accumulate(map(len, adjacency))), list(itertools.chain(*adjacency))
+
+    def Get_neighbors(self, rank: int) -> list[int]:
+        adjacency = _graph_of(self._place).adjacency or []
+        return list(adjacency[member(self._place, rank, "rank")])
+
+    def Get_neighbors_count(self, rank: int) -> int:
+        return len(self.Get_neighbors(rank))
+
+    dims, topo = property(Get_dims), property(Get_topo)
+    index, edges = property(lambda self: self.topo[0]), property(lambda self: self.topo[1])
+    nnodes, nedges = property(lambda self: len(self.index)), property(lambda self: len(self.edges))
+
+
+class DistributedGraphQueries(Handle):
+    def Get_dist_neighbors(self) -> tuple[list[int], list[int], Any]:
+        sources, destinations, weights, *_ = _graph_of(self._place)
+        return list(sources), list(destinations), weights and tuple(map(list, weights))
+
+    def Get_dist_neighbors_count(self) -> tuple[int, int, bool]:
+        sources, destinations, weights, *_ = _graph_of(self._place)
+        return len(sources), len(destinations), weights is not None
+
+
+def _graph_of(place: Place) -> Graph:
     graph: Graph | None = place.graph
     if graph is None:
         raise failure(ERR_TOPOLOGY, "The communicator has no graph topology.")
@@ -31,7 +62,7 @@ def graph_of(place: Place) -> Graph:
 
 
 def adjacency_of(place: Place, index: Sequence[int], edges: Sequence[int]) -> list[list[int]]:
-    """`index` has where each rank's edges end. As in mpi4py, it may also begin with 0."""
+    """Each rank's neighbours. `index` has where its edges end, and may also begin with 0."""
     ends, edges = list(map(operator.index, index)), list(map(operator.index, edges))
     if ends and ends[0] == 0 and ends[-1] == len(edges):
         del ends[0]

@@ -22,7 +22,7 @@ from parallel_device.mpi._session import session
 Ranges = Iterable[tuple[int, int, int]]
 
 
-@lacking("Create_from_session_pset py2f f2py toint fromint fromhandle")
+@lacking("Create_from_session_pset")
 class Group(Opaque, keyword="group"):
     _target: tuple[int, ...] | None
 

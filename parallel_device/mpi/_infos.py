@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any, Self
 
 from parallel_device.mpi._constants import ERR_INFO, ERR_INFO_KEY, ERR_INFO_NOKEY
-from parallel_device.mpi._errors import failure, lacking
+from parallel_device.mpi._errors import failure
 from parallel_device.mpi._opaque import Opaque, handle_on, predefine
 
 
@@ -15,7 +15,6 @@ class _Hints:
         self.values: dict[str, str] = dict(items)
 
 
-@lacking("py2f f2py toint fromint fromhandle")
 class Info(Opaque, keyword="info"):
     @classmethod
     def Create(cls, items: Any = None) -> Self:

@@ -18,7 +18,7 @@ from parallel_device.collectives._messages import post, receive_into
 from parallel_device.collectives._requests import withdraw
 from parallel_device.mpi import _buffers
 from parallel_device.mpi._constants import ANY_SOURCE, ANY_TAG, ERR_REQUEST, ERR_TAG, PROC_NULL
-from parallel_device.mpi._errors import failure, lacking
+from parallel_device.mpi._errors import failure
 from parallel_device.mpi._handle import Handle, member
 from parallel_device.mpi._opaque import Opaque, handle_on, predefine
 from parallel_device.mpi._pickling import Pickle
@@ -49,7 +49,6 @@ class _Claimed:
         self.received, self.pickle = received, pickle
 
 
-@lacking("py2f f2py toint fromint fromhandle")
 class Message(Opaque, keyword="message"):
     """What a matched probe has taken out of the mail."""
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any, ClassVar, NoReturn, Self, TypeVar
 
 from parallel_device._base.text import shorten
-from parallel_device.mpi._errors import located, refuse
+from parallel_device.mpi._errors import located, refusal, refuse
 
 H = TypeVar("H", bound="Opaque")
 
@@ -27,6 +27,8 @@ class Opaque:
         super().__init_subclass__(**options)
         if keyword:
             cls._family, cls._keyword = cls, keyword
+            for name in "py2f", "f2py", "toint", "fromint", "fromhandle":  # For C and Fortran.
+                setattr(cls, name, staticmethod(refusal(f"MPI.{keyword.title()}.{name}")))
 
     def __new__(cls, /, *args: Any, **kwargs: Any) -> Self:
         self = object.__new__(cls)

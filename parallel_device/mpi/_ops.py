@@ -14,7 +14,7 @@ from parallel_device.errors import InvalidArgumentError
 from parallel_device.mpi import _buffers
 from parallel_device.mpi._constants import ERR_OP
 from parallel_device.mpi._datatypes import datatype_of
-from parallel_device.mpi._errors import BadBuffer, failure, lacking, located
+from parallel_device.mpi._errors import BadBuffer, failure, located
 from parallel_device.mpi._memory import buffer
 from parallel_device.mpi._opaque import Opaque, handle_on, predefine
 from parallel_device.mpi._typemaps import Scattered, Typemap
@@ -32,7 +32,6 @@ class _Users:
         self.function, self.is_commutative = function, is_commutative
 
 
-@lacking("py2f f2py toint fromint fromhandle")
 class Op(Opaque, keyword="op"):
     _target: str | _Users | None  # A predefined one has its name.
 

@@ -39,7 +39,7 @@ EMPTY = Outcome()
 _FIELDS = "source", "tag", "error", "count", "cancelled"
 
 
-@lacking("tomemory py2f f2py")
+@lacking("tomemory")
 class Status(Opaque, keyword="status"):
     source, tag, error = ANY_SOURCE, ANY_TAG, SUCCESS
     count = 0  # In bytes.
@@ -190,8 +190,7 @@ Statuses = list[Status] | None
 
 
 @lacking(
-    "Get_status_any Get_status_all Get_status_some get_status_any get_status_all get_status_some "
-    "py2f f2py toint fromint fromhandle"
+    "Get_status_any Get_status_all Get_status_some get_status_any get_status_all get_status_some"
 )
 class Request(Opaque, keyword="request"):
     """The upper-case methods give flags and indices, and the lower-case ones also the objects.

@@ -7,7 +7,7 @@ import functools
 import pickle
 import threading
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from parallel_device._base.running import running
 from parallel_device._rank.context import StepContext
@@ -18,14 +18,19 @@ from parallel_device.mpi._errors import find_line
 from parallel_device.mpi._threads import follow_threads, join_rank
 
 
+class Grid(NamedTuple):
+    dims: list[int]
+    periods: list[int]
+
+
 class Place:
     """A rank's place in a communicator. Its group has a space of its own for messages."""
 
     def __init__(self, key: int, ranks: Sequence[int], rank: int, name: str = "") -> None:
         self.group, self.name = Group(key, tuple(ranks), key), name
         self.rank, self.size = ranks.index(rank), len(ranks)
-        self.grid: tuple[list[int], list[int]] | None = None  # A Cartesian one's dims and periods.
-        self.graph: Any = None  # If its topology is of that kind instead.
+        self.grid: Grid | None = None  # If its topology is Cartesian.
+        self.graph: Any = None  # If its topology is a graph.
         self.attributes: dict[int, tuple[Any, Any, Any]] = {}  # Each value, with its callbacks.
         self._children: collections.Counter[Hashable] = collections.Counter()
 

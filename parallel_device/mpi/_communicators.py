@@ -17,6 +17,7 @@ from parallel_device.mpi import _constants as c
 from parallel_device.mpi._attributes import Attributes
 from parallel_device.mpi._bridges import Bridge, BridgeCalls
 from parallel_device.mpi._buffer_calls import BufferCollectives
+from parallel_device.mpi._environment import Is_thread_main
 from parallel_device.mpi._errhandlers import ERRORS_RETURN, Errhandler
 from parallel_device.mpi._errors import Aborted, failure, lacking, located
 from parallel_device.mpi._groups import Group, group_of
@@ -108,7 +109,9 @@ class Comm(PointToPoint, BufferCollectives, ObjectCollectives, Attributes):
     def Abort(self, errorcode: int = 0) -> NoReturn:
         error = Aborted(located(f"the job was aborted with code {errorcode}."))
         error.status = errorcode
-        session().context.waits.fail(error)
+        (waits := session().context.waits).fail(error)
+        if not Is_thread_main():
+            waits.check_cancelled()  # That ends the thread with no traceback.
         raise error
 
     def Dup(self, info: Any = None) -> Self:

@@ -15,7 +15,6 @@ from parallel_device._base.running import running
 from parallel_device._rank import mail
 from parallel_device._rank.news import Channel
 from parallel_device.collectives._messages import post, receive_into
-from parallel_device.collectives._requests import withdraw
 from parallel_device.mpi import _buffers
 from parallel_device.mpi._constants import ANY_SOURCE, ANY_TAG, ERR_REQUEST, ERR_TAG, PROC_NULL
 from parallel_device.mpi._errors import failure
@@ -129,22 +128,16 @@ class PointToPoint(Handle):
         self._send(self._pickle, obj, dest, tag, _BUFFERED, True)
 
     def isend(self, obj: Any, dest: int, tag: int = 0) -> Request:
-        return underway(
-            self._send(self._pickle, obj, dest, tag, _STANDARD, False),
-            kind=self._request_kind,
-        )
+        ours = self._send(self._pickle, obj, dest, tag, _STANDARD, False)
+        return underway(ours, kind=self._request_kind)
 
     def issend(self, obj: Any, dest: int, tag: int = 0) -> Request:
-        return underway(
-            self._send(self._pickle, obj, dest, tag, _SYNCHRONOUS, False),
-            kind=self._request_kind,
-        )
+        ours = self._send(self._pickle, obj, dest, tag, _SYNCHRONOUS, False)
+        return underway(ours, kind=self._request_kind)
 
     def ibsend(self, obj: Any, dest: int, tag: int = 0) -> Request:
-        return underway(
-            self._send(self._pickle, obj, dest, tag, _BUFFERED, False),
-            kind=self._request_kind,
-        )
+        ours = self._send(self._pickle, obj, dest, tag, _BUFFERED, False)
+        return underway(ours, kind=self._request_kind)
 
     def Recv(
         self, buf: Any, source: int = ANY_SOURCE, tag: int = ANY_TAG, status: Status | None = None
@@ -166,7 +159,7 @@ class PointToPoint(Handle):
             return completed(_FROM_NOBODY)
         target = _buffers.one(buf, True, True)[0]
         ours = self._receive(target, source, tag, False)
-        return underway(ours, functools.partial(_landed, target), target)
+        return underway(ours, functools.partial(_landed, target), target, is_receive=True)
 
     def Send_init(self, buf: Any, dest: int, tag: int = 0) -> Prequest:
         return self._persist(PointToPoint.Isend, buf, dest, tag)
@@ -201,9 +194,8 @@ class PointToPoint(Handle):
     def irecv(self, buf: Any = None, source: int = ANY_SOURCE, tag: int = ANY_TAG) -> Request:
         if source == PROC_NULL:
             return completed(_FROM_NOBODY)
-        return underway(
-            self._receive(None, source, tag, False), functools.partial(_loaded, self._pickle)
-        )
+        ours = self._receive(None, source, tag, False)
+        return underway(ours, functools.partial(_loaded, self._pickle), is_receive=True)
 
     def Sendrecv(
         self, sendbuf: Any, dest: int, sendtag: int = 0, recvbuf: Any = None,
@@ -314,7 +306,7 @@ class PointToPoint(Handle):
         if not block and self._probe(source, tag, None, False) is None:
             return None
         ours = self._receive(None, source, tag, False)
-        if not block and withdraw(ours):
+        if not block and ours.cancel():
             return None
         received = ours.result()
         Outcome(None, *received[1]).into(status)

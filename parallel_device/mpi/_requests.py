@@ -8,7 +8,8 @@ from typing import Any, NamedTuple, Self
 from parallel_device import collectives
 from parallel_device._base.running import running
 from parallel_device._rank.mail import Message
-from parallel_device.collectives._requests import detach, withdraw
+from parallel_device.collectives._requests import detach
+from parallel_device.errors import CollectiveCancelledError
 from parallel_device.mpi._basic_types import typemap_of
 from parallel_device.mpi._buffers import Room, write
 from parallel_device.mpi._constants import ANY_SOURCE, ANY_TAG, ERR_REQUEST, SUCCESS, UNDEFINED
@@ -35,7 +36,7 @@ class Outcome(NamedTuple):
         return self.value
 
 
-EMPTY = Outcome()
+_EMPTY, _CANCELLED = Outcome(), Outcome(is_cancelled=True)
 _FIELDS = "source", "tag", "error", "count", "cancelled"
 
 
@@ -100,33 +101,45 @@ class Status(Opaque, keyword="status"):
 
 
 class _Operation:
-    """It has `ours` until that is settled, and then an outcome."""
+    """A call behind a request. It has `ours` until that is settled, and then an outcome."""
 
-    outcome = EMPTY
+    outcome = _EMPTY
 
-    def __init__(self, ours: collectives.Request | None, finish: Any, target: Room | None) -> None:
-        self.ours, self._finish, self._target = ours, finish, target
+    def __init__(
+        self,
+        ours: collectives.Request | None = None,
+        finish: Any = None,
+        target: Room | None = None,
+        is_receive: bool = False,
+    ) -> None:
+        self.ours, self._finish, self._target, self._is_receive = ours, finish, target, is_receive
         if ours is not None:
-            self._unfinished = session().unfinished
+            self._unfinished = session().receives if is_receive else session().other_requests
             self._unfinished[ours] = finish
 
     def is_done(self) -> bool:
-        return self.ours is None or _joined(self.ours).done()
+        return (ours := self.ours) is None or _for_this_thread(ours).done()
 
     def settle(self) -> Outcome:
-        if self.ours is not None:
-            value, finish = _joined(self.ours).result(), self._finish
+        if (ours := self.ours) is not None:
+            try:
+                value, finish = _for_this_thread(ours).result(), self._finish
+            except CollectiveCancelledError:
+                if not self._is_receive:
+                    raise
+                return _CANCELLED  # Another thread has done that.
             self._let_go()
-            self.outcome = (finish and finish(value)) or EMPTY
+            self.outcome = (finish and finish(value)) or _EMPTY
         return self.outcome
 
     def cancel(self) -> None:
-        if self.ours is not None and withdraw(self.ours):
+        if self._is_receive and (ours := self.ours) is not None and _for_this_thread(ours).cancel():
+            self.outcome = _CANCELLED
             self._let_go()
-            self.outcome = Outcome(is_cancelled=True)
+            running.context.waits.mail.bell.ring()  # Another thread may be waiting for it.
 
     def __del__(self) -> None:
-        """Its requests have been freed or dropped. The call goes on, and leaves nothing behind."""
+        """Let the call go on without its requests, and leave nothing behind when it ends."""
         if (ours := self.ours) is None:
             return
         target, unfinished = self._target, self._unfinished
@@ -139,19 +152,19 @@ class _Operation:
         detach(ours, forget)
 
     def _let_go(self) -> None:
-        """Of the user's buffer too, which cannot be resized while we have a view of it."""
+        """Drop the call and the user's buffer, which cannot be resized while we view it."""
         self._unfinished.pop(self.ours, None)  # type: ignore[arg-type]
         self.ours = self._finish = self._target = None
 
 
-def _joined(ours: Any) -> collectives.Request:
-    """To wait for another thread's request may be this thread's first call."""
+def _for_this_thread(ours: Any) -> collectives.Request:
+    """Give the calling thread a context, in case this is its first call of MPI."""
     if running.context is None:
         session().context.waits.check_cancelled()
     return ours  # type: ignore[no-any-return]
 
 
-_SENT = _Operation(None, None, None)  # Every send that was over at once shares it, as in MPICH.
+_SENT = _Operation()  # Every send that was over at once shares it, as in MPICH.
 
 
 class _Persistent:
@@ -168,15 +181,19 @@ def underway(
     finish: Callable[[Any], Outcome | None] | None = None,
     target: Room | None = None,
     kind: type[Request] | None = None,
+    is_receive: bool = False,
 ) -> Request:
-    """A receive fills its `target` even if the request is freed, when `finish` is not called."""
+    """Wrap one of our requests as MPI's. Waiting for it calls `finish` with the result.
+
+    If it is freed instead, a receive still fills its `target`.
+    """
     request = object.__new__(kind or Request)
-    request._target = _SENT if ours is None else _Operation(ours, finish, target)
+    request._target = _SENT if ours is None else _Operation(ours, finish, target, is_receive)
     return request
 
 
-def completed(outcome: Outcome = EMPTY, kind: type[Request] | None = None) -> Request:
-    operation = _Operation(None, None, None)
+def completed(outcome: Outcome = _EMPTY, kind: type[Request] | None = None) -> Request:
+    operation = _Operation()
     operation.outcome = outcome
     return handle_on(kind or Request, operation)
 
@@ -201,12 +218,15 @@ class Request(Opaque, keyword="request"):
     _target: _Operation | _Persistent | None
 
     def wait(self, status: Status | None = None) -> Any:
-        operation: Any = self._target
-        if type(operation) is _Persistent:
-            operation.operation, operation = None, operation.operation
-        else:
-            self._target = None
-        outcome = EMPTY if operation is None else operation.settle()
+        target: Any = self._target
+        operation = target.operation if (is_persistent := type(target) is _Persistent) else target
+        try:
+            outcome = _EMPTY if operation is None else operation.settle()
+        finally:  # It stays active until now, so that another thread can cancel it.
+            if is_persistent:
+                target.operation = None
+            else:
+                self._target = None
         return outcome.value if status is None else outcome.into(status)
 
     def Wait(self, status: Status | None = None) -> bool:
@@ -227,7 +247,7 @@ class Request(Opaque, keyword="request"):
     get_status = Get_status
 
     def Cancel(self) -> None:
-        """Only a receive that has not been matched can be."""
+        """Cancel a receive that has not been matched. Any other call goes on."""
         self._check_not_null()
         if operation := self._operation:
             operation.cancel()
@@ -259,12 +279,9 @@ class Request(Opaque, keyword="request"):
 
     @staticmethod
     def waitany(requests: Requests, status: Status | None = None) -> tuple[int, Any]:
-        index = _first_done(requests)
-        return (
-            (UNDEFINED, EMPTY.into(status))
-            if index is None
-            else (index, Request.wait(requests[index], status))
-        )
+        if (index := _first_done(requests)) is None:
+            return UNDEFINED, _EMPTY.into(status)
+        return index, Request.wait(requests[index], status)
 
     @staticmethod
     def Waitany(requests: Requests, status: Status | None = None) -> int:
@@ -277,7 +294,7 @@ class Request(Opaque, keyword="request"):
                 return index, True, Request.wait(request, status)
         if any(request._operation for request in requests):
             return UNDEFINED, False, None
-        return UNDEFINED, True, EMPTY.into(status)
+        return UNDEFINED, True, _EMPTY.into(status)
 
     @staticmethod
     def Testany(requests: Requests, status: Status | None = None) -> tuple[int, bool]:
@@ -303,7 +320,7 @@ class Request(Opaque, keyword="request"):
 
     @property
     def _operation(self) -> _Operation | None:
-        """None if it is null or inactive."""
+        """The call behind it, or None if it is null or inactive."""
         target = self._target
         return target.operation if isinstance(target, _Persistent) else target
 
@@ -338,14 +355,14 @@ REQUEST_NULL = predefine("REQUEST_NULL", Request)
 
 
 def _first_done(requests: Requests) -> int | None:
-    """Wait for one, if any is active."""
+    """Wait until an active request is done, and return its index. None if none is active."""
     active = {i: found.ours for i, r in enumerate(requests) if (found := r._operation)}
     for index, ours in active.items():
         if ours is None:
             return index
-    return (
-        list(active)[collectives.wait_any(list(map(_joined, active.values())))] if active else None
-    )
+    if not active:
+        return None
+    return list(active)[collectives.wait_any(list(map(_for_this_thread, active.values())))]
 
 
 def _take_done(requests: Requests, statuses: Statuses, known: int | None) -> tuple[Any, Any]:
@@ -357,12 +374,7 @@ def _take_done(requests: Requests, statuses: Statuses, known: int | None) -> tup
 
 def _take(requests: Requests, indices: Sequence[int], statuses: Statuses) -> list[Any]:
     if statuses is None:
-        return [
-            Request.wait(
-                requests[index],
-            )
-            for index in indices
-        ]
+        return [Request.wait(requests[index]) for index in indices]
     if len(statuses) < len(indices):
         more = [Status() for _ in range(len(indices) - len(statuses))]
         statuses += more if isinstance(statuses, list) else tuple(more)

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from parallel_device._base.running import running
 from parallel_device._rank.context import StepContext
 from parallel_device._rank.layout import Group, digest
-from parallel_device.collectives._requests import Request, withdraw
+from parallel_device.collectives._requests import Request
 from parallel_device.errors import FailedPreconditionError
 from parallel_device.mpi._errors import find_line
 from parallel_device.mpi._threads import follow_threads, join_rank
@@ -52,7 +52,9 @@ class Session:
             name: Place(digest((name, ranks)), ranks, context.rank, name)
             for name, ranks in members.items()
         }
-        self.unfinished: dict[Request, Callable[[Any], Any] | None] = {}  # With what follows.
+        # The requests that nobody has waited for, each with what is done with its result.
+        self.receives: dict[Request, Any] = {}
+        self.other_requests: dict[Request, Any] = {}
         self.sends_are_synchronous = self.is_finalized = False
         self.attached: Any = None
         self.unpaced_bytes: collections.Counter[int] = collections.Counter()  # By receiver.
@@ -75,15 +77,16 @@ class Session:
         self.loads = pickle.loads
 
     def finish(self) -> None:
-        """Many programs never wait for some requests, or leave a thread waiting."""
+        """Settle what the program has left behind: threads that wait, and requests."""
         if (crew := self.context.waits.crew) is not None:
             crew.dismiss(sparing=threading.current_thread())
-        while self.unfinished:
-            request, finish = self.unfinished.popitem()
-            if not withdraw(request):
-                value = request.result()
-                if finish is not None:
-                    finish(value)
+        for unfinished in self.other_requests, self.receives:
+            while unfinished:
+                request, finish = unfinished.popitem()
+                if unfinished is not self.receives or not request.cancel():
+                    value = request.result()
+                    if finish is not None:
+                        finish(value)
 
 
 def session() -> Session:

@@ -203,6 +203,17 @@ def test_a_rank_that_is_busy_does_not_hold_up_a_failure(start, tmp_path, real_ba
     assert logs == ["kept ZeroDivisionError", "kept"]
 
 
+def test_abort_from_a_thread_prints_only_its_line(start):
+    program = (
+        "import threading\ncomm.rank and threading.Thread(target=comm.Abort, args=[3]).start()"
+    )
+    assert outcome(start(program)) == (
+        3,
+        "",
+        "the job was aborted with code 3. Raised on rank 1.\n",
+    )
+
+
 def test_a_timeout_ends_the_job(start):
     program = "import threading\nthreading.Event().wait() if comm.rank else comm.barrier()"
     status, _, err = outcome(start(program, "--timeout", "1", "job.py"))

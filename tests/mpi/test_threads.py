@@ -116,3 +116,18 @@ def test_a_receive_that_will_be_cancelled_is_no_deadlock(devices, real_backend):
             comm.send(None, 0)
 
     devices(real_backend, 3).run(job)
+
+
+def test_a_receive_is_cancelled_while_another_thread_waits_for_it(devices, real_backend):
+    def job():
+        comm, status = MPI.COMM_SELF, MPI.Status()
+        (persistent := comm.Recv_init(np.zeros(1))).Start()
+        for request in comm.irecv(), persistent:
+            listener, crew = started(request.Wait, status), current("A test").waits.crew
+            while not ((waits := crew.members()[listener.ident]) and waits.blocked_on()):
+                comm.iprobe()
+            request.Cancel()
+            listener.join()
+            assert status.Is_cancelled()
+
+    devices(real_backend, 2).run(job, timeout=20)

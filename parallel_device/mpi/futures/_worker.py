@@ -13,7 +13,7 @@ from parallel_device._base.arrays import Array
 from parallel_device._base.text import add_note
 from parallel_device.mpi._communicators import Intracomm
 from parallel_device.mpi._constants import ANY_SOURCE
-from parallel_device.mpi._errors import Aborted, located
+from parallel_device.mpi._errors import located
 from parallel_device.mpi._pickling import pickle
 from parallel_device.mpi._session import session
 from parallel_device.mpi.futures._program import Program
@@ -77,7 +77,7 @@ def run(call: Call) -> Reply:
     try:
         return Reply(function(*args, **kwargs))
     except BaseException as error:
-        if isinstance(error, Aborted) or session().context.waits.cancelled:
+        if session().context.waits.cancelled:
             raise
         return Reply(error=error)
 

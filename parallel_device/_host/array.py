@@ -19,7 +19,7 @@ from parallel_device._host.expressions import LARGE
 from parallel_device._host.flags import Flags
 from parallel_device._host.index_hooks import index_hooks
 from parallel_device._host.memory import Lease
-from parallel_device._host.ops import Method, Pending, of_operator, ours, plain
+from parallel_device._host.ops import Method, Pending, run_operator, to_hosted, to_plain
 from parallel_device._host.relays import callers_frame, callers_relay, relay_at
 from parallel_device._host.routines import masks
 from parallel_device._kernels.borrowing import blas_lender
@@ -60,21 +60,21 @@ def _binary(name: str, ufunc: Any, form: str = "") -> Method:
         result = callers_relay()(on_plain, (self.view(_PLAIN), other))
         if is_in_place:
             return self
-        return result.view(public) if type(result) is _PLAIN else ours(result)
+        return result.view(public) if type(result) is _PLAIN else to_hosted(result)
 
     def in_general(self: Any, other: Any, is_large: bool, frame: FrameType) -> Any:
         if is_large and ufunc is not None:
             operands = (other, self) if is_reflected else (self, other)
-            result = of_operator(ufunc, operands, frame, self if is_in_place else None)
+            result = run_operator(ufunc, operands, frame, self if is_in_place else None)
             if result is not NotImplemented:
                 return result
-        other = plain(other) if is_large else other
+        other = to_plain(other) if is_large else other
         result = relay_at(frame)(on_plain, (own := self.view(_PLAIN), other))
         if is_large and ufunc is np.matmul and self.size >= LARGE // 4:
             blas_lender.note_product()
         if result is own:
             return self
-        return ours(result) if type(result) in (_PLAIN, tuple) else result
+        return to_hosted(result) if type(result) in (_PLAIN, tuple) else result
 
     method.__name__ = method.__qualname__ = own_name
     return method
@@ -87,10 +87,10 @@ def _unary(name: str, ufunc: np.ufunc) -> Method:
         if type(self) is not Hosted._public:
             return numpys(self)
         if self.size >= LARGE:
-            result = of_operator(ufunc, (self,), callers_frame())
+            result = run_operator(ufunc, (self,), callers_frame())
             if result is not NotImplemented:
                 return result
-        return ours(callers_relay()(numpys, (_view(self, _PLAIN),)))
+        return to_hosted(callers_relay()(numpys, (_view(self, _PLAIN),)))
 
     return method
 
@@ -101,8 +101,8 @@ def _on_plain(name: str, gives_arrays: bool = False) -> Method:
 
     @functools.wraps(numpys)
     def method(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        result = numpys(plain(self), *args, **kwargs)
-        return ours(result) if gives_arrays and isinstance(self, Hosted) else result
+        result = numpys(to_plain(self), *args, **kwargs)
+        return to_hosted(result) if gives_arrays and isinstance(self, Hosted) else result
 
     return method
 
@@ -177,18 +177,18 @@ class HostArray(Hosted):
         is_scalar_first = len(args) == 2 and type(args[0]) in SCALARS and method == "__call__"
         if is_scalar_first and not kwargs and self.size < LARGE:  # As in `scalar * array`.
             result = callers_relay()(ufunc, (args[0], self.view(_PLAIN)))
-            return result.view(Hosted._public) if type(result) is _PLAIN else ours(result)
-        return ops.of_ufunc(ufunc, method, args, kwargs, callers_frame())
+            return result.view(Hosted._public) if type(result) is _PLAIN else to_hosted(result)
+        return ops.run_ufunc(ufunc, method, args, kwargs, callers_frame())
 
     def __array_wrap__(self, array: Any, context: Any = None, return_scalar: Any = None, /) -> Any:
         if not isinstance(self, Hosted):
             return _PLAIN.__array_wrap__(self, array, context, bool(return_scalar))
-        return ours(_PLAIN.__array_wrap__(_view(self, _PLAIN), array, context, return_scalar))
+        return to_hosted(_PLAIN.__array_wrap__(_view(self, _PLAIN), array, context, return_scalar))
 
     @functools.wraps(_PLAIN.astype)
     def astype(self, *args: Any, **kwargs: Any) -> Any:
         is_large = self.size >= LARGE and type(self) is Hosted._public
-        if is_large and (result := ops.converted(self, args, kwargs, callers_frame())) is not None:
+        if is_large and (result := ops.run_astype(self, args, kwargs, callers_frame())) is not None:
             return result
         return callers_relay()(_PLAIN.astype, (self, *args), kwargs)
 
@@ -270,9 +270,9 @@ def _is_lent(x: Array, caller: FrameType) -> bool:
     return any(caller.f_locals.get(name) is x for name in names)
 
 
-class _Probe:
+class _ResizeProbe:
     def count(self, *shape: Any, refcheck: bool = True) -> int:
         return sys.getrefcount(self)
 
 
-_LONE_REFERENCES = _Probe().count()  # For an array that has no name.
+_LONE_REFERENCES = _ResizeProbe().count()  # For an array that has no name.

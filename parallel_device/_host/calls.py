@@ -19,7 +19,7 @@ from parallel_device._functions.names import place_of_out
 from parallel_device._functions.registry import entry_of
 from parallel_device._host import files, ops, routines  # noqa: F401  They register themselves.
 from parallel_device._host.expressions import LARGE
-from parallel_device._host.ops import Pending, elementwise, may_be_large, ours, plain
+from parallel_device._host.ops import Pending, may_be_large, run_elementwise, to_hosted, to_plain
 from parallel_device._host.relays import relay_at
 from parallel_device._host.scopes import Role
 from parallel_device._kernels.borrowing import blas_lender
@@ -110,19 +110,21 @@ def numpys_own(function: Function) -> HostCall:
             given.append(x)
         if kwargs and type(out := kwargs.get("out")) is public and keeps_class_from == math.inf:
             result = relay_at(frame)(fn, given, kwargs | {"out": (own := _view(out, _PLAIN))})
-            return out if result is own else ours(result)
+            return out if result is own else to_hosted(result)
         result = relay_at(frame)(fn, given, kwargs)
         if type(result) is _PLAIN:
             for place, x in enumerate(given):
                 if x is result and (type(args[place]) is public or not is_conversion):
-                    return ours(x) if type(args[place]) is Pending else args[place]
-            return result if kwargs and _is_out(result, kwargs) else ours(result)
+                    return to_hosted(x) if type(args[place]) is Pending else args[place]
+            return result if kwargs and _is_out(result, kwargs) else to_hosted(result)
         if not isinstance(result, (tuple, list)):
             return result
         originals = {id(own): x for own, x in zip(given, args, strict=True) if type(own) is _PLAIN}
         if type(result) is tuple and any(id(x) in originals or _is_out(x, kwargs) for x in result):
-            return tuple(originals.get(id(x), x if _is_out(x, kwargs) else ours(x)) for x in result)
-        return ours(result)
+            return tuple(
+                originals.get(id(x), x if _is_out(x, kwargs) else to_hosted(x)) for x in result
+            )
+        return to_hosted(result)
 
     return call
 
@@ -144,7 +146,7 @@ def _fused(op: Any, numpys: HostCall) -> HostCall:
         ):
             outs = [*args[count:], *kwargs.values()]
             if not outs or (len(outs) == 1 and kwargs.keys() <= {"out"} and op is not where):
-                result = elementwise(op, args[:count], frame, *outs)
+                result = run_elementwise(op, args[:count], frame, *outs)
                 if result is not NotImplemented:
                     return result
         return numpys(args, kwargs, frame)
@@ -166,7 +168,7 @@ def _reducing(name: str, numpys: HostCall) -> HostCall:
 def _multiplying(numpys: HostCall) -> HostCall:
     def call(args: tuple[Any, ...], kwargs: dict[str, Any], frame: FrameType) -> Any:
         is_plain = len(args) == 2 and not kwargs
-        result = ops.product(args[0], args[1], frame) if is_plain else NotImplemented
+        result = ops.run_product(args[0], args[1], frame) if is_plain else NotImplemented
         return numpys(args, kwargs, frame) if result is NotImplemented else result
 
     return call
@@ -188,7 +190,7 @@ def _rolling(numpys: HostCall) -> HostCall:
             2 <= len(args) + len(kwargs) <= 3
             and [*kwargs] == ["shift", "axis"][len(args) - 1 :][: len(kwargs)]
         )
-        result = ops.rolled(frame, *args, **kwargs) if args and is_plain else NotImplemented
+        result = ops.run_roll(frame, *args, **kwargs) if args and is_plain else NotImplemented
         return numpys(args, kwargs, frame) if result is NotImplemented else result
 
     return call
@@ -199,7 +201,7 @@ def _copying(numpys: HostCall) -> HostCall:
         if len(args) == 2 and not kwargs and all(isinstance(x, _PLAIN) for x in args):
             out, x = args
             is_plain = x.size >= LARGE and x.dtype == out.dtype
-            if is_plain and elementwise(cast, [x], frame, out, x.dtype) is not NotImplemented:
+            if is_plain and run_elementwise(cast, [x], frame, out, x.dtype) is not NotImplemented:
                 return None
         return numpys(args, kwargs, frame)
 
@@ -232,13 +234,13 @@ def try_routine(routine: Callable[..., Any], args: tuple[Any, ...], kwargs: dict
     """NotImplemented if NumPy must make the call, as it must to raise or warn in its own words."""
 
     def as_plain(x: Any) -> Any:
-        return type(x)(map(plain, x)) if type(x) is list or type(x) is tuple else plain(x)
+        return type(x)(map(to_plain, x)) if type(x) is list or type(x) is tuple else to_plain(x)
 
     if running.context is not None or pool.size == 1 or not can_defer_errors():
         return NotImplemented
     with HeldSignals():  # A handler's exception must not be taken for a refusal.
         try:
-            return ours(
+            return to_hosted(
                 routine(*map(as_plain, args), **{k: as_plain(x) for k, x in kwargs.items()})
             )
         except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError):

@@ -150,10 +150,10 @@ class Expression:
                 # A broadcast operand would be computed many times over.
                 is_long = len(formula.code) > _MOST_INSTRUCTIONS
                 if x.size < self.size or x.value is not None or is_long:
-                    return cls.record(fn, list(map(computed, operands)), relay, modes, dtype)
+                    return cls.record(fn, list(map(evaluate, operands)), relay, modes, dtype)
                 if x.shifts:
                     if x.shape != self.shape or _cell_count(self.shifts, x.shifts) > _MOST_CELLS:
-                        return cls.record(fn, list(map(computed, operands)), relay, modes, dtype)
+                        return cls.record(fn, list(map(evaluate, operands)), relay, modes, dtype)
                     self.shifts |= {len(self.inputs) + n: by for n, by in x.shifts.items()}
                 self.inputs += x.inputs
                 self.relays += x.relays
@@ -288,7 +288,7 @@ def _cells(shape: Shape, *shifts: tuple[int, Shape]) -> list[tuple[_Index, dict[
     ]
 
 
-def computed(x: Any) -> Any:
+def evaluate(x: Any) -> Any:
     """The value of an expression. Anything else stays as it is."""
     return x.compute() if isinstance(x, Expression) else x
 

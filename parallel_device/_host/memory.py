@@ -26,7 +26,7 @@ _PEAK_UNIT = 1 if sys.platform == "darwin" else 1024
 _freed: dict[int, collections.deque[tuple[Array, int]]] = {}
 
 
-class _Memory(np.ndarray[Any, Any]):
+class _Allocation(np.ndarray[Any, Any]):
     """With a class of its own, it keeps NumPy from skipping the `Lease` in a chain of bases."""
 
     __slots__ = ()
@@ -55,7 +55,7 @@ def allocate(shape: Shape, dtype: DType, steps: Strides) -> Array:
     except (KeyError, IndexError):
         freed = _make_room(nbytes)
         alignment = _HUGE_PAGE if nbytes >= 2 * _HUGE_PAGE else _CACHE_LINE
-        memory = _Memory(nbytes + alignment, np.uint8)
+        memory = _Allocation(nbytes + alignment, np.uint8)
         memory, offset = entry = memory, -memory.ctypes.data % alignment
     lease = memory.view(Lease)
     lease.release = functools.partial(freed.append, entry)

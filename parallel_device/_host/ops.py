@@ -21,7 +21,7 @@ from parallel_device._host.consumers import (
     may_fuse,
     permit_to_wait,
 )
-from parallel_device._host.expressions import LARGE, Expression, computed, owns_memory
+from parallel_device._host.expressions import LARGE, Expression, evaluate, owns_memory
 from parallel_device._host.index_hooks import LEAST_INDEX, index_hooks
 from parallel_device._host.relays import Relay, callers_frame, relay_at
 from parallel_device._kernels.borrowing import blas_lender
@@ -61,7 +61,7 @@ _LEAST_REUSED_BYTES = 256 * 1024
 _USUAL_OPTIONS = {"out": None, "initial": np._NoValue, "where": True}
 
 
-def elementwise(
+def run_elementwise(
     fn: Callable[..., Any],
     operands: Sequence[Any],
     frame: FrameType,
@@ -86,7 +86,9 @@ def elementwise(
         result.shifts = {0: shifts}
     if out is not None:
         # With the very same object for both, `x += y` needs no search for an overlap.
-        target = result.inputs[0] if out is operands[0] and type(out) is not Pending else plain(out)
+        target = (
+            result.inputs[0] if out is operands[0] and type(out) is not Pending else to_plain(out)
+        )
         if not (type(target) is _PLAIN and result.can_receive(target)):
             return NotImplemented
         result.write_to(target, blames_op=True)
@@ -96,7 +98,7 @@ def elementwise(
             result.permit = permit
             return result
         target = assignment_target(frame)
-        if target is not None and result.can_receive(target := plain(target)):
+        if target is not None and result.can_receive(target := to_plain(target)):
             result.write_to(target)
             return target
         if result.dtype == bool and _fills_under_mask(result, frame):
@@ -108,7 +110,7 @@ def _fills_under_mask(mask: Pending, frame: FrameType) -> bool:
     """Do `x[mask] = number` as one pass, if that is what the mask is for."""
     if (found := masked_assignment(frame)) is None:
         return False
-    target, number = plain(found[0]), found[1]
+    target, number = to_plain(found[0]), found[1]
     # NumPy would convert any other number with a check or a warning.
     if target.shape != mask.shape or np.result_type(target.dtype, number) != target.dtype:
         return False
@@ -122,9 +124,9 @@ def _fills_under_mask(mask: Pending, frame: FrameType) -> bool:
     return True
 
 
-def rolled(frame: FrameType, a: Any, shift: Any, axis: Any = None) -> Any:
+def run_roll(frame: FrameType, a: Any, shift: Any, axis: Any = None) -> Any:
     """`np.roll`, as an operand that is read from elsewhere. NotImplemented if left to NumPy."""
-    a = plain(a)
+    a = to_plain(a)
     if type(a) is not _PLAIN or a.size < _LEAST_ROLLED or min(a.strides) <= 0:
         return NotImplemented
     axis = 0 if axis is None and a.ndim == 1 else axis
@@ -135,13 +137,15 @@ def rolled(frame: FrameType, a: Any, shift: Any, axis: Any = None) -> Any:
     shifts = [0] * a.ndim
     for step, own in zip(steps, axes, strict=True):
         shifts[own] = (shifts[own] + int(step)) % a.shape[own]
-    return elementwise(cast, [a], frame, dtype=a.dtype, shifts=tuple(shifts))
+    return run_elementwise(cast, [a], frame, dtype=a.dtype, shifts=tuple(shifts))
 
 
-def of_operator(ufunc: np.ufunc, operands: Sequence[Any], frame: FrameType, out: Any = None) -> Any:
-    """As `elementwise`, for the ufunc behind an operator."""
+def run_operator(
+    ufunc: np.ufunc, operands: Sequence[Any], frame: FrameType, out: Any = None
+) -> Any:
+    """As `run_elementwise`, for the ufunc behind an operator."""
     if ufunc is np.matmul:
-        return product(operands[0], operands[1], frame) if out is None else NotImplemented
+        return run_product(operands[0], operands[1], frame) if out is None else NotImplemented
     if ufunc is np.power and type(operands[1]) in (int, float):
         if (dtype := getattr(operands[0], "dtype", None)) is None or dtype.kind == "b":
             return NotImplemented
@@ -151,15 +155,15 @@ def of_operator(ufunc: np.ufunc, operands: Sequence[Any], frame: FrameType, out:
         # NumPy computes in a temporary operand. That decides the order, and complex bits.
         for pair in [operands, operands[::-1]][: 1 + (ufunc in _COMMUTATIVE)]:
             if _is_reused(*pair):
-                return elementwise(ufunc, pair, frame, like=pair[0])
-    return elementwise(ufunc, operands, frame, out)
+                return run_elementwise(ufunc, pair, frame, like=pair[0])
+    return run_elementwise(ufunc, operands, frame, out)
 
 
-def product(left: Any, right: Any, frame: FrameType) -> Any:
+def run_product(left: Any, right: Any, frame: FrameType) -> Any:
     """That of a pending matrix and a vector, in either order. NotImplemented for any other."""
     for matrix, vector, axis in (left, right, 1), (right, left, 0):
         if type(matrix) is Pending and matrix.value is None and isinstance(vector, _PLAIN):
-            return ours(reductions.multiply(matrix, plain(vector), axis, relay_at(frame)))
+            return to_hosted(reductions.multiply(matrix, to_plain(vector), axis, relay_at(frame)))
     return NotImplemented
 
 
@@ -171,32 +175,32 @@ def _is_reused(x: Any, other: Any) -> bool:
     return other.dtype is x.dtype or np.can_cast(other.dtype, x.dtype)
 
 
-def of_ufunc(ufunc: Any, method: str, args: Any, kwargs: dict[str, Any], frame: FrameType) -> Any:
+def run_ufunc(ufunc: Any, method: str, args: Any, kwargs: dict[str, Any], frame: FrameType) -> Any:
     """Any call of a ufunc, in the form in which `__array_ufunc__` gets it."""
     outs = kwargs.get("out")
     result: Any = NotImplemented
     if method == "__call__":
         if len(kwargs) == bool(outs) and may_be_large(args) and is_numpys_elementwise(ufunc):
-            result = elementwise(ufunc, args, frame, outs and outs[0])
+            result = run_elementwise(ufunc, args, frame, outs and outs[0])
     elif method == "reduce" and getattr(args[0], "size", 0) >= reductions.SMALLEST:
         result = _reduce(ufunc, args[0], kwargs, relay_at(frame))
     if result is not NotImplemented:
         return result
     if outs:
-        kwargs["out"] = tuple(map(plain, outs))
+        kwargs["out"] = tuple(map(to_plain, outs))
     if "where" in kwargs:
-        kwargs["where"] = plain(kwargs["where"])
-    result = relay_at(frame)(getattr(ufunc, method), tuple(map(plain, args)), kwargs)
+        kwargs["where"] = to_plain(kwargs["where"])
+    result = relay_at(frame)(getattr(ufunc, method), tuple(map(to_plain, args)), kwargs)
     if isinstance(result, np.generic) and asks_for_an_array(frame):
         result = np.asarray(result)
     if outs and (len(outs) == 1 or (type(result) is tuple and len(result) == len(outs))):
         results = result if len(outs) > 1 else (result,)
         results = tuple(
-            given if own is made else ours(made)
+            given if own is made else to_hosted(made)
             for given, own, made in zip(outs, kwargs["out"], results, strict=True)
         )
         return results if len(outs) > 1 else results[0]
-    return ours(result) if kwargs.get("subok", True) else result
+    return to_hosted(result) if kwargs.get("subok", True) else result
 
 
 def may_be_large(operands: Sequence[Any]) -> bool:
@@ -219,21 +223,21 @@ def _most_bytes(operands: Sequence[Any]) -> int:
     return size * width
 
 
-def plain(x: Any) -> Any:
+def to_plain(x: Any) -> Any:
     """One of our arrays, or a pending value, as NumPy's own. Anything else stays as it is."""
-    return x.view(_PLAIN) if isinstance(x, Hosted) else computed(x)
+    return x.view(_PLAIN) if isinstance(x, Hosted) else evaluate(x)
 
 
-def ours(result: Any) -> Any:
+def to_hosted(result: Any) -> Any:
     """What NumPy returned, with our arrays for its own."""
     if (kind := type(result)) is _PLAIN:
         if result.size >= LEAST_INDEX and result.dtype.kind in "bi":
             index_hooks.install()
         return result.view(Hosted._public)
     if kind is tuple or kind is list:
-        return kind(map(ours, result)) if _has_arrays(result) else result
+        return kind(map(to_hosted, result)) if _has_arrays(result) else result
     if isinstance(result, tuple) and hasattr(result, "_make") and _has_arrays(result):
-        return result._make(map(ours, result))
+        return result._make(map(to_hosted, result))
     return result
 
 
@@ -246,10 +250,10 @@ def _reduce(ufunc: np.ufunc, x: Any, options: dict[str, Any], relay: Relay) -> A
     given = {k: v for k, v in options.items() if v is not _USUAL_OPTIONS.get(k, options)}
     if ufunc not in reductions.UFUNCS or not given.keys() <= {"axis", "dtype", "keepdims"}:
         return NotImplemented
-    x = x if type(x) is Pending and x.value is None else plain(x)
+    x = x if type(x) is Pending and x.value is None else to_plain(x)
     if type(x) is not _PLAIN and type(x) is not Pending:
         return NotImplemented
-    return ours(reductions.reduce(ufunc, x, relay, **given))
+    return to_hosted(reductions.reduce(ufunc, x, relay, **given))
 
 
 def _pending_operator(name: str, ufunc: np.ufunc, is_reflected: bool = False) -> Method:
@@ -257,8 +261,8 @@ def _pending_operator(name: str, ufunc: np.ufunc, is_reflected: bool = False) ->
 
     def method(*operands: Any) -> Any:
         frame, operands = callers_frame(), operands[::-1] if is_reflected else operands
-        if (result := of_operator(ufunc, operands, frame)) is NotImplemented:
-            result = ours(relay_at(frame)(numpys, tuple(map(plain, operands))))
+        if (result := run_operator(ufunc, operands, frame)) is NotImplemented:
+            result = to_hosted(relay_at(frame)(numpys, tuple(map(to_plain, operands))))
             if ufunc is np.matmul:
                 blas_lender.note_product()
         return result
@@ -309,14 +313,14 @@ class Pending(Expression):
 
     def array(self) -> Any:
         """Its value, as one of our arrays."""
-        return ours(self.compute())
+        return to_hosted(self.compute())
 
     def astype(self, *args: Any, **kwargs: Any) -> Any:
-        result = converted(self, args, kwargs, frame := callers_frame())
+        result = run_astype(self, args, kwargs, frame := callers_frame())
         return relay_at(frame)(self.array().astype, args, kwargs) if result is None else result
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, /, *args: Any, **kwargs: Any) -> Any:
-        return of_ufunc(ufunc, method, args, kwargs, callers_frame())
+        return run_ufunc(ufunc, method, args, kwargs, callers_frame())
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         return np.array(self.compute(), dtype, copy=copy)
@@ -330,7 +334,7 @@ class Pending(Expression):
         locals()[f"__{_name}__"] = _of_the_array(f"__{_name}__")
 
 
-def converted(x: Any, args: Any, kwargs: dict[str, Any], frame: FrameType) -> Any:
+def run_astype(x: Any, args: Any, kwargs: dict[str, Any], frame: FrameType) -> Any:
     """`x.astype(*args, **kwargs)`, or None if NumPy's own call must do it."""
     if len(args) != 1 or kwargs or not isinstance(args[0], (type, str, np.dtype)):
         return None
@@ -343,5 +347,5 @@ def converted(x: Any, args: Any, kwargs: dict[str, Any], frame: FrameType) -> An
     # NumPy warns if it drops an imaginary part, and has its own order for a broadcast array.
     if (x.dtype.kind == "c" != dtype.kind) or (type(x) is not Pending and 0 in x.strides):
         return None
-    result = elementwise(cast, [x], frame, dtype=dtype)
+    result = run_elementwise(cast, [x], frame, dtype=dtype)
     return None if result is NotImplemented else result

@@ -15,7 +15,7 @@ from numpy.lib.array_utils import normalize_axis_tuple
 from parallel_device._base.arrays import Array, Shape, along, even_lengths
 from parallel_device._base.running import running
 from parallel_device._base.watch import Outcome, watched
-from parallel_device._host.expressions import Expression, computed
+from parallel_device._host.expressions import Expression, evaluate
 from parallel_device._host.relays import Relay
 from parallel_device._kernels.code import is_compilable
 from parallel_device._kernels.float_errors import Modes, is_reported, mild_modes
@@ -51,8 +51,8 @@ def reduce(
     if count < 2 or not is_compilable(like.dtype):
         return NotImplemented
     if x.size // count > _LARGEST_FUSED_SLAB or getattr(x, "shifts", None):
-        x = computed(x)
-    work = _Reduction(ufunc, x, axes, cut, count, np.empty_like(like, shape=shape))
+        x = evaluate(x)
+    work = _SlabReduction(ufunc, x, axes, cut, count, np.empty_like(like, shape=shape))
     result = work.run(relay, modes)
     result = result if keepdims else result.squeeze(axes)
     return result if result.ndim else result[()]
@@ -71,7 +71,7 @@ def multiply(matrix: Expression, vector: Array, axis: int, relay: Relay) -> Any:
     cut, count = _choose_slabs(matrix.shape, order, (axis,), math.prod(shape))
     if count < 2 or matrix.size // count > _LARGEST_PRODUCT:
         return NotImplemented
-    work = _Product(np.add, matrix, (axis,), cut, count, np.empty(shape, matrix.dtype))
+    work = _SlabProduct(np.add, matrix, (axis,), cut, count, np.empty(shape, matrix.dtype))
     work.vector = np.ascontiguousarray(vector).reshape(-1)
     result = work.run(relay, matrix.modes)
     return result if vector.ndim == 2 else result.reshape(-1)
@@ -89,7 +89,7 @@ def _choose_slabs(shape: Shape, order: list[int], axes: Shape, kept: int) -> tup
     return cut, counts[cut]
 
 
-class _Reduction:
+class _SlabReduction:
     name = "reduce"  # In warnings.
 
     def __init__(
@@ -156,7 +156,7 @@ class _Reduction:
             self._ufunc.reduce(slab, self._axes, out.dtype, out=out, keepdims=True)
 
 
-class _Product(_Reduction):
+class _SlabProduct(_SlabReduction):
     name = "matmul"
     vector: Array
 

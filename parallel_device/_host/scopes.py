@@ -43,7 +43,7 @@ class _Result:
 
 
 RESULT = _Result()
-_Method = namedtuple("_Method", "role most_operands")
+_Callee = namedtuple("_Callee", "role most_operands")
 
 _NUMBERS: set[Any] = {
     bool,
@@ -64,18 +64,18 @@ _OF_INDICES: dict[str, Any] = {"+": operator.add, "-": operator.sub, "*": operat
 _OF_INDICES |= {"//": operator.floordiv, "%": operator.mod, "neg": operator.neg}
 _ATTRIBUTES = {"T", "mT", "real", "imag", "shape", "size", "ndim"}
 _METHODS = dict.fromkeys(
-    ["sum", "mean", "max", "min", "any", "all"], _Method(Role.TAKES_PENDING, 1)
+    ["sum", "mean", "max", "min", "any", "all"], _Callee(Role.TAKES_PENDING, 1)
 )
-_METHODS |= dict.fromkeys(["std", "var", "dot", "copy", "ravel", "cumsum"], _Method(Role.READS, 1))
-_METHODS |= dict.fromkeys(["reshape", "transpose", "swapaxes"], _Method(Role.READS, 64))
-_METHODS |= {"conj": _Method(Role.READS, 0), "astype": _Method(Role.GIVES_PENDING, 1)}
+_METHODS |= dict.fromkeys(["std", "var", "dot", "copy", "ravel", "cumsum"], _Callee(Role.READS, 1))
+_METHODS |= dict.fromkeys(["reshape", "transpose", "swapaxes"], _Callee(Role.READS, 64))
+_METHODS |= {"conj": _Callee(Role.READS, 0), "astype": _Callee(Role.GIVES_PENDING, 1)}
 _ON_NUMBERS = len, float, int, min, max, math.sqrt, math.exp, math.log, math.sin, math.cos
-_BUILT_INS = {id(fn): _Method(Role.READS, 2) for fn in (*_ON_NUMBERS, *_NUMBERS)}
-_BUILT_INS[id(abs)] = _Method(Role.GIVES_PENDING, 1)
+_BUILT_INS = {id(fn): _Callee(Role.READS, 2) for fn in (*_ON_NUMBERS, *_NUMBERS)}
+_BUILT_INS[id(abs)] = _Callee(Role.GIVES_PENDING, 1)
 _PLAIN_LOOK_UPS = {
     id(vars(kind).get("__getattribute__")) for kind in (object, types.SimpleNamespace, tuple)
 }
-_FIELD_TYPES = {id(types.MemberDescriptorType), id(type(_Method.role))}
+_FIELD_TYPES = {id(types.MemberDescriptorType), id(type(_Callee.role))}
 
 
 class Scope:
@@ -132,7 +132,7 @@ class Scope:
         return RESULT
 
     def _call(self, term: Term, callee: Any, *arguments: Any) -> Any:
-        is_trusted = issubclass(type(callee), (TrustedFunction, _Method))
+        is_trusted = issubclass(type(callee), (TrustedFunction, _Callee))
         known = callee if is_trusted else _BUILT_INS.get(id(callee))
         if known is None or known.role is Role.UNKNOWN or not _KEYWORDS.issuperset(term.detail):
             raise NotInertError
@@ -140,7 +140,7 @@ class Scope:
             raise NotInertError
         if not all(map(_is_inert, arguments)):
             raise NotInertError
-        is_method = type(callee) is _Method
+        is_method = type(callee) is _Callee
         operands = term.operands[0].operands if is_method else term.operands[1:]
         self._note(term, known.role, operands[: len(operands) - len(term.detail) * (not is_method)])
         return RESULT

@@ -27,16 +27,16 @@ from parallel_device._sharding.tiling import Spec, Tiling
 from parallel_device.errors import ParallelDeviceError
 from parallel_device.numpy import _creation, _indexing, _reductions  # noqa: F401  It has handlers.
 from parallel_device.numpy._calls import apply
-from parallel_device.numpy._conversion import array, moved
+from parallel_device.numpy._conversion import array, move_to
 from parallel_device.numpy._flat import Flat
 from parallel_device.numpy._gathering import gathered
-from parallel_device.numpy._hosted import call_from_users_line
+from parallel_device.numpy._in_driver import call_from_users_line
 from parallel_device.numpy._operators import operators
 from parallel_device.numpy._orders import layout_stand_in
 from parallel_device.numpy._placing import (
     SplitBase,
-    deferring,
     from_tiled,
+    lazy_snapshot,
     snapshot,
     split,
     view_of,
@@ -74,7 +74,7 @@ class SplitArray(SplitBase):
     @property
     def spec(self) -> Spec:
         """As a `ShardedArray`'s."""
-        return deferring(self, may_be_kept=False).tiling.spec
+        return lazy_snapshot(self, may_be_kept=False).tiling.spec
 
     @property
     def local(self) -> ParallelTensor:
@@ -86,7 +86,7 @@ class SplitArray(SplitBase):
         return from_tiled(tiled_of(shard(self, self.device, spec)), self._placement)
 
     def to_device(self, device: Any, /, *, stream: Any = None) -> Any:
-        return self if device == "cpu" else moved(self, Placement.for_argument(device))
+        return self if device == "cpu" else move_to(self, Placement.for_argument(device))
 
     # Indexing
 

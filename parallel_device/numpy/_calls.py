@@ -42,18 +42,23 @@ from parallel_device.numpy._arguments import (
     without_out,
 )
 from parallel_device.numpy._gathering import gathered
-from parallel_device.numpy._growth import may_be_large, outgrows, with_seed_split
-from parallel_device.numpy._hosted import call_from_users_line, call_on_host, from_host, needs_host
+from parallel_device.numpy._growth import may_broadcast_large, outgrows, with_seed_split
+from parallel_device.numpy._in_driver import (
+    call_from_users_line,
+    call_in_driver,
+    from_numpy,
+    needs_driver,
+)
 from parallel_device.numpy._orders import in_numpys_order
 from parallel_device.numpy._placing import (
     Bound,
     SplitBase,
     as_host_array,
     copied,
-    deferring,
     from_tiled,
     is_selection,
     is_split,
+    lazy_snapshot,
     placement_of,
     small_value,
     stays_split,
@@ -87,12 +92,12 @@ def apply(function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
     if kwargs and kwargs.get("overwrite_input"):  # It only permits that, and a peek is read-only.
         kwargs = {**kwargs, "overwrite_input": False}
     placement = default_placement() if first is None else placement_of(first)
-    if (count > 1 and may_be_large(function, plain, placement)) or outgrows(
+    if (count > 1 and may_broadcast_large(function, plain, placement)) or outgrows(
         function, plain, kwargs, placement
     ):
         return _apply_to_nests(function, args, kwargs)
     result = call_from_users_line(function.call, plain, kwargs)
-    return result if type(result) in SCALARS else from_host(result, args, plain, placement)
+    return result if type(result) in SCALARS else from_numpy(result, args, plain, placement)
 
 
 def _at_hand(function: Function, args: tuple[Any, ...], x: Any) -> Array | None:
@@ -134,7 +139,7 @@ def placement_among(leaves: Sequence[Any]) -> Placement:
     return placement_of(ours[0]) if ours else default_placement()
 
 
-def in_step(fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def call_in_step(fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """There the module is plain NumPy."""
     args, kwargs = nests.map_leaves(
         lambda x: value_of(x) if isinstance(x, SplitBase) else host_value_of(x), (args, kwargs)
@@ -146,7 +151,7 @@ def in_step(fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 
 def _apply_to_nests(function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if running.context is not None:
-        return in_step(function.call, args, kwargs)
+        return call_in_step(function.call, args, kwargs)
     if tracing.under_way and tracing.tracer.sees(args, kwargs):
         return tracing.tracer.call(function.canonical, args, kwargs, ndarrays=True)
     if any(map(is_selection, args)):
@@ -162,14 +167,14 @@ def _apply_to_nests(function: Function, args: tuple[Any, ...], kwargs: dict[str,
     placement = placement_among(leaves)
     grows = bool(args) and outgrows(function, args, kwargs, placement)
     grows &= not placement.is_closed
-    if grows or any(map(is_split, leaves)) or may_be_large(function, args, placement):
-        result = _on_ranks(function, args, kwargs, leaves, placement, grows)
+    if grows or any(map(is_split, leaves)) or may_broadcast_large(function, args, placement):
+        result = _apply_on_ranks(function, args, kwargs, leaves, placement, grows)
         if result is not NotImplemented:
             return bool(result) if function.canonical in _GIVE_BOOL else result
-    return call_on_host(function, args, kwargs, leaves, placement)
+    return call_in_driver(function, args, kwargs, leaves, placement)
 
 
-def _on_ranks(
+def _apply_on_ranks(
     function: Function, args: Any, kwargs: Any, leaves: list[Any], placement: Placement, grows: bool
 ) -> Any:
     if not args:  # As in np.sum(a=x).
@@ -193,7 +198,7 @@ def _on_ranks(
     )
     if not is_large and not grows:
         return NotImplemented
-    if function.mutates or needs_host(function, nests.flatten_arguments(args, kwargs)[0]):
+    if function.mutates or needs_driver(function, nests.flatten_arguments(args, kwargs)[0]):
         return NotImplemented
     args = args if is_large else with_seed_split(function, args, placement)
     with _giving_up_where_ranks_cannot(), placement_policy("silent"):
@@ -202,7 +207,7 @@ def _on_ranks(
                 functools.partial(_from_composite, placement), apply_rule(function, args, kwargs)
             )
         else:
-            result = by_rule(function, args, kwargs, placement)
+            result = apply_by_rule(function, args, kwargs, placement)
         return in_numpys_order(function, args, kwargs, result)
     return NotImplemented
 
@@ -218,7 +223,9 @@ def _giving_up_where_ranks_cannot() -> Iterator[None]:
 
 
 @watched(Outcome.ON_RANKS)
-def by_rule(function: Function, args: Any, kwargs: dict[str, Any], placement: Placement) -> Any:
+def apply_by_rule(
+    function: Function, args: Any, kwargs: dict[str, Any], placement: Placement
+) -> Any:
     is_fresh = _is_fresh(function, args)
     tiled: dict[int, Tiled] = {}
 
@@ -226,7 +233,7 @@ def by_rule(function: Function, args: Any, kwargs: dict[str, Any], placement: Pl
         if is_split(leaf):
             if id(leaf) not in tiled:
                 tape_of(leaf).make_room()
-                tiled[id(leaf)] = deferring(leaf, may_be_kept=not is_fresh)
+                tiled[id(leaf)] = lazy_snapshot(leaf, may_be_kept=not is_fresh)
             return tiled[id(leaf)]
         return np.asarray(gathered(leaf)) if is_array_like(leaf) else host_value_of(leaf)
 

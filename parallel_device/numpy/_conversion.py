@@ -15,12 +15,12 @@ from parallel_device._kernels.float_errors import can_defer_errors
 from parallel_device._sharding.composing import miniature
 from parallel_device._sharding.files.sliced import as_source, is_sliceable
 from parallel_device._sharding.placement import Placement
-from parallel_device.numpy._calls import as_ours, by_rule, placement_among
+from parallel_device.numpy._calls import apply_by_rule, as_ours, placement_among
 from parallel_device.numpy._elementwise import is_numeric, record_elementwise
 from parallel_device.numpy._files import from_store
 from parallel_device.numpy._gathering import gathered
-from parallel_device.numpy._hosted import from_host, is_fresh
-from parallel_device.numpy._orders import layout_stand_in, order_for, reordered
+from parallel_device.numpy._in_driver import from_numpy, is_fresh
+from parallel_device.numpy._orders import layout_stand_in, order_for, reorder
 from parallel_device.numpy._placing import (
     OURS,
     SplitBase,
@@ -61,11 +61,11 @@ def array(
     ):
         if copy is False:
             raise ValueError("Unable to avoid a copy while making an array of a sequence.")
-        x, copy = reordered(np.stack([asarray(item) for item in x]), None), None
+        x, copy = reorder(np.stack([asarray(item) for item in x]), None), None
     if is_split(x):
         if options:
             np.array(miniature(x), dtype, **options)  # It may raise.
-        x = _converted(x, dtype, order, copy)
+        x = _convert(x, dtype, order, copy)
         return x[(None,) * (ndmin - x.ndim)] if ndmin > x.ndim else x
     placement, host = placement_among([x]), gathered(x)
     options |= {"order": order, "subok": subok, "ndmin": ndmin}
@@ -77,7 +77,7 @@ def array(
     ):
         # To split NumPy's own array is the way to place it, and makes the only copy.
         return copied(np.array(x, dtype, copy=None, **options), placement)
-    return from_host(np.array(host, dtype, copy=copy, **options), [x], [host], placement)
+    return from_numpy(np.array(host, dtype, copy=copy, **options), [x], [host], placement)
 
 
 @creator(np.asarray)
@@ -119,7 +119,7 @@ def require(a: Any, dtype: Any = None, requirements: Any = None, *, like: Any = 
     x = asanyarray(a)
     if not is_split(x):
         host = gathered(x)
-        return from_host(np.require(host, dtype, requirements), [x], [host], placement_among([x]))
+        return from_numpy(np.require(host, dtype, requirements), [x], [host], placement_among([x]))
     np.require(np.empty(0), None, requirements)
     letters = {name[0].upper() for name in requirements or ()}
     x = asarray(x, dtype, min(letters & {"C", "F"}, default=None))
@@ -137,15 +137,15 @@ def _astype(function: Function, x: Any, dtype: Any, *args: Any, **kwargs: Any) -
     options = dict(zip(["order", "casting", "subok", "copy"], args, strict=False)) | kwargs
     if options.get("casting") == "same_value":
         return NotImplemented
-    return _converted(x, np.dtype(dtype), options.get("order"), options.get("copy", True) or None)
+    return _convert(x, np.dtype(dtype), options.get("order"), options.get("copy", True) or None)
 
 
 @handler(np.copy)
 def _copy(function: Function, a: Any, order: Any = None, subok: bool = False) -> Any:
-    return _converted(a, None, order or ("K" if function.call is np.copy else "C"), True)
+    return _convert(a, None, order or ("K" if function.call is np.copy else "C"), True)
 
 
-def moved(x: Any, placement: Placement) -> Any:
+def move_to(x: Any, placement: Placement) -> Any:
     """`x` on that device: itself, a host array that shows it, or else a copy."""
     if not isinstance(x, OURS) or placement_of(x) is placement:
         return x
@@ -158,7 +158,7 @@ def moved(x: Any, placement: Placement) -> Any:
     return adopt_result(x.numpy() if isinstance(x, SplitBase) else gathered(x), placement)
 
 
-def _converted(x: Any, dtype: Any, order: Any, copy: bool | None) -> Any:
+def _convert(x: Any, dtype: Any, order: Any, copy: bool | None) -> Any:
     np.empty(0).copy(order)
     wanted = x.dtype if dtype is None else np.dtype(dtype)
     if not copy and wanted == x.dtype and _has_order(x, order):
@@ -174,8 +174,8 @@ def _converted(x: Any, dtype: Any, order: Any, copy: bool | None) -> Any:
     if wanted != x.dtype and not (
         is_numeric(wanted) and is_numeric(x.dtype) and can_defer_errors()
     ):
-        result = by_rule(describe(np.astype), (x, wanted), {}, placement)
-        return reordered(result, order_for(x, order))
+        result = apply_by_rule(describe(np.astype), (x, wanted), {}, placement)
+        return reorder(result, order_for(x, order))
     return record_elementwise(cast, [x], x.shape, wanted, placement, order_for(x, order))
 
 

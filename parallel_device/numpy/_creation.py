@@ -33,7 +33,7 @@ def _filled_by(numpys: Any, element: Callable[..., Any]) -> Callable[..., Any]:
     def create(shape: Any, dtype: Any = None, order: Any = "C", *, like: Any = None) -> Any:
         placement, sample = default_placement(), element((), dtype, order)
         if sample.ndim or not is_large(
-            shape := _checked(shape, sample.dtype), sample.dtype, placement
+            shape := _check_shape(shape, sample.dtype), sample.dtype, placement
         ):
             return adopt_result(numpys(shape, dtype, order), placement)
         return record_elementwise(
@@ -61,11 +61,11 @@ def full(
     if not is_split(value):
         value = np.full(np.shape(value), gathered(value), dtype)
     dtype = value.dtype if dtype is None else np.empty(0, dtype).dtype
-    shape = _checked(shape, dtype)
-    return _filled(shape, value, dtype, placement, _order(order, shape))
+    shape = _check_shape(shape, dtype)
+    return _fill(shape, value, dtype, placement, _order(order, shape))
 
 
-def like(fn: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _create_like(fn: Any, /, *args: Any, **kwargs: Any) -> Any:
     """`zeros_like` and its kin."""
     options = dict(signature_of(fn).bind(*args, **kwargs).arguments)
     x, shape = as_ours(options.pop(next(iter(options)))), options.pop("shape", None)
@@ -82,21 +82,21 @@ def like(fn: Any, /, *args: Any, **kwargs: Any) -> Any:
     if fn is np.full_like and not is_split(value):
         host = gathered(value)
         value = np.full_like(sample, host, shape=np.shape(host))
-    shape = x.shape if shape is None else _checked(shape, sample.dtype)
+    shape = x.shape if shape is None else _check_shape(shape, sample.dtype)
     order = options.get("order")
     if order in ("A", "a"):
         order = "F" if x.flags.fnc else "C"
     order = order_for(x, order) if len(shape) == x.ndim else _order(order, shape)
-    return _filled(shape, sample if value is None else value, sample.dtype, placement, order)
+    return _fill(shape, sample if value is None else value, sample.dtype, placement, order)
 
 
 for _fn in np.zeros_like, np.ones_like, np.empty_like, np.full_like:
-    register(_fn, creator=functools.partial(like, _fn))
+    register(_fn, creator=functools.partial(_create_like, _fn))
 
 
 @handler(np.zeros_like, np.ones_like, np.empty_like, np.full_like)
 def _like(function: Function, *args: Any, **kwargs: Any) -> Any:
-    return like(function.canonical, *args, **kwargs)
+    return _create_like(function.canonical, *args, **kwargs)
 
 
 @creator(np.arange)
@@ -197,7 +197,7 @@ def geomspace(
 def eye(
     N: int, M: Any = None, k: int = 0, dtype: Any = float, order: Any = "C", *, like: Any = None
 ) -> Any:
-    return _banded(np.eye, operator.eq, N, M, k, dtype, order=order)
+    return _make_banded(np.eye, operator.eq, N, M, k, dtype, order=order)
 
 
 @creator(np.identity)
@@ -207,15 +207,15 @@ def identity(n: int, dtype: Any = None, *, like: Any = None) -> Any:
 
 @creator(np.tri)
 def tri(N: int, M: Any = None, k: int = 0, dtype: Any = float, *, like: Any = None) -> Any:
-    return _banded(np.tri, operator.ge, N, M, k, dtype)
+    return _make_banded(np.tri, operator.ge, N, M, k, dtype)
 
 
 def spread(value: Any, shape: Shape) -> Any:
     """`value`, broadcast into a new array."""
-    return _filled(shape, value, value.dtype, placement_among([value]), None)
+    return _fill(shape, value, value.dtype, placement_among([value]), None)
 
 
-def _banded(
+def _make_banded(
     fn: Any, compare: Any, rows: int, columns: Any, k: int, dtype: Any, **order: Any
 ) -> Any:
     placement = default_placement()
@@ -224,7 +224,7 @@ def _banded(
     is_plain = all(isinstance(n, numbers.Integral) and n > 0 for n in shape) and abs(k) < 2**62
     if not (is_plain and sample.dtype.kind in "biufc" and is_large(shape, sample.dtype, placement)):
         return adopt_result(fn(*shape, k, dtype, **order), placement)
-    shape = _checked(shape, sample.dtype)
+    shape = _check_shape(shape, sample.dtype)
     ufunc = np.equal if compare is operator.eq else np.greater_equal
     operands = [arange(k, k + shape[0])[:, None], arange(shape[1])]
     return record_elementwise(
@@ -232,7 +232,7 @@ def _banded(
     )
 
 
-def _filled(
+def _fill(
     shape: Shape, value: Any, dtype: np.dtype[Any], placement: Placement, order: Order
 ) -> Any:
     value = without_extra_axes(value, shape)
@@ -255,7 +255,7 @@ def _count(length: int, dtype: np.dtype[Any], placement: Placement) -> Any:
     return record_elementwise(cast, [Count(range(length))], (length,), dtype, placement)
 
 
-def _checked(shape: Any, dtype: np.dtype[Any]) -> Shape:
+def _check_shape(shape: Any, dtype: np.dtype[Any]) -> Shape:
     """NumPy's own errors for a bad shape, without its memory."""
     checked: Shape = np.empty(shape, "V0").shape
     if math.prod(checked) * dtype.itemsize >= 2**63:

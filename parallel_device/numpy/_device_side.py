@@ -22,12 +22,12 @@ from parallel_device._sharding.placement import Placement, default_placement, us
 from parallel_device._sharding.tiling import Spec, Tiling
 from parallel_device.numpy import _array, _bound, _files  # noqa: F401  They register themselves.
 from parallel_device.numpy._calls import apply, as_ours, placement_among
-from parallel_device.numpy._calls import in_step as in_step
-from parallel_device.numpy._conversion import moved
+from parallel_device.numpy._calls import call_in_step as call_in_step
+from parallel_device.numpy._conversion import move_to
 from parallel_device.numpy._gathering import gathered
 from parallel_device.numpy._grids import grid as grid
 from parallel_device.numpy._grids import join as join
-from parallel_device.numpy._hosted import call_on_host
+from parallel_device.numpy._in_driver import call_in_driver
 from parallel_device.numpy._placing import (
     Bound,
     from_tiled,
@@ -72,7 +72,7 @@ def call(
         if (placement := Placement.for_argument(device)).is_named:
             placement.engine  # noqa: B018  It must be a usable device.
         with using_placement(placement):
-            result = nests.map_leaves(lambda x: moved(x, placement), wrapper(*args, **kwargs))
+            result = nests.map_leaves(lambda x: move_to(x, placement), wrapper(*args, **kwargs))
     else:
         try:
             result = _create_or_apply(function, own, args, kwargs)
@@ -92,7 +92,7 @@ def call_gathering(fn: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> A
     function, leaves = describe(fn), nests.flatten_arguments(args, kwargs)[0]
     if entry_of(function).handler and any(map(is_split, leaves)):
         return apply(function, args, kwargs)
-    return call_on_host(function, args, kwargs, leaves, placement_among(leaves), may_split=False)
+    return call_in_driver(function, args, kwargs, leaves, placement_among(leaves), may_split=False)
 
 
 def with_leaves_gathered(nest: Any) -> Any:
@@ -121,11 +121,11 @@ def open_placement_of(x: Hosted) -> Placement:
     return open_placement(placement_of(x))
 
 
-def replicated(x: Hosted) -> ShardedArray:
+def replicate(x: Hosted) -> ShardedArray:
     return shard(x, open_placement_of(x).device, None)
 
 
-def resharded(x: Hosted, spec: Spec) -> Any:
+def reshard(x: Hosted, spec: Spec) -> Any:
     placement = open_placement_of(x)
     placement = placement if placement.is_named else Placement.on(placement.device)
     return from_tiled(tiled_of(shard(x, placement.device, spec)), placement)
@@ -133,7 +133,7 @@ def resharded(x: Hosted, spec: Spec) -> Any:
 
 def to_device(x: Any, device: Any, stream: Any) -> Any:
     if isinstance(device, ParallelDevice):
-        return moved(x, Placement.for_argument(device))
+        return move_to(x, Placement.for_argument(device))
     return np.ndarray.to_device(x, device, stream=stream)
 
 

@@ -39,7 +39,7 @@ from parallel_device.numpy._placing import (
     is_at_hand,
     is_large,
     is_split,
-    on_ranks,
+    new_split,
     open_placement,
     stays_split,
     tape_of,
@@ -52,13 +52,13 @@ def _ufunc(function: Function, *args: Any, **kwargs: Any) -> Any:
     ufunc = function.canonical
     if not isinstance(ufunc, np.ufunc) or ufunc.nout > 1 or kwargs:
         return NotImplemented
-    if (operands := numeric(args)) is None:
+    if (operands := as_numeric(args)) is None:
         return NotImplemented
     dtype = function.call(*map(sample_of, operands)).dtype  # NumPy finds any mistake.
-    ufunc, operands = simplest(ufunc, operands, dtype)
+    ufunc, operands = simplify(ufunc, operands, dtype)
     if ufunc is np.power and dtype.kind == "i" and np.any(operands[1] < 0):
         raise ValueError("Integers to negative integer powers are not allowed.")
-    return deferred(ufunc, operands, dtype)
+    return _defer(ufunc, operands, dtype)
 
 
 def record_plainly(ufunc: np.ufunc, operands: tuple[Any, ...]) -> Any:
@@ -90,7 +90,7 @@ def record_plainly(ufunc: np.ufunc, operands: tuple[Any, ...]) -> Any:
         made = recording.record_map(
             tape, ufunc, inputs, shape, dtype, order, None, Origin.here(modes)
         )
-        return on_ranks(tape, made, first._placement)
+        return new_split(tape, made, first._placement)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -117,7 +117,7 @@ def _result_of(ufunc: np.ufunc, *about: Any) -> tuple[Any, ...] | None:
     )
 
 
-def simplest(ufunc: Any, operands: list[Any], dtype: np.dtype[Any]) -> tuple[Any, list[Any]]:
+def simplify(ufunc: Any, operands: list[Any], dtype: np.dtype[Any]) -> tuple[Any, list[Any]]:
     """The cheapest ufunc for the op, and its operands with Python's numbers in their dtypes."""
     is_power = ufunc is np.power and getattr(operands[0], "dtype", None) == dtype
     if is_power and (shortcut := power_shortcut(dtype, operands[1])):
@@ -134,10 +134,10 @@ def simplest(ufunc: Any, operands: list[Any], dtype: np.dtype[Any]) -> tuple[Any
 
 @handler(np.where)
 def _where(function: Function, *args: Any) -> Any:
-    if (operands := numeric(args)) is None:
+    if (operands := as_numeric(args)) is None:
         return NotImplemented
     dtype = np.where(*map(sample_of, operands)).dtype
-    return deferred(*simplest(where, operands, dtype), dtype)
+    return _defer(*simplify(where, operands, dtype), dtype)
 
 
 @handler(np.clip)
@@ -150,7 +150,7 @@ def _clip(function: Function, a: Any, *bounds: Any, **named: Any) -> Any:
     if (
         not isinstance(a, OURS)
         or any(isinstance(x, Sequence) for x in limits)
-        or numeric([a, *limits]) is None
+        or as_numeric([a, *limits]) is None
     ):
         return NotImplemented
     samples = nests.map_leaves(sample_of, (bounds, named))
@@ -167,7 +167,7 @@ def _clip(function: Function, a: Any, *bounds: Any, **named: Any) -> Any:
 @handler(np.outer, np.ufunc.outer)
 def _outer(function: Function, a: Any, b: Any, *args: Any, **kwargs: Any) -> Any:
     """Even of small vectors, since the result may be large."""
-    if args or kwargs or (operands := numeric([a, b])) is None:
+    if args or kwargs or (operands := as_numeric([a, b])) is None:
         return NotImplemented
     a, b = (
         x if isinstance(x, OURS) else as_host_array(np.asarray(x), placement_among([a, b]))
@@ -191,10 +191,10 @@ def _roll(function: Function, a: Any, shift: Any, axis: Any = None) -> Any:
     for steps, one in moves:
         shifts[one] = (shifts[one] + int(steps)) % a.shape[one]
     with (tape := tape_of(a)).lock:
-        return on_ranks(tape, recording.record_roll(tape, view_of(a), shifts), a._placement)
+        return new_split(tape, recording.record_roll(tape, view_of(a), shifts), a._placement)
 
 
-def numeric(args: Sequence[Any]) -> list[Any] | None:
+def as_numeric(args: Sequence[Any]) -> list[Any] | None:
     """The arguments as arrays and scalars, if all are made of numbers and the op may be put off."""
     operands = []
     for x in args:
@@ -219,7 +219,7 @@ def sample_of(x: Any) -> Any:
     return np.empty(0, x.dtype) if isinstance(x, SplitBase | np.ndarray) else x
 
 
-def deferred(fn: Callable[..., Any], operands: list[Any], dtype: np.dtype[Any]) -> Any:
+def _defer(fn: Callable[..., Any], operands: list[Any], dtype: np.dtype[Any]) -> Any:
     """NotImplemented if the result is small, and NumPy can give it sooner than a step."""
     shape, placement = shape_of(operands), placement_among(operands)
     if not is_numeric(dtype):
@@ -253,7 +253,7 @@ def record_elementwise(
             else order
         )
         view = recording.record_map(tape, fn, inputs, shape, dtype, order, origin=origin)
-        return on_ranks(tape, view, placement)
+        return new_split(tape, view, placement)
 
 
 def as_input(x: Any) -> Any:

@@ -24,7 +24,7 @@ from parallel_device._sharding.tiled import Tiled
 from parallel_device.errors import InvalidArgumentError
 from parallel_device.numpy._calls import as_ours
 from parallel_device.numpy._gathering import gathered
-from parallel_device.numpy._hosted import from_host
+from parallel_device.numpy._in_driver import from_numpy
 from parallel_device.numpy._placing import (
     as_host_array,
     from_tiled,
@@ -45,7 +45,7 @@ def load(file: Any, mmap_mode: Any = None, *args: Any, **kwargs: Any) -> Any:
         result = _load_array(file, kwargs.get("max_header_size", _MAX_HEADER_SIZE))
         if result is not None:
             return result
-    return from_host(files.load(file, mmap_mode, *args, **kwargs), [], [], default_placement())
+    return from_numpy(files.load(file, mmap_mode, *args, **kwargs), [], [], default_placement())
 
 
 @creator(np.save)

@@ -13,7 +13,7 @@ from parallel_device._sharding.views import is_integer
 from parallel_device.numpy._calls import apply
 from parallel_device.numpy._conversion import asarray
 from parallel_device.numpy._creation import arange
-from parallel_device.numpy._mutators import cycled
+from parallel_device.numpy._mutators import cycle
 
 
 class Flat(Operand):
@@ -48,7 +48,7 @@ class Flat(Operand):
             self.base[self._place(index)] = value
         elif (values := asarray(value, self.base.dtype).ravel()).size:
             places = self._places(self._checked(index))
-            self.base[np.unravel_index(places, self.base.shape)] = cycled(values, places.size)
+            self.base[np.unravel_index(places, self.base.shape)] = cycle(values, places.size)
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> Any:
         return self.base.ravel().__array__(dtype, copy)

@@ -37,8 +37,8 @@ def meshgrid(*xi: Any, copy: bool = True, sparse: bool = False, indexing: str = 
 
 @creator(np.indices)
 def indices(dimensions: Sequence[int], dtype: Any = int, sparse: bool = False) -> Any:
-    lines = _crossed([arange(length, dtype=dtype) for length in dimensions])
-    return lines if sparse else _stacked(lines, tuple(dimensions), dtype)
+    lines = _cross([arange(length, dtype=dtype) for length in dimensions])
+    return lines if sparse else _stack(lines, tuple(dimensions), dtype)
 
 
 @creator(np.fromfunction)
@@ -59,8 +59,8 @@ def grid(numpys: Any, key: Any) -> Any:
     runs = list(map(_progression, key))
     numbers = [number for start, step, _ in runs for number in (start, step)]
     dtype = np.result_type(0, *numbers, *(span.stop for span in key))
-    lines = _crossed([arange(n, dtype=dtype) * step + start for start, step, n in runs])
-    return lines if numpys.sparse else _stacked(lines, tuple(n for *_, n in runs), dtype)
+    lines = _cross([arange(n, dtype=dtype) * step + start for start, step, n in runs])
+    return lines if numpys.sparse else _stack(lines, tuple(n for *_, n in runs), dtype)
 
 
 def join(items: Sequence[Any], makes_columns: bool) -> Any:
@@ -91,7 +91,7 @@ def _progression(span: slice) -> tuple[Any, Any, int]:
     return start, (span.stop - start) / float(count - 1) if count != 1 else 1.0, count
 
 
-def _crossed(lines: list[Any]) -> tuple[Any, ...]:
+def _cross(lines: list[Any]) -> tuple[Any, ...]:
     return tuple(_along(line, axis, len(lines)) for axis, line in enumerate(lines))
 
 
@@ -99,7 +99,7 @@ def _along(line: Any, axis: int, ndim: int) -> Any:
     return line[tuple(slice(None) if own == axis else None for own in range(ndim))]
 
 
-def _stacked(lines: Sequence[Any], shape: tuple[int, ...], dtype: Any) -> Any:
+def _stack(lines: Sequence[Any], shape: tuple[int, ...], dtype: Any) -> Any:
     grid = empty((len(lines), *shape), dtype)
     for place, line in enumerate(lines):
         grid[place] = line
@@ -135,7 +135,7 @@ def _triangle_indices_from(function: Function, arr: Any, k: int = 0) -> Any:
 def _ix(function: Function, *args: Any) -> Any:
     lines = [asarray(x, None if np.size(x) or hasattr(x, "dtype") else np.intp) for x in args]
     np.ix_(*map(miniature, lines))
-    return _crossed([np.flatnonzero(x) if x.dtype == bool else x for x in lines])
+    return _cross([np.flatnonzero(x) if x.dtype == bool else x for x in lines])
 
 
 @creator(np.fft.fftfreq)

@@ -19,7 +19,7 @@ from parallel_device.numpy._placing import SplitBase, is_split, split
 _MAY_OUTGROW = np.outer, np.ufunc.outer
 
 
-def may_be_large(function: Function, args: Sequence[Any], placement: Placement) -> bool:
+def may_broadcast_large(function: Function, args: Sequence[Any], placement: Placement) -> bool:
     """Whether broadcasting could make a large result of small arrays."""
     if function.family is not Family.ELEMENTWISE and function.canonical not in _MAY_OUTGROW:
         return False

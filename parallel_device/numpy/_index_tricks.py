@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from parallel_device._base.running import running
-from parallel_device._host.ops import ours
+from parallel_device._host.ops import to_hosted
 from parallel_device.numpy._namespace import device_side, involves_device, wrap
 
 
@@ -19,7 +19,7 @@ class Grid:
             return self._numpys[key]
         if involves_device((), {}):
             return device_side().grid(self._numpys, key)
-        return ours(self._numpys[key])
+        return to_hosted(self._numpys[key])
 
 
 class Joiner:

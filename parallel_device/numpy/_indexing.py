@@ -32,11 +32,11 @@ from parallel_device.numpy._placing import (
     is_at_hand,
     is_selection,
     is_split,
+    new_view,
     snapshot,
     tape_of,
-    viewing,
 )
-from parallel_device.numpy._selections import as_write, selected
+from parallel_device.numpy._selections import as_write, select_lazily
 from parallel_device.numpy._views import fields_of
 
 GETITEM = describe(operator.getitem)
@@ -51,10 +51,10 @@ def get_item(x: SplitBase, index: Any) -> Any:
         # NumPy's record is a view. Ours is a copy, so it refuses a write that would be lost.
         return read_only(np.array(element))[()] if type(element) is np.void else element
     if (view := x._view.indexed(index)) is not None:
-        return viewing(x, view, x._memory) if x._memory._parent is None else _narrowed(x, view)
+        return new_view(x, view, x._memory) if x._memory._parent is None else _narrow(x, view)
     if _names_fields(x, index):
         return fields_of(x, index)
-    if _is_mask_of(x, index) and (selection := selected(x, index)) is not None:
+    if _is_mask_of(x, index) and (selection := select_lazily(x, index)) is not None:
         return selection
     return apply(GETITEM, (x, index), {})
 
@@ -68,12 +68,12 @@ def set_item(x: SplitBase, index: Any, value: Any) -> None:
     if (place := _element_at(x._view, index)) is not None:
         _set_element(x, place, gathered(value))
     elif (view := x._view.indexed(index)) is not None:
-        target = _narrowed(x, view)
+        target = _narrow(x, view)
         _set_view(target, target._view, as_ours(value))
     elif _names_fields(x, index):
         fields_of(x, index)[...] = value
     elif _is_mask_of(x, index) and np.ndim(value) == 0 and is_numeric(x.dtype):
-        value = _on_host_as(x.dtype, gathered(value))
+        value = _cast_for_assignment(x.dtype, gathered(value))
         write(x, x._view, where, [as_ours(index), value, x])
     else:
         write_picked(x, index, value)
@@ -141,9 +141,9 @@ def _set_selection(x: SplitBase, mask: Any, value: SplitBase) -> bool:
         return statement is not None
 
 
-def _narrowed(x: SplitBase, view: StridedView) -> Any:
+def _narrow(x: SplitBase, view: StridedView) -> Any:
     memory, view = x._memory.narrowed(view)
-    return viewing(x, view, memory)
+    return new_view(x, view, memory)
 
 
 def _read_element(tape: NodeTape, memory: Memory, place: tuple[int, ...]) -> Any:
@@ -183,7 +183,7 @@ def _set_view(x: SplitBase, view: StridedView, value: Any) -> None:
         if is_few and not x._memory.is_all(view) and is_at_hand(value) and is_at_hand(x):
             value = value.numpy()
     if not is_split(value):
-        value = _on_host_as(x.dtype, gathered(value))
+        value = _cast_for_assignment(x.dtype, gathered(value))
     value = without_extra_axes(value, view.shape)
     if is_few and not is_split(value) and not x._memory.is_all(view):
         with (tape := tape_of(x)).lock:
@@ -192,7 +192,7 @@ def _set_view(x: SplitBase, view: StridedView, value: Any) -> None:
     write(x, view, cast, [value])
 
 
-def _on_host_as(dtype: np.dtype[Any], value: Any) -> Array:
+def _cast_for_assignment(dtype: np.dtype[Any], value: Any) -> Array:
     if not np.isscalar(value):
         return np.asarray(value, dtype)
     element = np.empty((), dtype)

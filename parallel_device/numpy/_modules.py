@@ -15,7 +15,7 @@ import numpy as np
 
 from parallel_device.numpy._namespace import Call, device_side, wrap
 
-OURS = "parallel_device.numpy"
+_PACKAGE = "parallel_device.numpy"
 # The functions of these take or give arrays. Other modules, such as `typing`, stay as they are.
 _GATHERING = {"char", "emath", "lib", "ma", "matlib", "polynomial", "rec"}
 _WITH_RULES = {"", "fft", "linalg", "random", "strings"}
@@ -26,7 +26,7 @@ _OF_TESTING = {"assert_equal", "assert_almost_equal"}
 def mirror(name: str, own: Mapping[str, Call] | None = None) -> Callable[[str], Any]:
     """The `__getattr__` of our module of that name. On named devices, `own` functions serve."""
     numpys, own = _numpys_module(name), own or {}
-    family = name.removeprefix(OURS).lstrip(".").partition(".")[0]
+    family = name.removeprefix(_PACKAGE).lstrip(".").partition(".")[0]
 
     def look_up(attribute: str) -> Any:
         if attribute in ("__path__", "__wrapped__"):
@@ -60,7 +60,7 @@ def _gathering(fn: Call, /, *args: Any, **kwargs: Any) -> Any:
 def _numpys_module(name: str) -> types.ModuleType:
     """Some, such as `emath`, are only attributes, and others only there once they are imported."""
     module: Any = np
-    for part in name.removeprefix(OURS).split(".")[1:]:
+    for part in name.removeprefix(_PACKAGE).split(".")[1:]:
         found = vars(module).get(part)
         is_module = isinstance(found, types.ModuleType)
         module = found if is_module else importlib.import_module(f"{module.__name__}.{part}")
@@ -71,7 +71,7 @@ class _Finder:
     """Imports the submodules that have no file here."""
 
     def find_spec(self, name: str, path: object, target: object = None) -> ModuleSpec | None:
-        if name.startswith(f"{OURS}.") and "._" not in name:
+        if name.startswith(f"{_PACKAGE}.") and "._" not in name:
             with contextlib.suppress(ModuleNotFoundError):
                 _numpys_module(name)
                 return ModuleSpec(name, self, is_package=True)  # type: ignore[arg-type]

@@ -12,7 +12,7 @@ from parallel_device._functions.registry import handler
 from parallel_device.numpy._conversion import asarray
 from parallel_device.numpy._elementwise import sample_of
 from parallel_device.numpy._indexing import check_writeable, write_picked
-from parallel_device.numpy._out import as_where, store
+from parallel_device.numpy._out import as_where, assign_where
 from parallel_device.numpy._placing import is_split
 
 
@@ -22,7 +22,7 @@ def _copyto(
 ) -> Any:
     src = asarray(src) if isinstance(src, list | tuple | range) else src
     np.copyto(sample_of(dst), sample_of(src), casting)
-    store(dst, src, where if where is True else as_where(where), function.name)
+    assign_where(dst, src, where if where is True else as_where(where), function.name)
 
 
 @handler(np.ufunc.at)
@@ -57,9 +57,9 @@ def _put_masked(
     if values.size == 1:
         a[mask] = values[0]
     elif function.canonical is np.place:
-        a[mask] = cycled(values, int(mask.sum()))
+        a[mask] = cycle(values, int(mask.sum()))
     else:
-        store(a, cycled(values, a.size).reshape(a.shape), mask, function.name)
+        assign_where(a, cycle(values, a.size).reshape(a.shape), mask, function.name)
 
 
 @handler(np.fill_diagonal)
@@ -67,7 +67,7 @@ def _fill_diagonal(function: Function, a: Any, val: Any, wrap: bool = False) -> 
     if not is_split(a) or a.ndim != 2 or wrap or not np.size(val):
         return NotImplemented
     places = np.arange(min(a.shape))
-    a[places, places] = cycled(asarray(val).ravel(), len(places))
+    a[places, places] = cycle(asarray(val).ravel(), len(places))
 
 
 @handler(np.put_along_axis)
@@ -94,7 +94,7 @@ def _nan_to_num(function: Function, x: Any, copy: Any = True, *args: Any, **kwar
     return x
 
 
-def cycled(values: Any, count: int) -> Any:
+def cycle(values: Any, count: int) -> Any:
     """That many of a vector's elements, which start again when they run out."""
     if values.size == 1 or values.size >= count:
         return (

@@ -71,7 +71,7 @@ class Wrapper(TrustedFunction):
             return result
         if running.context is not None:
             if not (tracing.under_way and tracing.tracer.sees(args, kwargs)):
-                return device_side().in_step(self._fn, args, kwargs)
+                return device_side().call_in_step(self._fn, args, kwargs)
         elif not (this_process.may_use_devices and involves_device(args, kwargs)):
             return self._on_host(args, kwargs, frame)
         return device_side().call(self, self._function, self._on_devices, args, kwargs)
@@ -126,7 +126,7 @@ class _Ufunc(Wrapper):
         return np.ufunc
 
 
-class _Draw(Wrapper):
+class _GlobalDraw(Wrapper):
     """For a method of NumPy's global generator, which programs call in their innermost loops."""
 
     def __init__(self, fn: Call, *options: Any, **named: Any) -> None:
@@ -149,7 +149,7 @@ def wrap(fn: Call, *options: Any, **named: Any) -> Any:
     if isinstance(fn, np.ufunc):
         return _Ufunc(fn)
     if type(getattr(fn, "__self__", None)).__name__ == "RandomState" and fn.__name__ != _WARNS:
-        return _Draw(fn, *options, **named)
+        return _GlobalDraw(fn, *options, **named)
     is_binding = hasattr(type(fn), "__get__") and not isinstance(fn, types.MethodType)
     return (_Binding if is_binding else Wrapper)(fn, *options, **named)
 

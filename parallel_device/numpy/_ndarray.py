@@ -13,7 +13,7 @@ import numpy as np
 
 from parallel_device._base.arrays import Array, Hosted, Split, host_value_of
 from parallel_device._host.array import HostArray
-from parallel_device._host.ops import ours
+from parallel_device._host.ops import to_hosted
 from parallel_device._host.relays import callers_frame
 from parallel_device._host.scopes import trust_arrays_of
 from parallel_device.numpy._gathering import is_library
@@ -30,7 +30,7 @@ class _UfuncBase(np.ndarray[Any, Any]):
             kwargs["out"] = tuple(map(host_value_of, kwargs["out"]))
         kwargs = {name: host_value_of(x) for name, x in kwargs.items()}
         args = tuple(map(host_value_of, args))
-        return ours(super().__array_ufunc__(ufunc, method, *args, **kwargs))
+        return to_hosted(super().__array_ufunc__(ufunc, method, *args, **kwargs))
 
 
 class _NumpysClass(abc.ABCMeta):
@@ -92,7 +92,7 @@ class ndarray(HostArray, metaclass=_NumpysClass):
 
     def reshard(self, spec: Any) -> Any:
         """A split copy, divided evenly as `spec` says, however small it is."""
-        return device_side().resharded(self, spec)
+        return device_side().reshard(self, spec)
 
     def to_device(self, device: Any, /, *, stream: Any = None) -> Any:
         """The array on that device. It is split there if it is large enough."""
@@ -106,7 +106,7 @@ class ndarray(HostArray, metaclass=_NumpysClass):
         return device_side().open_placement_of(self).engine
 
     def _sharded(self) -> Any:
-        return device_side().replicated(self)
+        return device_side().replicate(self)
 
     def _room(self, engine: Any) -> Any:
         return device_side().replicated_template(self, engine) if self.flags.writeable else None

@@ -16,7 +16,7 @@ from parallel_device._host.relays import callers_relay
 from parallel_device.numpy._calls import apply
 from parallel_device.numpy._elementwise import record_plainly
 from parallel_device.numpy._gathering import gathered
-from parallel_device.numpy._hosted import from_host, has_own_arithmetic
+from parallel_device.numpy._in_driver import from_numpy, has_own_arithmetic
 from parallel_device.numpy._placing import OURS, SplitBase, adopt_result, placement_of, small_value
 from parallel_device.numpy._scalars import for_caller, standard_packages
 
@@ -55,7 +55,7 @@ def _binary(name: str) -> Method:
         else:
             host = gathered(self, f"An operator with a {type(other).__name__}")
             result = pythons(other, host) if is_reflected else pythons(host, other)
-            result = from_host(result, [], [], self._placement)
+            result = from_numpy(result, [], [], self._placement)
         return for_caller(result, self) if standard_packages else result
 
     return method

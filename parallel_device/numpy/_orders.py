@@ -18,7 +18,7 @@ from parallel_device._functions.description import Family, Function
 from parallel_device._functions.names import is_ufunc_method, signature_of
 from parallel_device._sharding.fusion.recording import Order, order_of
 from parallel_device._sharding.views import StridedView, row_major_strides, undoing
-from parallel_device.numpy._placing import SplitBase, deferring, from_tiled, is_split, viewing
+from parallel_device.numpy._placing import SplitBase, from_tiled, is_split, lazy_snapshot, new_view
 
 # The results of these may follow their operands' order. Those of other functions are row-major.
 _FAMILIES = {Family.ELEMENTWISE, Family.REDUCTION, Family.SCAN, Family.SORT, Family.ALONG_AXIS}
@@ -88,21 +88,21 @@ def in_numpys_order(function: Function, args: Any, kwargs: dict[str, Any], resul
     with contextlib.suppress(Exception), np.errstate(all="ignore"):
         models = _call_on_miniatures(function, args, kwargs)
     if not isinstance(result, tuple | list):
-        return _laid_out_as(models, result, arrays)
+        return _lay_out_as(models, result, arrays)
     pairs = zip(models or [None] * len(result), result, strict=True)
-    items = [_laid_out_as(model, x, arrays) for model, x in pairs]
+    items = [_lay_out_as(model, x, arrays) for model, x in pairs]
     return type(result)(*items) if hasattr(result, "_fields") else type(result)(items)
 
 
-def reordered(x: Any, order: Order) -> Any:
+def reorder(x: Any, order: Order) -> Any:
     """A new array that nobody else holds, in that order. A split one's blocks are not copied."""
     if order == order_of(x.shape, layout_stand_in(x).strides):
         return x
     axes = order or tuple(range(x.ndim))
     if not is_split(x):
         return x.transpose(axes).copy().transpose(undoing(axes))
-    turned = from_tiled(deferring(x.transpose(axes)), x._placement)
-    result = viewing(turned, turned._view.transposed(undoing(axes)))
+    turned = from_tiled(lazy_snapshot(x.transpose(axes)), x._placement)
+    result = new_view(turned, turned._view.transposed(undoing(axes)))
     result._base = None
     return result
 
@@ -195,14 +195,14 @@ def _miniature(x: Any) -> Array:
     return np.ndarray(shape, x.dtype, np.ones(math.prod(shape) * width, x.dtype), 0, strides)
 
 
-def _laid_out_as(model: Any, x: Any, operands: list[Any]) -> Any:
+def _lay_out_as(model: Any, x: Any, operands: list[Any]) -> Any:
     if not (_is_array(x) and isinstance(model, np.ndarray) and model.ndim == x.ndim > 0):
         return x
     if any(x is y or _is_view_of(x, y) for y in operands):
         return x
     if not model.dtype.isnative and x.dtype == model.dtype.newbyteorder("="):
         x = x.astype(model.dtype)
-    return reordered(x, order_of(x.shape, model.strides))
+    return reorder(x, order_of(x.shape, model.strides))
 
 
 def _is_view_of(x: Any, other: Any) -> bool:

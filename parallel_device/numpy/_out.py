@@ -13,7 +13,7 @@ from parallel_device._sharding.fusion.ops import Masked
 from parallel_device.numpy._arguments import place_of_out_in
 from parallel_device.numpy._calls import WITH_OUT, apply
 from parallel_device.numpy._conversion import asarray
-from parallel_device.numpy._elementwise import numeric, sample_of, shape_of
+from parallel_device.numpy._elementwise import as_numeric, sample_of, shape_of
 from parallel_device.numpy._gathering import gathered
 from parallel_device.numpy._indexing import write
 from parallel_device.numpy._placing import OURS, is_split, tape_of
@@ -61,7 +61,7 @@ def _with_out(function: Function, out: Any, /, *args: Any, **kwargs: Any) -> Any
         if each is not None:
             if not is_ufunc:
                 _check_cast(function, result, each, kwargs.get("casting") or "same_kind")
-            store(each, result, mask, function.name)
+            assign_where(each, result, mask, function.name)
     returned = tuple(result if each is None else each for each, result in pairs)
     return returned if len(outs) > 1 else returned[0]
 
@@ -113,14 +113,14 @@ def _by_numpy(function: Function, outs: Any, args: Any, kwargs: dict[str, Any]) 
 def _write_masked(ufunc: np.ufunc, args: Any, kwargs: Any, outs: Any, mask: Any) -> bool:
     """So that what is masked out is never computed, and cannot warn."""
     [out, *others] = outs
-    operands = numeric([*args, mask, out])
+    operands = as_numeric([*args, mask, out])
     if others or kwargs or operands is None or not is_split(out) or ufunc is np.power:
         return False
     write(out, out._view, Masked(ufunc), operands)
     return True
 
 
-def store(out: Any, values: Any, mask: Any, name: str) -> None:
+def assign_where(out: Any, values: Any, mask: Any, name: str) -> None:
     """Assign to any kind of array, where the mask is true."""
     if not is_split(out):
         host = gathered(out)

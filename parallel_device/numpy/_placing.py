@@ -100,7 +100,7 @@ def without_memory(placement: Placement) -> Any:
     return x
 
 
-def on_ranks(tape: NodeTape, values: BufferView, placement: Placement) -> Any:
+def new_split(tape: NodeTape, values: BufferView, placement: Placement) -> Any:
     """A new split array, which shares no write with any other."""
     x = _new(SplitBase.public)
     x._placement, x._base, x._selection = placement, None, None
@@ -110,7 +110,7 @@ def on_ranks(tape: NodeTape, values: BufferView, placement: Placement) -> Any:
     return x
 
 
-def viewing(x: SplitBase, view: StridedView, memory: Memory | None = None) -> Any:
+def new_view(x: SplitBase, view: StridedView, memory: Memory | None = None) -> Any:
     other = _new(SplitBase.public)
     other._placement, other._base, other._selection = (
         x._placement,
@@ -121,9 +121,9 @@ def viewing(x: SplitBase, view: StridedView, memory: Memory | None = None) -> An
     return other
 
 
-def frozen(x: SplitBase) -> Any:
+def freeze(x: SplitBase) -> Any:
     """The values as they are now, without a copy."""
-    return on_ranks(x._memory.family.tape, view_of(x), x._placement)
+    return new_split(x._memory.family.tape, view_of(x), x._placement)
 
 
 def adopt_result(array: Array, placement: Placement) -> Any:
@@ -143,12 +143,12 @@ def split(array: Array, placement: Placement) -> Any:
     placement = open_placement(placement)
     placement = placement if placement.is_named else Placement.on(placement.device)
     tape = NodeTape.of(placement.engine)
-    return on_ranks(tape, recording.place(tape, array), placement)
+    return new_split(tape, recording.place(tape, array), placement)
 
 
 def from_tiled(tiled: Tiled, placement: Placement, is_private: bool = False) -> Any:
     buffer = tiled.buffer(is_private)
-    return on_ranks(NodeTape.of(tiled.engine), BufferView(buffer, buffer.kind.whole), placement)
+    return new_split(NodeTape.of(tiled.engine), BufferView(buffer, buffer.kind.whole), placement)
 
 
 def is_large(shape: Shape, dtype: np.dtype[Any], placement: Placement) -> bool:
@@ -177,11 +177,11 @@ def view_of(x: SplitBase) -> BufferView:
 
 def snapshot(x: SplitBase, may_be_kept: bool = True) -> Tiled:
     """The present values, on which each call finishes at once."""
-    tiled = deferring(x, may_be_kept)
+    tiled = lazy_snapshot(x, may_be_kept)
     return Tiled(tiled.tensor, tiled.tiling)
 
 
-def deferring(x: SplitBase, may_be_kept: bool = True) -> Tiled:
+def lazy_snapshot(x: SplitBase, may_be_kept: bool = True) -> Tiled:
     """The present values, on which rules record what they can."""
     with (tape := tape_of(x)).lock:
         return as_tiled(tape, view_of(x), may_be_kept)

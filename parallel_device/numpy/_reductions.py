@@ -16,14 +16,14 @@ from parallel_device._sharding.fusion import access, recording
 from parallel_device._sharding.fusion.nodes import Reduction
 from parallel_device._sharding.fusion.ops import dot
 from parallel_device.numpy._calls import placement_among
-from parallel_device.numpy._elementwise import as_input, is_numeric, numeric
+from parallel_device.numpy._elementwise import as_input, as_numeric, is_numeric
 from parallel_device.numpy._gathering import gathered
 from parallel_device.numpy._placing import (
     adopt_result,
     is_at_hand,
     is_large,
     is_split,
-    on_ranks,
+    new_split,
     stays_split,
     tape_of,
     view_of,
@@ -46,12 +46,12 @@ def _reduction(function: Function, a: Any, axis: Any = None, *args: Any, **kwarg
     if not is_numeric(dtype) or (dtype.kind == "c" and not takes_dtype):
         return NotImplemented
     reduction = Reduction(ufunc, axes_of(a.ndim, axis), bool(kwargs.get("keepdims")))
-    return reduced(cast, [a], reduction, dtype)
+    return reduce_on_ranks(cast, [a], reduction, dtype)
 
 
 @handler(np.matmul, np.dot)
 def _product(function: Function, *args: Any, **kwargs: Any) -> Any:
-    if kwargs or len(args) != 2 or (operands := numeric(args)) is None:
+    if kwargs or len(args) != 2 or (operands := as_numeric(args)) is None:
         return NotImplemented
     a, b = operands
     if (ndims := (getattr(a, "ndim", 0), getattr(b, "ndim", 0))) not in [(1, 1), (2, 1), (1, 2)]:
@@ -66,7 +66,9 @@ def _product(function: Function, *args: Any, **kwargs: Any) -> Any:
     if not _is_worth_a_pass(x):
         return NotImplemented
     vector = vector[:, None] if ndims == (1, 2) else vector
-    return reduced(dot, [x, vector], Reduction(np.add, (int(ndims == (2, 1)),), False), dtype)
+    return reduce_on_ranks(
+        dot, [x, vector], Reduction(np.add, (int(ndims == (2, 1)),), False), dtype
+    )
 
 
 @handler(np.vdot)
@@ -105,13 +107,15 @@ def _is_worth_a_pass(x: Any) -> bool:
     return stays_split(x.shape, x.dtype, x._placement) or not is_at_hand(x)
 
 
-def reduced(fn: Callable[..., Any], operands: list[Any], reduction: Reduction, dtype: Any) -> Any:
+def reduce_on_ranks(
+    fn: Callable[..., Any], operands: list[Any], reduction: Reduction, dtype: Any
+) -> Any:
     """With axes left, the result is deferred like any other. A scalar is needed now."""
     tape, placement = tape_of(operands[0]), placement_among(operands)
     with tape.lock:
         inputs = list(map(as_input, operands))
         view = recording.record_reduction(tape, fn, inputs, reduction, dtype)
         if view.view.shape:
-            return on_ranks(tape, view, placement)
+            return new_split(tape, view, placement)
         tape.finish(view.buffer, spared=inputs[0].buffer)
         return access.read(tape, view)[()]

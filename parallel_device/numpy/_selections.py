@@ -20,11 +20,11 @@ from parallel_device._sharding.fusion.nodes import Origin, Reduction
 from parallel_device._sharding.fusion.ops import UnderMask, picked
 from parallel_device.errors import DataLossError, FailedPreconditionError
 from parallel_device.numpy._calls import ON_SELECTIONS, placement_among
-from parallel_device.numpy._elementwise import is_numeric, record_elementwise, simplest
+from parallel_device.numpy._elementwise import is_numeric, record_elementwise, simplify
 from parallel_device.numpy._placing import (
     SplitBase,
+    freeze,
     from_tiled,
-    frozen,
     is_selection,
     is_split,
     snapshot,
@@ -33,13 +33,13 @@ from parallel_device.numpy._placing import (
     view_of,
     without_memory,
 )
-from parallel_device.numpy._reductions import reduced
+from parallel_device.numpy._reductions import reduce_on_ranks
 
 # Each one that waits keeps its sources alive.
 _MOST_WAITING, _MOST_LEAVES = 4, 16
 
 
-class _Term(NamedTuple):
+class _MaskedOp(NamedTuple):
     """An operand is another term, a scalar, or an array from which the mask is to pick."""
 
     ufunc: np.ufunc
@@ -64,7 +64,7 @@ class Selection:
         with self.tape.for_caller().lock:
             try:
                 if self.formula is not None:
-                    self._array = x = _evaluated(self.formula, self.mask)
+                    self._array = x = _evaluate(self.formula, self.mask)
                     if x.nbytes < x._placement.small_bytes:  # A step may then capture it.
                         x._memory.buffer().cached = 0, x.numpy()
             except (DataLossError, FailedPreconditionError) as error:
@@ -81,7 +81,7 @@ class Selection:
         return self._array
 
 
-def selected(x: SplitBase, mask: Any) -> Any:
+def select_lazily(x: SplitBase, mask: Any) -> Any:
     """`x[mask]`, for a mask of its shape. None unless that can wait."""
     if not (is_split(mask) and x.size and is_numeric(x.dtype)):
         return None
@@ -94,7 +94,7 @@ def selected(x: SplitBase, mask: Any) -> Any:
         batches = [each.batch for each in tape.selections]
         if len(batches) >= _MOST_WAITING or set(batches) - {tape.batch}:
             tape.settle_selections()
-        return _waiting(Selection(frozen(mask), frozen(x)), placement)
+        return _waiting(Selection(freeze(mask), freeze(x)), placement)
 
 
 def as_write(x: SplitBase, mask: SplitBase, value: Any) -> tuple[UnderMask, list[Any]] | None:
@@ -104,14 +104,14 @@ def as_write(x: SplitBase, mask: SplitBase, value: Any) -> tuple[UnderMask, list
     selection, here = value._selection, Origin.here()
     formula = selection.formula
     # A node's warnings name one line, and obey one errstate.
-    is_from_here = all(term.origin.is_like(here) for term in _terms(formula))
+    is_from_here = all(term.origin.is_like(here) for term in _ops_in(formula))
     if not (is_from_here and can_defer_errors()):
         return None
     if not np.can_cast(formula.dtype, x.dtype, "same_kind"):
         return None
     selection.is_used = True
-    selection.formula = _quiet(formula)
-    return UnderMask(_calls(formula)), [mask, x, *_leaves(formula)]
+    selection.formula = _silence(formula)
+    return UnderMask(_calls(formula)), [mask, x, *_leaves_in(formula)]
 
 
 @handler(ON_SELECTIONS)
@@ -129,7 +129,7 @@ def _on_selections(function: Function, *args: Any, **kwargs: Any) -> Any:
             return _total(function, selection)
         out = kwargs.get("out")
         is_in_place = type(out) is tuple and out[0] is first
-        if len(kwargs) > is_in_place or (term := _term(function, args)) is None:
+        if len(kwargs) > is_in_place or (term := _make_op(function, args)) is None:
             return NotImplemented
         if is_in_place and term.dtype != selection.formula.dtype:
             return NotImplemented
@@ -155,7 +155,7 @@ def _can_use(x: Any, mask: SplitBase) -> bool:
     return tape is tape_of(mask) and tape.are_alike(view_of(selection.mask), view_of(mask))
 
 
-def _term(function: Function, args: tuple[Any, ...]) -> _Term | None:
+def _make_op(function: Function, args: tuple[Any, ...]) -> _MaskedOp | None:
     ufunc = function.canonical
     is_plain = function.family is Family.ELEMENTWISE and type(ufunc) is np.ufunc
     if not is_plain or ufunc.nout > 1 or len(args) != ufunc.nin:
@@ -167,30 +167,32 @@ def _term(function: Function, args: tuple[Any, ...]) -> _Term | None:
     with np.errstate(all="ignore"):
         if (dtype := function.call(*samples).dtype) != ufunc(*samples).dtype:
             return None
-    ufunc, operands = simplest(ufunc, operands, dtype)
-    term = _Term(ufunc, tuple(operands), dtype, Origin.here())
+    ufunc, operands = simplify(ufunc, operands, dtype)
+    term = _MaskedOp(ufunc, tuple(operands), dtype, Origin.here())
     may_raise = ufunc is np.power and dtype.kind == "i"
-    is_long = len([*_leaves(term), *_terms(term)]) > _MOST_LEAVES
+    is_long = len([*_leaves_in(term), *_ops_in(term)]) > _MOST_LEAVES
     return None if may_raise or is_long or not is_numeric(dtype) else term
 
 
 def _total(function: Function, selection: Selection) -> Any:
     x, mask = selection.formula, selection.mask
-    if type(x) is _Term or x.dtype.char not in "fdFD" or not x.dtype.isnative:
+    if type(x) is _MaskedOp or x.dtype.char not in "fdFD" or not x.dtype.isnative:
         return NotImplemented
     selection.is_used = True
     is_mean = function.canonical is np.mean
     counted: Any = np.sum(mask, keepdims=True) if is_mean else None
-    total = reduced(picked, [x, mask], Reduction(np.add, tuple(range(x.ndim)), False), x.dtype)
+    total = reduce_on_ranks(
+        picked, [x, mask], Reduction(np.add, tuple(range(x.ndim)), False), x.dtype
+    )
     if not is_mean:
         return total
     return total / count if (count := counted.item()) else NotImplemented  # NumPy's will warn.
 
 
-def _evaluated(formula: Any, mask: SplitBase) -> Any:
-    if type(formula) is _Term:
+def _evaluate(formula: Any, mask: SplitBase) -> Any:
+    if type(formula) is _MaskedOp:
         ufunc, operands, dtype, origin = formula
-        values = [_evaluated(operand, mask) for operand in operands]
+        values = [_evaluate(operand, mask) for operand in operands]
         first = next(filter(is_split, values))
         return record_elementwise(
             ufunc, values, first.shape, dtype, first._placement, origin=origin
@@ -205,27 +207,27 @@ def _evaluated(formula: Any, mask: SplitBase) -> Any:
 
 
 def _calls(formula: Any) -> Any:
-    return (formula.ufunc, *map(_calls, formula.operands)) if type(formula) is _Term else None
+    return (formula.ufunc, *map(_calls, formula.operands)) if type(formula) is _MaskedOp else None
 
 
-def _quiet(formula: Any) -> Any:
+def _silence(formula: Any) -> Any:
     """The same without its warnings, which a node will give."""
-    if type(formula) is not _Term:
+    if type(formula) is not _MaskedOp:
         return formula
-    operands = tuple(map(_quiet, formula.operands))
+    operands = tuple(map(_silence, formula.operands))
     return formula._replace(operands=operands, origin=formula.origin._replace(modes={}))
 
 
-def _terms(formula: Any) -> Iterator[_Term]:
-    if type(formula) is _Term:
+def _ops_in(formula: Any) -> Iterator[_MaskedOp]:
+    if type(formula) is _MaskedOp:
         for operand in formula.operands:
-            yield from _terms(operand)
+            yield from _ops_in(operand)
         yield formula
 
 
-def _leaves(formula: Any) -> Iterator[Any]:
-    if type(formula) is not _Term:
+def _leaves_in(formula: Any) -> Iterator[Any]:
+    if type(formula) is not _MaskedOp:
         yield formula
     else:
         for operand in formula.operands:
-            yield from _leaves(operand)
+            yield from _leaves_in(operand)

@@ -29,25 +29,25 @@ from parallel_device.numpy._addresses import Addresses
 from parallel_device.numpy._calls import apply
 from parallel_device.numpy._derivations import ByRules, Derivation, PartOfEach, Reshape
 from parallel_device.numpy._orders import layout_stand_in
-from parallel_device.numpy._placing import SplitBase, is_split, viewing
+from parallel_device.numpy._placing import SplitBase, is_split, new_view
 
 
 @handler(Family.TRANSPOSE)
-def _transposed(function: Function, x: Any, *args: Any, **kwargs: Any) -> Any:
+def _transpose(function: Function, x: Any, *args: Any, **kwargs: Any) -> Any:
     # Each axis of the stand-in is as long as its number.
     order = function.call(meta_array(range(x.ndim)), *args, **kwargs).shape
-    return viewing(x, x._view.transposed(order))
+    return new_view(x, x._view.transposed(order))
 
 
 @handler(np.flip)
-def _flipped(function: Function, m: Any, axis: Any = None) -> Any:
+def _flip(function: Function, m: Any, axis: Any = None) -> Any:
     axes = axes_of(m.ndim, axis)
     return m[tuple(slice(None, None, -1 if a in axes else 1) for a in range(m.ndim))]
 
 
 @handler(np.broadcast_to)
 def _broadcast(function: Function, array: Any, shape: Any, subok: bool = False) -> Any:
-    view = viewing(
+    view = new_view(
         array, array._view.broadcast(np.broadcast_to(meta_array(array.shape), shape).shape)
     )
     view._is_writeable = False
@@ -67,7 +67,7 @@ def _at_least(function: Function, *arrays: Any) -> Any:
 
 @handler(np.squeeze, np.expand_dims)
 def _with_other_ones(function: Function, x: Any, *args: Any, **kwargs: Any) -> Any:
-    return _reshaped(x, function.call(meta_array(x.shape), *args, **kwargs).shape, None)
+    return _view_in_shape(x, function.call(meta_array(x.shape), *args, **kwargs).shape, None)
 
 
 @handler(np.reshape)
@@ -75,8 +75,8 @@ def _reshape(function: Function, x: Any, *args: Any, copy: Any = None, **kwargs:
     shape = function.call(meta_array(x.shape), *args, **kwargs).shape
     order = next((arg for arg in args if isinstance(arg, str)), kwargs.get("order"))
     if _is_column_major(x, order):
-        return _reshaped(x.T, shape[::-1], copy).T
-    return _reshaped(x, shape, copy)
+        return _view_in_shape(x.T, shape[::-1], copy).T
+    return _view_in_shape(x, shape, copy)
 
 
 @handler(np.ravel, np.ndarray.flatten)
@@ -87,14 +87,14 @@ def _ravel(function: Function, x: Any, order: Any = "C") -> Any:
     elif order in ("K", "k") and (axes := x._view.memory_order()):
         x = x.transpose(axes)
     is_view = function.canonical is np.ravel and layout_stand_in(x).flags.c_contiguous
-    return _reshaped(x, (x.size,), not is_view)
+    return _view_in_shape(x, (x.size,), not is_view)
 
 
 @handler(np.real, np.imag)
 def _part(function: Function, x: Any) -> Any:
     is_real = function.canonical is np.real
     if x.dtype.kind == "c":
-        return _derived(x, Part().then("real" if is_real else "imag"))
+        return _view_of_part(x, Part().then("real" if is_real else "imag"))
     if is_real:
         return x
     zeros = np.zeros_like(x, order="A")
@@ -103,7 +103,7 @@ def _part(function: Function, x: Any) -> Any:
 
 
 @handler(np.ndarray.view)
-def _reinterpreted(function: Function, x: Any, dtype: Any = None, type: Any = None) -> Any:
+def _reinterpret(function: Function, x: Any, dtype: Any = None, type: Any = None) -> Any:
     if any(dtype is own for own in (None, Hosted._public, SplitBase.public, np.ndarray)):
         return x[...]
     stand_in = layout_stand_in(x).view(dtype) if type is None else None
@@ -111,7 +111,7 @@ def _reinterpreted(function: Function, x: Any, dtype: Any = None, type: Any = No
         return NotImplemented
     x = _with_gaps_filled(x)
     if stand_in.itemsize == x.itemsize:
-        return _derived(x, Part().then("view", stand_in.dtype))
+        return _view_of_part(x, Part().then("view", stand_in.dtype))
     if stand_in.dtype.names and has_gaps(stand_in.dtype):
         return NotImplemented
     forward = functools.partial(_viewed_as, stand_in.dtype)
@@ -153,7 +153,7 @@ def _with_diagonal(diagonal: Tiled, whole: Tiled) -> Tiled:
 
 def fields_of(x: SplitBase, names: str | list[str]) -> Any:
     step = ("index", names) if isinstance(names, str) else ("fields", tuple(names))
-    return _derived(x, Part().then(*step))
+    return _view_of_part(x, Part().then(*step))
 
 
 def _with_gaps_filled(x: Any) -> Any:
@@ -163,15 +163,15 @@ def _with_gaps_filled(x: Any) -> Any:
     found = x._memory.find(
         x._memory.addresses.through(x._view), lambda own: own.itemsize == x.itemsize
     )
-    return x if found is None else viewing(x, found[1], found[0])
+    return x if found is None else new_view(x, found[1], found[0])
 
 
-def _derived(x: Any, part: Part) -> Any:
+def _view_of_part(x: Any, part: Part) -> Any:
     """A view of part of each element."""
     stand_in = part.of(layout_stand_in(x))
     if order := x._view.memory_order():
         inner = range(x.ndim, stand_in.ndim)
-        return _derived(x.transpose(order), part).transpose([*undoing(order), *inner])
+        return _view_of_part(x.transpose(order), part).transpose([*undoing(order), *inner])
     derivation = PartOfEach(x._view, part, stand_in.dtype, stand_in.shape[x.ndim :])
     return _view_like(stand_in, x, derivation)
 
@@ -199,10 +199,10 @@ def _never(new: Tiled, old: Tiled) -> Tiled:
     raise AssertionError("A read-only view was written to.")
 
 
-def _reshaped(x: Any, shape: Shape, copy: bool | None) -> Any:
+def _view_in_shape(x: Any, shape: Shape, copy: bool | None) -> Any:
     if not copy:
         if (window := x._view.with_ones(shape)) is not None:
-            return viewing(x, window)
+            return new_view(x, window)
         try:
             stand_in = layout_stand_in(x).reshape(shape, copy=False)
         except ValueError:
@@ -210,7 +210,7 @@ def _reshaped(x: Any, shape: Shape, copy: bool | None) -> Any:
                 raise
         else:
             if (whole := _with_gaps_filled(x)).dtype != x.dtype:
-                return _reshaped(whole, shape, copy).view(x.dtype)
+                return _view_in_shape(whole, shape, copy).view(x.dtype)
             return _view_like(stand_in, x, Reshape(x._view, shape))
     result = x.copy().reshape(shape)
     if is_split(result):
@@ -226,7 +226,7 @@ def _view_like(stand_in: Array, x: SplitBase, derivation: Derivation) -> Any:
     offset = x._memory.addresses.through(x._view).offset + _address(stand_in) - _address(first)
     wanted = Addresses(offset, stand_in.shape, stand_in.strides)
     memory, view = x._memory.derived(derivation, wanted, stand_in.dtype)
-    return viewing(x, view, memory)
+    return new_view(x, view, memory)
 
 
 def _address(array: Array) -> int:

@@ -48,7 +48,7 @@ def _along_axis(function: Function, *args: Any, **kwargs: Any) -> Any:
     if not (is_plain and are_row_major(a)):
         return NotImplemented
     if fn is np.sort and a.ndim == 1 and not options:
-        return _sorted(a)
+        return _sort_vector(a)
     axis = options.pop("axis", -1 if fn in (np.sort, np.argsort) or "fft" in fn.__name__ else None)
     return NotImplemented if axis is None else _across(functools.partial(fn, **options), a, axis)
 
@@ -75,7 +75,7 @@ def _across(fn: Callable[..., Array], a: Array, axis: int) -> Any:
     return out
 
 
-def _sorted(a: Array) -> Any:
+def _sort_vector(a: Array) -> Any:
     """A partition leaves pieces that can be sorted each by itself."""
     if a.dtype.kind not in "iuf" or a.itemsize < 4:
         return NotImplemented

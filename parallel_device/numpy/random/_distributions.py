@@ -31,15 +31,15 @@ _VECTORS = {"dirichlet": "alpha", "multinomial": "pvals"}
 def sample(parent: Any, name: str, /, size: Any = None, out: Any = None, **given: Any) -> Any:
     """`parent`, here and in the other files, is one of NumPy's own generators."""
     if out is not None:
-        return _into(out, parent, name, size, given)
+        return _sample_into(out, parent, name, size, given)
     if not _can_be_cut(name, given):
-        return by_numpy(parent, name, size=size, **given)
+        return draw_in_driver(parent, name, size=size, **given)
     if SIMPLE_TYPES.issuperset(map(type, given.values())) and _is_little(
         size, placement := default_placement()
     ):
         result = getattr(parent, name)(**given, size=size)
         return as_host_array(result, placement) if type(result) is np.ndarray else result
-    given = {key: x if key in _OPTIONS else as_array(x) for key, x in given.items()}
+    given = {key: x if key in _OPTIONS else as_parameter(x) for key, x in given.items()}
     vector = given.get(_VECTORS.get(name, ""))
     arrays = {
         key: x
@@ -47,12 +47,12 @@ def sample(parent: Any, name: str, /, size: Any = None, out: Any = None, **given
         if key not in _OPTIONS and np.ndim(x) > 0 and x is not vector
     }
     shapes = [x.shape for x in arrays.values()]
-    shape = np.broadcast_shapes(*shapes) if size is None else shape_for(size)
-    item, placement = () if vector is None else np.shape(vector), home_for(*given.values())
+    shape = np.broadcast_shapes(*shapes) if size is None else _check_size(size)
+    item, placement = () if vector is None else np.shape(vector), _placement_for(*given.values())
     is_vector_of_arrays = vector is not None and (len(item) != 1 or arrays)
     is_worth_ranks = is_large(shape + item, np.dtype(float), placement) and 0 not in shape + item
     if is_vector_of_arrays or not is_worth_ranks:
-        return by_numpy(parent, name, size=size, **given)
+        return draw_in_driver(parent, name, size=size, **given)
     if np.broadcast_shapes(shape, *shapes) != shape:
         raise ValueError(f"Output size {shape} is not compatible with the inputs' shapes {shapes}.")
     options = {key: gathered(x, name) for key, x in given.items() if key not in arrays}
@@ -69,14 +69,14 @@ def _can_be_cut(name: str, given: dict[str, Any]) -> bool:
     return not is_narrow and not name.startswith(("multivariate_", "random_integers"))
 
 
-def by_numpy(parent: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:
+def draw_in_driver(parent: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:
     placement = placement_among([*args, *kwargs.values()])
     kwargs = {key: gathered(x, name) for key, x in kwargs.items()}
     result = getattr(parent, name)(*[gathered(x, name) for x in args], **kwargs)
     return adopt_result(result, placement) if type(result) is np.ndarray else result
 
 
-def as_array(x: Any) -> Any:
+def as_parameter(x: Any) -> Any:
     """Ours or NumPy's. Scalars stay, since NumPy treats them specially."""
     if x is None or np.isscalar(x) or isinstance(x := as_ours(x), OURS):
         return x
@@ -84,13 +84,13 @@ def as_array(x: Any) -> Any:
     return asarray(x) if is_nest and any(map(is_split, nests.leaves_of(x))) else np.asarray(x)
 
 
-def shape_for(size: Any) -> Shape:
+def _check_size(size: Any) -> Shape:
     """With NumPy's own errors for a bad one."""
     shape: Shape = np.empty(gathered(size), "V0").shape
     return shape
 
 
-def home_for(*operands: Any) -> Placement:
+def _placement_for(*operands: Any) -> Placement:
     placement = placement_among(operands)
     return open_placement(placement) if any(isinstance(x, OURS) for x in operands) else placement
 
@@ -103,7 +103,7 @@ def _is_little(size: Any, placement: Placement) -> bool:
     return 8 * math.prod(lengths) < placement.min_bytes
 
 
-def _into(out: Any, parent: Any, name: str, size: Any, given: dict[str, Any]) -> Any:
+def _sample_into(out: Any, parent: Any, name: str, size: Any, given: dict[str, Any]) -> Any:
     if not is_split(out):
         plain = {key: gathered(x, name) for key, x in given.items()}
         getattr(parent, name)(**plain, size=size, out=gathered(out))
@@ -116,7 +116,7 @@ def _into(out: Any, parent: Any, name: str, size: Any, given: dict[str, Any]) ->
         raise ValueError("Supplied output array must be contiguous and writable.")
     if out.dtype != (dtype := np.dtype(given.get("dtype", float))):
         raise TypeError(f"Supplied output array has the wrong type: {out.dtype}, not {dtype}.")
-    if size is not None and shape_for(size) != out.shape:
+    if size is not None and _check_size(size) != out.shape:
         raise ValueError("size must match out.shape when used together")
     with using_placement(out._placement):
         target[...] = sample(parent, name, size=target.shape, **given)

@@ -30,7 +30,7 @@ _PUBLIC = "parallel_device.numpy.random"
 _WITH_LENGTHS = {"rand": "random_sample", "randn": "standard_normal"}
 
 
-def _drawing(numpys: Any) -> Any:
+def _drawing_method(numpys: Any) -> Any:
     name, signature = numpys.__name__, inspect.signature(numpys)
     _, *parameters = signature.parameters.values()
     names = [parameter.name for parameter in parameters]
@@ -47,7 +47,7 @@ def _drawing(numpys: Any) -> Any:
         ):
             return numpys(parent, *args)
         if running.context is not None:
-            return _on_host(numpys, parent, args, kwargs)
+            return _draw_in_step(numpys, parent, args, kwargs)
         if not involves_device(args, kwargs):
             size = kwargs.get("size", args[place : place + 1])
             is_large = routine is not None and _count(size) >= LEAST_FOR_A_ROUTINE
@@ -79,7 +79,7 @@ def _count(size: Any) -> int:
     return math.prod(map(_count, size)) if type(size) is tuple else size if type(size) is int else 0
 
 
-def _passing_on(numpys: Any) -> Any:
+def _state_method(numpys: Any) -> Any:
     @functools.wraps(numpys)
     def method(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         if this_process.may_use_devices:
@@ -93,13 +93,13 @@ def _passing_on(numpys: Any) -> Any:
 def _methods_for(numpys: type) -> dict[str, Any]:
     public = {name: x for name, x in vars(numpys).items() if name[0] != "_" and callable(x)}
     return {
-        name: _drawing(method)
+        name: _drawing_method(method)
         for name, method in public.items()
         if name in {*_ORDERINGS, *_WITH_LENGTHS} or "size" in inspect.signature(method).parameters
     }
 
 
-def _on_host(numpys: Any, parent: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+def _draw_in_step(numpys: Any, parent: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     return numpys(parent, *map(gathered, args), **{key: gathered(x) for key, x in kwargs.items()})
 
 
@@ -149,7 +149,7 @@ class RandomState(np.random.RandomState, metaclass=_OrNumpys):
 
     locals().update(_methods_for(np.random.RandomState))
     locals().update(
-        (name, _passing_on(getattr(np.random.RandomState, name)))
+        (name, _state_method(getattr(np.random.RandomState, name)))
         for name in ("bytes", "seed", "get_state", "set_state", "__getstate__", "__setstate__")
     )
 

@@ -13,17 +13,17 @@ from parallel_device._sharding.placement import using_placement
 from parallel_device.numpy._conversion import asarray
 from parallel_device.numpy._gathering import gathered
 from parallel_device.numpy._placing import is_split
-from parallel_device.numpy.random._distributions import as_array, by_numpy
+from parallel_device.numpy.random._distributions import as_parameter, draw_in_driver
 
 
 def permutation(parent: Any, x: Any, **axis: Any) -> Any:
     if isinstance(x, ShardedArray) and not x.ndim:  # It stands for one of NumPy's scalars.
         x = x.numpy()[()]
-    if not is_split(x := as_array(x)) or not x.ndim or axis.keys() - {"axis"}:
-        return by_numpy(parent, "permutation", x, **axis)
+    if not is_split(x := as_parameter(x)) or not x.ndim or axis.keys() - {"axis"}:
+        return draw_in_driver(parent, "permutation", x, **axis)
     along = normalize_axis_index(axis.get("axis", 0), x.ndim)
     with using_placement(x._placement):
-        return x[arrays.along(along, by_numpy(parent, "permutation", x.shape[along]))]
+        return x[arrays.along(along, draw_in_driver(parent, "permutation", x.shape[along]))]
 
 
 def shuffle(parent: Any, x: Any, **axis: Any) -> None:
@@ -37,21 +37,23 @@ def shuffle(parent: Any, x: Any, **axis: Any) -> None:
 
 def permuted(parent: Any, x: Any, axis: Any = None, out: Any = None) -> Any:
     if not is_split(out):
-        result = by_numpy(parent, "permuted", as_array(x), axis=axis, out=out)
+        result = draw_in_driver(parent, "permuted", as_parameter(x), axis=axis, out=out)
         return result if out is None else out
     target = np.empty_like(out.numpy())
     target.flags.writeable = out.flags.writeable
-    out[...] = parent.permuted(gathered(as_array(x), "permuted"), axis=axis, out=target)
+    out[...] = parent.permuted(gathered(as_parameter(x), "permuted"), axis=axis, out=target)
     return out
 
 
 def choice(parent: Any, a: Any, size: Any = None, *args: Any, **options: Any) -> Any:
-    a = as_array(a)
+    a = as_parameter(a)
     if not is_split(a) or not a.ndim or (a.ndim > 1 and isinstance(parent, np.random.RandomState)):
-        return by_numpy(parent, "choice", a, size, *args, **options)
+        return draw_in_driver(parent, "choice", a, size, *args, **options)
     axis = normalize_axis_index(options.pop("axis", 0), a.ndim)
     with using_placement(a._placement):
-        chosen = np.take(a, by_numpy(parent, "choice", a.shape[axis], size, *args, **options), axis)
+        chosen = np.take(
+            a, draw_in_driver(parent, "choice", a.shape[axis], size, *args, **options), axis
+        )
         return chosen if size is None else asarray(chosen)
 
 

@@ -28,7 +28,7 @@ from parallel_device.collectives import objects
 from parallel_device.numpy._gathering import gathered
 from parallel_device.numpy._placing import from_tiled, is_split, snapshot, split
 
-_drawing = new_reentrant_lock()  # Or two threads with one generator could draw the same numbers.
+_draw_lock = new_reentrant_lock()  # Or two threads with one generator could draw the same numbers.
 _CHUNK = 2**16  # How many samples NumPy is asked for at once.
 
 
@@ -63,8 +63,8 @@ def draw_on_ranks(draw: Draw, placement: Placement) -> Any:
     runs = _runs_for(usual, draw.shape)
     large = {name: x for name, x in draw.arrays.items() if is_split(x) or x.size > _CHUNK}
     small = {name: gathered(x) for name, x in draw.arrays.items() if name not in large}
-    parts = {name: _flattened(x, draw.shape, runs, placement).tensor for name, x in large.items()}
-    with _drawing:
+    parts = {name: _flatten(x, draw.shape, runs, placement).tensor for name, x in large.items()}
+    with _draw_lock:
         args = Sealed([replace(draw, generator=copy.deepcopy(parent), arrays=small)]), runs, parts
         tensor, generators = engine.run(Report(draw.name, _draw_run, args))
         _set_state(parent, next(filter(None, generators)))
@@ -79,7 +79,7 @@ def _runs_for(usual: Tiling, shape: Shape) -> Tiling:
     return usual.with_cuts([Cut(cut.axes, tuple(n * math.prod(shape[1:]) for n in cut.lengths))])
 
 
-def _flattened(x: Any, shape: Shape, runs: Tiling, placement: Placement) -> Tiled:
+def _flatten(x: Any, shape: Shape, runs: Tiling, placement: Placement) -> Tiled:
     x = x if is_split(x) else split(gathered(x), placement)
     return snapshot(np.broadcast_to(x, shape).reshape(-1), may_be_kept=False).retiled(runs)  # type: ignore[arg-type]
 

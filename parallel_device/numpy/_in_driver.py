@@ -21,7 +21,7 @@ from parallel_device.numpy._gathering import gathered
 from parallel_device.numpy._placing import OURS, SplitBase, adopt_result, as_host_array, is_split
 
 
-def call_on_host(
+def call_in_driver(
     function: Function,
     args: Any,
     kwargs: Any,
@@ -48,7 +48,7 @@ def call_on_host(
     if type(result) is np.ndarray and any(result is leaf for leaf in leaves):
         return result  # It is NumPy's own array, given as `out`.
     given = [plains.get(id(x), x) for x in leaves]
-    return from_host(result, leaves, given, placement, may_split)
+    return from_numpy(result, leaves, given, placement, may_split)
 
 
 def call_from_users_line(fn: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
@@ -57,7 +57,7 @@ def call_from_users_line(fn: Callable[..., Any], args: Any, kwargs: dict[str, An
     return fn(*args, **kwargs) if frame is None else relay_at(frame)(fn, args, kwargs)
 
 
-def from_host(
+def from_numpy(
     result: Any,
     leaves: Sequence[Any],
     given: Sequence[Any],
@@ -68,7 +68,9 @@ def from_host(
     if type(result) is not np.ndarray:
         if not isinstance(result, tuple | list) or ATOMS.issuperset(map(type, result)):
             return result
-        return nests.map_leaves(lambda x: from_host(x, leaves, given, placement, may_split), result)
+        return nests.map_leaves(
+            lambda x: from_numpy(x, leaves, given, placement, may_split), result
+        )
     for leaf, x in zip(leaves, given, strict=True):
         if x is result and isinstance(leaf, Hosted):
             return leaf
@@ -86,7 +88,7 @@ def is_fresh(result: Array, given: Sequence[Any] = ()) -> bool:
     return isinstance(root, np.ndarray) and result.flags.writeable and not is_shared
 
 
-def needs_host(function: Function, leaves: list[Any]) -> bool:
+def needs_driver(function: Function, leaves: list[Any]) -> bool:
     """Whether the call involves what no device can hold: Python objects, masks and the like."""
 
     def is_foreign(leaf: Any) -> bool:

@@ -7,7 +7,7 @@ import numpy as np
 
 
 def sort_descending(sort: Callable[..., Any], a: Any, axis: Any, **options: Any) -> Any:
-    """`sort` is `np.sort` or `np.argsort`. NaN and NaT come last, and ties keep their order."""
+    """Sort by `np.sort` or `np.argsort`, in reverse. NaN and NaT come last; ties keep order."""
     gives_values = sort == np.sort
     if a.dtype.kind not in "fcmM":
         result = np.flip(sort(np.flip(a, axis), axis, **options), axis)

@@ -37,6 +37,9 @@ class Family(enum.Enum):
     OTHER = "follows no pattern"
 
 
+VIEW_FAMILIES = Family.TRANSPOSE, Family.RESHAPE, Family.VIEW
+
+
 @dataclass(frozen=True, eq=False)
 class Function:
     """One way to call a NumPy function: as itself, by an alias, as a method or as an operator."""
@@ -49,6 +52,7 @@ class Function:
     mutates: bool = False
 
     def via(self, call: Callable[..., Any], name: str | None = None) -> Function:
+        """The same function, reached by another call."""
         return dataclasses.replace(self, call=call, name=name or self.name)
 
 
@@ -57,5 +61,4 @@ def makes_view(function: Function, args: Sequence[Any]) -> bool:
     if function.canonical is operator.getitem:
         items = args[1] if isinstance(args[1], tuple) else [args[1]]
         return not any(isinstance(item, list | range | np.ndarray | Proxy) for item in items)
-    is_view = function.family in (Family.TRANSPOSE, Family.RESHAPE, Family.VIEW)
-    return is_view and function.canonical is not np.ndarray.flatten
+    return function.family in VIEW_FAMILIES and function.canonical is not np.ndarray.flatten

@@ -30,7 +30,7 @@ def own_name(fn: object) -> str:
 
 
 def name_of(fn: Any) -> str:
-    """NumPy's own go by the way to them from `np`, such as "linalg.norm" or "add.reduce"."""
+    """A function's name. For NumPy's, that is its path from `np`, such as "linalg.norm"."""
     name = own_name(fn)
     if is_ufunc_method(fn):
         return f"{fn.__self__.__name__}.{name}"

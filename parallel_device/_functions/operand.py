@@ -32,7 +32,7 @@ def _unary(ufunc: np.ufunc) -> Method:
 
 
 def _both_ways(ufunc: np.ufunc, call: Method | None = None) -> tuple[Method, Method]:
-    """`call` is for the operators with which NumPy does more than call the ufunc."""
+    """Make an operator and its reflection. `call` is given where NumPy does more than the ufunc."""
     function = describe(ufunc).via(call or ufunc)
 
     def method(self: Operand, other: Any) -> Any:
@@ -81,7 +81,7 @@ def check_pure(function: Function, kwargs: dict[str, Any]) -> None:
 
 
 def apply_to_values(function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """Inside a step, an op is plain NumPy on this rank's arrays."""
+    """Make a call inside a step, where it is plain NumPy on this rank's arrays."""
     if function.canonical is np.ufunc.at and isinstance(args[0], Operand):
         refuse_mutation("ufunc.at")  # It writes even to a read-only array.
     args, kwargs = nests.map_leaves(value_of, (args, kwargs))

@@ -25,11 +25,6 @@ def _row(options: str, *functions: object) -> None:
     _known.update(dict.fromkeys(functions, frozenset(options.split())))
 
 
-def list_options(options: str, fn: object) -> None:
-    """The same for another library's function, once that is imported."""
-    _row(options, fn)
-
-
 _OF_UFUNCS = "out where casting order dtype subok signature"
 _OF_REDUCTIONS = "axis dtype out keepdims initial where"
 _OF_TEXT = "max_line_width precision suppress_small"

@@ -20,7 +20,7 @@ F = TypeVar("F", bound=Code)
 
 
 class Way(enum.Enum):
-    """In the order in which they are taken. A call goes on only if a way lacks its options."""
+    """How a call on a named device is made. It takes the first way that has its options."""
 
     CREATOR = "makes a new array, on the default device"
     HANDLER = "records nodes, or makes a view, for split arrays"
@@ -29,11 +29,36 @@ class Way(enum.Enum):
     GATHER = "lets NumPy work on a copy in the driver"
 
 
+class Role(enum.IntEnum):
+    """What a host expression may trust an op with. Each role includes those before it."""
+
+    UNKNOWN = enum.auto()
+    READS = enum.auto()  # On numbers, it writes to nothing, and runs only NumPy's code and ours.
+    TAKES_PENDING = enum.auto()
+    GIVES_PENDING = enum.auto()
+
+
 @dataclasses.dataclass(frozen=True)
 class Entry:
-    creator: Code | None = None  # It takes the function's own arguments.
-    # For large host arrays, on all cores. It takes the `Function` first, and may be NotImplemented.
+    """Our code for one function, and the facts that decide when to use it."""
+
+    # For forms of the call that NumPy lacks. It takes our function first, and may give None.
+    extension: Code | None = None
+
+    # With no device named
+
+    host: Code | None = None  # Given the `Function`, it makes the `HostCall` that stands for it.
+    # For large arrays, on all cores. It takes the `Function` first, and may be NotImplemented.
     routine: Code | None = None
+    role: Role = Role.UNKNOWN
+    # With at most this many arguments, a call has no `out`, and gives a new array or a scalar.
+    most_plain_operands: int = -1
+    is_made_of_ufuncs: bool = False  # NumPy's own code then gains from being given our arrays.
+    is_conversion: bool = False  # It gives one of our arrays even for NumPy's own, as a view of it.
+
+    # On a named device
+
+    creator: Code | None = None  # It takes the function's own arguments.
     # These three take the `Function` first. A handler may return NotImplemented.
     handler: Code | None = None
     composite: Code | None = None
@@ -48,6 +73,7 @@ _fields: dict[object, dict[str, Any]] = {}
 
 
 def register(*functions: object, **fields: Any) -> None:
+    """Set these fields of `Entry` for each of the functions or families."""
     for function in functions:
         _fields.setdefault(function, {}).update(fields)
     _entry.cache_clear()
@@ -65,8 +91,10 @@ def _decorator_for(field: str) -> Callable[..., Callable[[F], F]]:
     return for_functions
 
 
-creator = _decorator_for("creator")
+extension = _decorator_for("extension")
+host = _decorator_for("host")
 routine = _decorator_for("routine")
+creator = _decorator_for("creator")
 handler = _decorator_for("handler")
 composite = _decorator_for("composite")
 rule = _decorator_for("rule")
@@ -83,7 +111,7 @@ def entry_for(function: Function, args: Sequence[Any], keywords: Collection[str]
 
 
 def ways_of(function: Function) -> list[Way]:
-    """For a call on a named device whose arrays, or whose result, are large."""
+    """The ways open to a call on a named device whose arrays, or whose result, are large."""
     entry = entry_of(function)
     if entry.creator is not None:
         return [Way.CREATOR]

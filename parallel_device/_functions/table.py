@@ -90,7 +90,7 @@ def describe(fn: Any, arguments: int | None = None) -> Function:
 
 
 def describe_named(name: str, arguments: int) -> Function | None:
-    """The same for a name such as "linalg.norm", even if a mock or a profiler has wrapped it."""
+    """Describe the function of a name such as "linalg.norm", even if a mock has wrapped it."""
     if (fn := numpy_function(name)) is None:
         return None
     return describe(_by_name[name].call if name in _by_name else fn, arguments).via(fn)

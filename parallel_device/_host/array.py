@@ -19,14 +19,14 @@ from parallel_device._host.expressions import LARGE
 from parallel_device._host.flags import Flags
 from parallel_device._host.index_hooks import index_hooks
 from parallel_device._host.memory import Lease
-from parallel_device._host.ops import Method, Pending, run_operator, to_hosted, to_plain
+from parallel_device._host.ops import Method, Pending, run_operator
 from parallel_device._host.relays import callers_frame, callers_relay, relay_at
 from parallel_device._host.routines import masks
+from parallel_device._host.wrapping import to_hosted, to_plain
 from parallel_device._kernels.borrowing import blas_lender
 
 _LEAST_TABLE_BYTES = 4 * 1024 * 1024  # From the cache, one thread reads as fast as it stores.
 _take = functools.partial(cast(Method, entry_of(describe(np.take)).routine), describe(np.take))
-_MAY_WARN = np.cumsum, np.cumprod
 _PLAIN, _view = np.ndarray, np.ndarray.view
 _real_base, _real_flags = _PLAIN.base.__get__, _PLAIN.flags.__get__
 # NumPy 2.5 warns if the attribute is set, and offers this method to subclasses.
@@ -96,7 +96,7 @@ def _unary(name: str, ufunc: np.ufunc) -> Method:
 
 
 def _on_plain(name: str, gives_arrays: bool = False) -> Method:
-    """A method that would otherwise show the subclass, or give NumPy's own arrays."""
+    """Make a method that runs on a plain view, since it would otherwise show the subclass."""
     numpys = getattr(_PLAIN, name)
 
     @functools.wraps(numpys)
@@ -108,7 +108,7 @@ def _on_plain(name: str, gives_arrays: bool = False) -> Method:
 
 
 def _reduction(name: str, least: int) -> Method:
-    """NumPy's method calls our hook, which is worth its cost only from `least` elements."""
+    """Make a reducing method, which goes through our ufunc hook only from `least` elements."""
     numpys = getattr(_PLAIN, name)
 
     @functools.wraps(numpys)
@@ -127,9 +127,10 @@ def _reduction(name: str, least: int) -> Method:
 
 
 def _with_routine(fn: Any) -> Method:
-    """The method that takes the same arguments as that function."""
+    """Make the method that stands for `fn`, and tries that function's routine if it is large."""
     numpys, function = getattr(_PLAIN, fn.__name__), describe(fn)
     routine = functools.partial(cast(Method, entry_of(function).routine), function)
+    may_warn = fn in (np.cumsum, np.cumprod)
 
     @functools.wraps(numpys)
     def method(self: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -137,17 +138,15 @@ def _with_routine(fn: Any) -> Method:
             result = try_routine(routine, (self, *args), kwargs)
             if result is not NotImplemented:
                 return result
-        return (
-            callers_relay()(numpys, (self, *args), kwargs)
-            if fn in _MAY_WARN
-            else numpys(self, *args, **kwargs)
-        )
+        if may_warn:
+            return callers_relay()(numpys, (self, *args), kwargs)
+        return numpys(self, *args, **kwargs)
 
     return method
 
 
 class HostArray(Hosted):
-    """Elements and slices are NumPy's own code, with nothing in their way but `index_hooks`.
+    """An array whose operators are ours. Only `index_hooks` overrides NumPy's indexing.
 
     Most of these arrays are views of the plain array that NumPy returned. `base`, `flags` and
     `resize` keep that out of sight.
@@ -264,7 +263,7 @@ def _take_ownership(x: Array) -> None:
 
 
 def _is_lent(x: Array, caller: FrameType) -> bool:
-    """From Python 3.14, a function's variable is passed on without another reference."""
+    """Whether `x` is a variable of the caller's, which Python 3.14 passes on uncounted."""
     code = caller.f_code
     names = set(code.co_varnames) - set(code.co_cellvars) if sys.version_info >= (3, 14) else ()
     return any(caller.f_locals.get(name) is x for name in names)

@@ -14,14 +14,14 @@ from parallel_device._base.arrays import Hosted
 from parallel_device._base.running import running
 from parallel_device._base.signals import HeldSignals
 from parallel_device._base.watch import Outcome, watched
-from parallel_device._functions.description import Family, Function
+from parallel_device._functions.description import VIEW_FAMILIES, Family, Function
 from parallel_device._functions.names import place_of_out
-from parallel_device._functions.registry import entry_of
+from parallel_device._functions.registry import Role, entry_of, host, register
 from parallel_device._host import files, ops, routines  # noqa: F401  They register themselves.
 from parallel_device._host.expressions import LARGE
-from parallel_device._host.ops import Pending, may_be_large, run_elementwise, to_hosted, to_plain
+from parallel_device._host.ops import Pending, estimate_size, run_elementwise
 from parallel_device._host.relays import relay_at
-from parallel_device._host.scopes import Role
+from parallel_device._host.wrapping import to_hosted, to_plain
 from parallel_device._kernels.borrowing import blas_lender
 from parallel_device._kernels.code import CLIP, cast, is_numpys_elementwise, where
 from parallel_device._kernels.float_errors import can_defer_errors
@@ -33,36 +33,34 @@ HostCall = Callable[[tuple[Any, ...], dict[str, Any], FrameType], Any]
 LEAST_FOR_A_ROUTINE, _MOST_JOINED = 4 * LARGE, 32
 _PLAIN, _view = np.ndarray, np.ndarray.view
 _REDUCTIONS = {getattr(np, name): name for name in ops.REDUCTIONS}
-_PRODUCTS = np.dot, np.matmul
-_OF_THREE = {np.where: where, np.clip: CLIP}
-_OF_FILES: dict[Any, Any] = {np.load: files.load, np.save: files.save}
-_VIEWS = Family.TRANSPOSE, Family.RESHAPE, Family.VIEW
-# These are written in terms of ufuncs, and so gain from ours.
-_MADE_OF_UFUNCS = {*_REDUCTIONS, np.std, np.var, np.ptp, np.average, np.diff, np.gradient, np.clip}
-_MADE_OF_UFUNCS |= {np.isclose, np.allclose, np.sinc, np.polyval, np.trapezoid, np.angle, np.outer}
-# These make one of our arrays even of NumPy's own, as a view of it.
-_CONVERSIONS = {np.array, np.asarray, np.asanyarray, np.ascontiguousarray, np.asfortranarray}
-_CONVERSIONS |= {np.asarray_chkfinite, np.require}
-_GIVE_NEW: dict[Any, int] = dict.fromkeys(
-    [np.zeros, np.ones, np.empty, np.dot, np.outer, np.vdot], 2
-)
-_GIVE_NEW |= {np.arange: 3, np.zeros_like: 2, np.empty_like: 2, np.copy: 1, np.array: 2}
-_NOT_NUMERIC = Family.OTHER, Family.EXPORT, Family.DTYPE_QUERY
-_ONLY_READ = {np.diff, np.cross, np.vdot, np.zeros, np.ones, np.arange, np.linspace}
-_ONLY_READ |= {np.eye, np.asarray, np.tril, np.triu}
+
+# fmt: off
+register(*set(Family) - {Family.OTHER, Family.EXPORT, Family.DTYPE_QUERY}, np.arange, np.asarray,
+         np.cross, np.diff, np.eye, np.linspace, np.ones, np.tril, np.triu, np.vdot, np.zeros,
+         role=Role.READS)
+register(np.nan_to_num, role=Role.UNKNOWN)  # Its second argument can make it write.
+register(*_REDUCTIONS, np.allclose, np.angle, np.average, np.clip, np.diff, np.gradient, np.isclose,
+         np.outer, np.polyval, np.ptp, np.sinc, np.std, np.trapezoid, np.ufunc.reduce, np.var,
+         is_made_of_ufuncs=True)
+register(np.array, np.asanyarray, np.asarray, np.asarray_chkfinite, np.ascontiguousarray,
+         np.asfortranarray, np.require, is_conversion=True)
+register(np.copy, most_plain_operands=1)
+register(Family.REDUCTION, np.array, np.dot, np.empty, np.empty_like, np.ones, np.outer, np.vdot,
+         np.zeros, np.zeros_like, most_plain_operands=2)
+register(np.arange, most_plain_operands=3)
+# fmt: on
 
 
 def role_of(function: Function) -> tuple[Role, int]:
     """What an expression may trust the function with, and with how many operands at most."""
-    fn = function.canonical
-    if is_numpys_elementwise(fn) or fn in _OF_THREE or fn is np.roll:
+    fn, role = function.canonical, entry_of(function).role
+    if is_numpys_elementwise(fn) or role is Role.GIVES_PENDING:
         return Role.GIVES_PENDING, getattr(fn, "nin", 3)
-    if fn in _REDUCTIONS or fn in _PRODUCTS:
-        return Role.TAKES_PENDING, 2
-    is_known = function.family not in _NOT_NUMERIC or fn in _ONLY_READ
-    if not is_known or fn is np.nan_to_num or fn is not function.call:
-        return Role.UNKNOWN, 0
-    return Role.READS, int(min(place_of_out(fn), 3))
+    if role is Role.TAKES_PENDING:
+        return role, 2
+    if role is Role.READS and fn is function.call:
+        return role, int(min(place_of_out(fn), 3))
+    return Role.UNKNOWN, 0
 
 
 def most_plain_operands(function: Function) -> int:
@@ -70,35 +68,31 @@ def most_plain_operands(function: Function) -> int:
     fn = function.call
     if type(fn) is np.ufunc:
         return fn.nin if fn.nout == 1 else -1
-    if function.family is Family.REDUCTION and fn is function.canonical:
-        return 2
-    return _GIVE_NEW.get(function.canonical, -1)
+    return entry_of(function).most_plain_operands if fn is function.canonical else -1
 
 
 def host_call(function: Function) -> HostCall:
-    """The way in which calls of this function go."""
-    fn, canonical = function.call, function.canonical
-    numpys = numpys_own(function.via(_OF_FILES.get(canonical, fn)))
-    if is_numpys_elementwise(fn) or canonical in _OF_THREE:
-        return _fused(_OF_THREE.get(canonical, fn), numpys)
-    if canonical in _PRODUCTS:
-        return _multiplying(_waking_blas(numpys))
-    if canonical is np.tensordot or function.family is Family.LINALG:
-        return _waking_blas(numpys)
-    if canonical is np.roll:
-        return _rolling(numpys)
-    if canonical is np.copyto:
-        return _copying(numpys)
-    if (routine := entry_of(function).routine) is not None:
-        return _by_routine(functools.partial(routine, function), numpys)
-    return _reducing(_REDUCTIONS[canonical], numpys) if canonical in _REDUCTIONS else numpys
+    """Make the code that a call of this function runs when no device is named."""
+    entry = entry_of(function)
+    if is_numpys_elementwise(function.call):
+        return _fusing(function)
+    if entry.host is not None:
+        made: HostCall = entry.host(function)
+        return made
+    return numpys_own(function) if entry.routine is None else _by_routine(function, entry.routine)
 
 
 def numpys_own(function: Function) -> HostCall:
-    """NumPy's code is quickest on its own arrays, so ours keep their class only where that pays."""
-    fn, is_conversion = function.call, function.canonical in _CONVERSIONS
-    gains = function.canonical in _MADE_OF_UFUNCS or function.canonical is np.ufunc.reduce
-    keeps_class_from = 0 if function.family in _VIEWS else LARGE if gains else math.inf
+    """Make a call of NumPy's own code, which takes and gives our arrays.
+
+    That code is quickest on NumPy's arrays, so ours keep their class only where that pays.
+    """
+    fn, entry = function.call, entry_of(function)
+    is_conversion, keeps_class_from = entry.is_conversion, math.inf
+    if function.family in VIEW_FAMILIES:
+        keeps_class_from = 0
+    elif entry.is_made_of_ufuncs:
+        keeps_class_from = LARGE
 
     def call(args: tuple[Any, ...], kwargs: dict[str, Any], frame: FrameType) -> Any:
         public, given = Hosted._public, []
@@ -134,13 +128,20 @@ def _is_out(x: Any, kwargs: dict[str, Any]) -> bool:
     return x is out or (type(out) is tuple and any(x is own for own in out))
 
 
-def _fused(op: Any, numpys: HostCall) -> HostCall:
-    count = getattr(op, "nin", 3)
+@host(np.load, np.save)
+def _guarding_files(function: Function) -> HostCall:
+    return numpys_own(function.via(files.load if function.canonical is np.load else files.save))
+
+
+@host(np.where, np.clip, role=Role.GIVES_PENDING)
+def _fusing(function: Function) -> HostCall:
+    op = {np.where: where, np.clip: CLIP}.get(function.canonical, function.call)
+    numpys, count = numpys_own(function), getattr(op, "nin", 3)
 
     def call(args: tuple[Any, ...], kwargs: dict[str, Any], frame: FrameType) -> Any:
         # `clip` makes an array of its first argument, even of one of Python's numbers.
         if (
-            may_be_large(args)
+            estimate_size(args) >= LARGE
             and len(args) >= count
             and (op is not CLIP or hasattr(args[0], "dtype"))
         ):
@@ -154,7 +155,10 @@ def _fused(op: Any, numpys: HostCall) -> HostCall:
     return call
 
 
-def _reducing(name: str, numpys: HostCall) -> HostCall:
+@host(*_REDUCTIONS, role=Role.TAKES_PENDING)
+def _reducing(function: Function) -> HostCall:
+    numpys, name = numpys_own(function), _REDUCTIONS[function.canonical]
+
     def call(args: tuple[Any, ...], kwargs: dict[str, Any], frame: FrameType) -> Any:
         if args and type(args[0]) is Pending:
             return relay_at(frame)(getattr(args[0], name), args[1:], kwargs)
@@ -165,7 +169,10 @@ def _reducing(name: str, numpys: HostCall) -> HostCall:
     return call
 
 
-def _multiplying(numpys: HostCall) -> HostCall:
+@host(np.dot, np.matmul, role=Role.TAKES_PENDING)
+def _multiplying(function: Function) -> HostCall:
+    numpys = _waking_blas(function)
+
     def call(args: tuple[Any, ...], kwargs: dict[str, Any], frame: FrameType) -> Any:
         is_plain = len(args) == 2 and not kwargs
         result = ops.run_product(args[0], args[1], frame) if is_plain else NotImplemented
@@ -174,7 +181,11 @@ def _multiplying(numpys: HostCall) -> HostCall:
     return call
 
 
-def _waking_blas(numpys: HostCall) -> HostCall:
+@host(np.tensordot, Family.LINALG)
+def _waking_blas(function: Function) -> HostCall:
+    """Note a large call, after which the threads of BLAS spin and passes may borrow them."""
+    numpys = numpys_own(function)
+
     def call(args: tuple[Any, ...], kwargs: dict[str, Any], frame: FrameType) -> Any:
         result = numpys(args, kwargs, frame)
         if any(isinstance(x, _PLAIN) and x.size >= LARGE // 4 for x in args):
@@ -184,7 +195,10 @@ def _waking_blas(numpys: HostCall) -> HostCall:
     return call
 
 
-def _rolling(numpys: HostCall) -> HostCall:
+@host(np.roll, role=Role.GIVES_PENDING)
+def _rolling(function: Function) -> HostCall:
+    numpys = numpys_own(function)
+
     def call(args: tuple[Any, ...], kwargs: dict[str, Any], frame: FrameType) -> Any:
         is_plain = (
             2 <= len(args) + len(kwargs) <= 3
@@ -196,7 +210,10 @@ def _rolling(numpys: HostCall) -> HostCall:
     return call
 
 
-def _copying(numpys: HostCall) -> HostCall:
+@host(np.copyto)
+def _copying(function: Function) -> HostCall:
+    numpys = numpys_own(function)
+
     def call(args: tuple[Any, ...], kwargs: dict[str, Any], frame: FrameType) -> Any:
         if len(args) == 2 and not kwargs and all(isinstance(x, _PLAIN) for x in args):
             out, x = args
@@ -208,16 +225,15 @@ def _copying(numpys: HostCall) -> HostCall:
     return call
 
 
-def _by_routine(routine: Callable[..., Any], numpys: HostCall) -> HostCall:
+def _by_routine(function: Function, code: Callable[..., Any]) -> HostCall:
+    numpys, routine = numpys_own(function), functools.partial(code, function)
+
     def call(args: tuple[Any, ...], kwargs: dict[str, Any], frame: FrameType) -> Any:
         size = 0
         for x in args:
             if type(x) is list or type(x) is tuple:
-                size += (
-                    x[0].size * len(x)
-                    if 0 < len(x) <= _MOST_JOINED and isinstance(x[0], _PLAIN)
-                    else 0
-                )
+                if 0 < len(x) <= _MOST_JOINED and isinstance(x[0], _PLAIN):
+                    size += x[0].size * len(x)
             elif isinstance(x, _PLAIN):
                 size += x.size
         if size >= LEAST_FOR_A_ROUTINE:
@@ -231,7 +247,7 @@ def _by_routine(routine: Callable[..., Any], numpys: HostCall) -> HostCall:
 
 @watched(Outcome.PARALLEL)
 def try_routine(routine: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """NotImplemented if NumPy must make the call, as it must to raise or warn in its own words."""
+    """Run a routine. NotImplemented leaves the call to NumPy, to raise or warn in its words."""
 
     def as_plain(x: Any) -> Any:
         return type(x)(map(to_plain, x)) if type(x) is list or type(x) is tuple else to_plain(x)

@@ -15,11 +15,11 @@ from types import FrameType
 from typing import Any
 
 from parallel_device._base.arrays import Array
+from parallel_device._functions.registry import Role
 from parallel_device._host.scopes import (
     NUMBER_TYPES,
     RESULT,
     NotInertError,
-    Role,
     Scope,
     is_array,
     subscript,
@@ -53,7 +53,7 @@ def may_fuse(frame: FrameType) -> bool:
 
 
 def permit_to_wait(frame: FrameType) -> Permit | None:
-    """Not None if the value that `frame` is now computing may stay pending."""
+    """The permit for the value that `frame` is now computing to stay pending, if it may."""
     global _latest
     if (term := term_at(frame)) is None or term.consumer is None:
         return None

@@ -47,7 +47,7 @@ _Index = tuple[slice, ...]
 
 
 class Formula:
-    """The structure of an expression. There is one for each, so a loop builds its code once."""
+    """The structure of an expression. Like expressions share it, so a loop builds its code once."""
 
     code: Code
     dtype: DType
@@ -101,9 +101,7 @@ class Expression:
 
     formula: Formula
     inputs: list[Array]
-    shifts: dict[
-        int, Shape
-    ]  # For the inputs that are rolled, by their numbers: how far on each axis.
+    shifts: dict[int, Shape]  # How far each rolled input, by its number, moves on each axis.
     relays: list[Relay]
     modes: Modes
     shape: Shape
@@ -166,7 +164,7 @@ class Expression:
         return self
 
     def compute(self) -> Array:
-        """The result, in new memory."""
+        """Compute the result into new memory, unless that has been done."""
         if self.value is None:
             out = allocate(self.shape, self.dtype, self.steps)
             self.warn_of(self._run(out))
@@ -237,7 +235,7 @@ class Expression:
     def _run_in_cells(
         self, kernel: Kernel, inputs: list[Array], outs: list[Array], **options: Any
     ) -> FloatErrors:
-        """A cell is a part of the result within which no rolled input goes around its end."""
+        """Run the kernel on each cell: a part within which no rolled input goes around its end."""
         errors: FloatErrors = set()
         inputs = [
             x if x.shape in ((), self.shape) else np.broadcast_to(x, self.shape) for x in inputs
@@ -250,19 +248,19 @@ class Expression:
 
 
 def new_array(shape: Shape, dtype: DType) -> Array:
-    """A row-major one, which is not filled."""
+    """Allocate a row-major array, which is not filled."""
     return allocate(shape, dtype, steps_of(shape, range(len(shape))[::-1]))
 
 
 def copy_into(out: Array, x: Array) -> Array:
-    """On all cores. The two have the same usual dtype and shape, and do not overlap."""
+    """Copy `x` on all cores. The two have the same usual dtype and shape, and do not overlap."""
     kernel = _formula(cast, x.dtype, x.dtype).kernel  # type: ignore[union-attr]
     run_kernel(kernel, [x], [out], threads=_threads_for(2 * out.size))
     return out
 
 
 def _threads_for(work: int) -> int:
-    """As many as it can keep busy. A rank's share of the cores is one."""
+    """How many threads that much work can keep busy. A rank's share of the cores is one."""
     return 1 if running.context is not None else max(min(work // _WORK_FOR_A_THREAD, pool.size), 1)
 
 
@@ -273,7 +271,7 @@ def _cell_count(*shifts: dict[int, Shape]) -> int:
 
 @functools.lru_cache(maxsize=1024)
 def _cells(shape: Shape, *shifts: tuple[int, Shape]) -> list[tuple[_Index, dict[int, _Index]]]:
-    """The index of each, and where each rolled input has its elements."""
+    """The index of each cell, and where each rolled input has that cell's elements."""
 
     def moved(cell: Sequence[tuple[int, int]], by: Shape) -> _Index:
         starts = ((start - step) % n for (start, _), step, n in zip(cell, by, shape, strict=True))
@@ -294,7 +292,7 @@ def evaluate(x: Any) -> Any:
 
 
 def _is_safe_power(formula: Formula, exponent: Any) -> bool:
-    """NumPy's loop raises at an integer's negative power, which it must not do in mid-pass."""
+    """Whether it cannot be an integer's negative power, at which NumPy raises in mid-pass."""
     is_scalar = isinstance(exponent, int | np.integer)
     return formula.dtype.kind != "i" or (is_scalar and exponent >= 0)
 
@@ -324,7 +322,7 @@ def steps_of(shape: Shape, fastest_first: Sequence[int]) -> Strides:
 
 
 def owns_memory(x: Any) -> bool:
-    """A mapped file or shared memory may also lie at another address, which no check would see."""
+    """Whether NumPy allocated its memory, which then lies at no second address, as a map may."""
     while isinstance(x, np.ndarray):
         if (base := _PLAIN.base.__get__(x)) is None:
             return True

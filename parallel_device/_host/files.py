@@ -37,7 +37,10 @@ def save(file: Any, arr: Any, allow_pickle: bool = True) -> None:
 def save_by(
     file: Any, write: Callable[[BinaryIO], None], fill: Callable[[Path, str], None] | None = None
 ) -> None:
-    """`write` takes an open file. `fill` takes the draft of a regular one, and its final name."""
+    """Save a `.npy` file by `write`, which takes an open file.
+
+    For a regular file, `fill` serves instead, if given. It takes a draft's path and the final name.
+    """
     if hasattr(file, "write"):
         return write(file)
     check_not_url(file)

@@ -14,7 +14,7 @@ _OWNDATA_BIT = 4
 
 
 class Flags:
-    """Those of a plain array of the same layout, but the array owns its data if it has no base."""
+    """The flags of a plain array of the same layout, but it owns its data if it has no base."""
 
     __slots__ = ("_array", "_numpys")
 

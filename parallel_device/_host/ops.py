@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from parallel_device._base.arrays import Array, DType, Hosted, Shape
+from parallel_device._base.arrays import Array, DType, Shape
 from parallel_device._base.running import running
 from parallel_device._host import reductions
 from parallel_device._host.consumers import (
@@ -21,9 +21,9 @@ from parallel_device._host.consumers import (
     may_fuse,
     permit_to_wait,
 )
-from parallel_device._host.expressions import LARGE, Expression, evaluate, owns_memory
-from parallel_device._host.index_hooks import LEAST_INDEX, index_hooks
+from parallel_device._host.expressions import LARGE, Expression, owns_memory
 from parallel_device._host.relays import Relay, callers_frame, relay_at
+from parallel_device._host.wrapping import to_hosted, to_plain
 from parallel_device._kernels.borrowing import blas_lender
 from parallel_device._kernels.code import (
     cast,
@@ -50,6 +50,7 @@ REDUCTIONS: dict[str, np.ufunc] = {"sum": np.add, "mean": np.add, "max": np.maxi
 REDUCTIONS |= {"min": np.minimum, "any": np.logical_or, "all": np.logical_and}
 
 _PLAIN = np.ndarray
+_ARRAYS = _PLAIN, Expression
 _COMMUTATIVE = {np.add, np.multiply, np.bitwise_and, np.bitwise_or, np.bitwise_xor}
 _IN_TEMPORARIES = {*ARITHMETIC.values()} - {np.power}
 # On less, NumPy is done with a cheap op before it has been recorded. One that fuses with nothing
@@ -70,11 +71,15 @@ def run_elementwise(
     like: Pending | None = None,
     shifts: Shape | None = None,
 ) -> Any:
-    """The result of an op that `frame` has issued. NotImplemented if it is left to NumPy."""
+    """Record or compute an op that `frame` has issued. NotImplemented leaves it to NumPy.
+
+    `dtype` is that of a cast, `like` the operand whose order the result takes, and `shifts` a roll.
+    """
     waiting = [x for x in operands if type(x) is Pending and x.value is None]
     if not waiting and shifts is None and fn in CHEAP_OPS:
         least = CHEAP_FROM_BYTES if out is None and may_fuse(frame) else 3 * CHEAP_FROM_BYTES
-        if _most_bytes(operands) < least:
+        width = max([x.dtype.itemsize for x in operands if isinstance(x, _ARRAYS)], default=1)
+        if estimate_size(operands) * width < least:
             return NotImplemented
     if (modes := waiting[0].modes if waiting else mild_modes()) is None:
         return NotImplemented
@@ -160,27 +165,49 @@ def run_operator(
 
 
 def run_product(left: Any, right: Any, frame: FrameType) -> Any:
-    """That of a pending matrix and a vector, in either order. NotImplemented for any other."""
+    """Multiply a pending matrix and a vector, in either order. NotImplemented for any others."""
     for matrix, vector, axis in (left, right, 1), (right, left, 0):
         if type(matrix) is Pending and matrix.value is None and isinstance(vector, _PLAIN):
             return to_hosted(reductions.multiply(matrix, to_plain(vector), axis, relay_at(frame)))
     return NotImplemented
 
 
+def run_astype(x: Any, args: Any, kwargs: dict[str, Any], frame: FrameType) -> Any:
+    """`x.astype(*args, **kwargs)`, or None if NumPy's own call must do it."""
+    if len(args) != 1 or kwargs or not isinstance(args[0], (type, str, np.dtype)):
+        return None
+    try:
+        dtype = np.dtype(args[0])
+    except TypeError:
+        return None
+    if not is_usual(dtype):
+        return None
+    # NumPy warns if it drops an imaginary part, and has its own order for a broadcast array.
+    if (x.dtype.kind == "c" != dtype.kind) or (type(x) is not Pending and 0 in x.strides):
+        return None
+    result = run_elementwise(cast, [x], frame, dtype=dtype)
+    return None if result is NotImplemented else result
+
+
 def _is_reused(x: Any, other: Any) -> bool:
+    """Whether NumPy would compute an operator on the two in the memory of `x`, a temporary."""
     if type(x) is not Pending or x.size * x.dtype.itemsize < _LEAST_REUSED_BYTES:
         return False
-    if not isinstance(other, (_PLAIN, Pending)) or other.shape != x.shape:
+    if not isinstance(other, _ARRAYS) or other.shape != x.shape:
         return False
     return other.dtype is x.dtype or np.can_cast(other.dtype, x.dtype)
 
 
 def run_ufunc(ufunc: Any, method: str, args: Any, kwargs: dict[str, Any], frame: FrameType) -> Any:
-    """Any call of a ufunc, in the form in which `__array_ufunc__` gets it."""
+    """Make any call of a ufunc, given in the form in which `__array_ufunc__` gets it."""
     outs = kwargs.get("out")
     result: Any = NotImplemented
     if method == "__call__":
-        if len(kwargs) == bool(outs) and may_be_large(args) and is_numpys_elementwise(ufunc):
+        if (
+            len(kwargs) == bool(outs)
+            and estimate_size(args) >= LARGE
+            and is_numpys_elementwise(ufunc)
+        ):
             result = run_elementwise(ufunc, args, frame, outs and outs[0])
     elif method == "reduce" and getattr(args[0], "size", 0) >= reductions.SMALLEST:
         result = _reduce(ufunc, args[0], kwargs, relay_at(frame))
@@ -203,47 +230,13 @@ def run_ufunc(ufunc: Any, method: str, args: Any, kwargs: dict[str, Any], frame:
     return to_hosted(result) if kwargs.get("subok", True) else result
 
 
-def may_be_large(operands: Sequence[Any]) -> bool:
-    """Whether an elementwise op on these could have a result that is worth a pass."""
+def estimate_size(operands: Sequence[Any]) -> int:
+    """Roughly how many elements an elementwise op on these gives, at less cost than a broadcast."""
     size, shape = 1, None
     for x in operands:
-        if isinstance(x, (_PLAIN, Pending)) and x.shape != shape:
+        if isinstance(x, _ARRAYS) and x.shape != shape and size < LARGE:
             size, shape = size * x.size, x.shape
-    return size >= LARGE
-
-
-def _most_bytes(operands: Sequence[Any]) -> int:
-    """About those of the widest array, once it is broadcast."""
-    size, shape, width = 1, None, 1
-    for x in operands:
-        if isinstance(x, (_PLAIN, Pending)):
-            width = max(width, x.dtype.itemsize)
-            if x.shape != shape:
-                size, shape = size * x.size if size < LARGE else size, x.shape
-    return size * width
-
-
-def to_plain(x: Any) -> Any:
-    """One of our arrays, or a pending value, as NumPy's own. Anything else stays as it is."""
-    return x.view(_PLAIN) if isinstance(x, Hosted) else evaluate(x)
-
-
-def to_hosted(result: Any) -> Any:
-    """What NumPy returned, with our arrays for its own."""
-    if (kind := type(result)) is _PLAIN:
-        if result.size >= LEAST_INDEX and result.dtype.kind in "bi":
-            index_hooks.install()
-        return result.view(Hosted._public)
-    if kind is tuple or kind is list:
-        return kind(map(to_hosted, result)) if _has_arrays(result) else result
-    if isinstance(result, tuple) and hasattr(result, "_make") and _has_arrays(result):
-        return result._make(map(to_hosted, result))
-    return result
-
-
-def _has_arrays(items: Any) -> bool:
-    """NumPy's long lists hold one kind of thing."""
-    return any(isinstance(item, (_PLAIN, list, tuple)) for item in items[:8])
+    return size
 
 
 def _reduce(ufunc: np.ufunc, x: Any, options: dict[str, Any], relay: Relay) -> Any:
@@ -332,20 +325,3 @@ class Pending(Expression):
 
     for _name in "getitem setitem len iter bool contains repr str format reduce_ex".split():  # noqa: SIM905
         locals()[f"__{_name}__"] = _of_the_array(f"__{_name}__")
-
-
-def run_astype(x: Any, args: Any, kwargs: dict[str, Any], frame: FrameType) -> Any:
-    """`x.astype(*args, **kwargs)`, or None if NumPy's own call must do it."""
-    if len(args) != 1 or kwargs or not isinstance(args[0], (type, str, np.dtype)):
-        return None
-    try:
-        dtype = np.dtype(args[0])
-    except TypeError:
-        return None
-    if not is_usual(dtype):
-        return None
-    # NumPy warns if it drops an imaginary part, and has its own order for a broadcast array.
-    if (x.dtype.kind == "c" != dtype.kind) or (type(x) is not Pending and 0 in x.strides):
-        return None
-    result = run_elementwise(cast, [x], frame, dtype=dtype)
-    return None if result is NotImplemented else result

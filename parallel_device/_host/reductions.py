@@ -59,7 +59,7 @@ def reduce(
 
 
 def multiply(matrix: Expression, vector: Array, axis: int, relay: Relay) -> Any:
-    """The product along that axis of the matrix, which is never stored whole. Or NotImplemented."""
+    """Multiply along that axis of the matrix, which is never stored whole. Or NotImplemented."""
     is_plain = type(vector) is np.ndarray and vector.dtype == matrix.dtype and not matrix.shifts
     if not is_plain or matrix.dtype.char not in "fdFD" or matrix.size < SMALLEST:
         return NotImplemented
@@ -90,6 +90,8 @@ def _choose_slabs(shape: Shape, order: list[int], axes: Shape, kept: int) -> tup
 
 
 class _SlabReduction:
+    """One reduction, with axis `cut` divided into `count` slabs."""
+
     name = "reduce"  # In warnings.
 
     def __init__(
@@ -166,7 +168,7 @@ class _SlabProduct(_SlabReduction):
 
 
 def _fold(ufunc: np.ufunc, x: Array, axis: int, out: Array) -> None:
-    """Along a short axis, NumPy's reduction spends its time on starting each row."""
+    """Reduce a short axis a slice at a time, where NumPy would spend its time on starting rows."""
     first, *others = (x[along(axis, slice(n, n + 1))] for n in range(x.shape[axis]))
     if ufunc is np.add and x.dtype.kind == "f" and len(others) >= 7:  # NumPy pairs the first eight.
         b, c, d, e, f, g, h, *others = others

@@ -54,18 +54,18 @@ def relay_at(frame: FrameType) -> Relay:
 
 
 def forget_relays() -> None:
-    """For when a profile begins or ends: only those made during one report to it."""
+    """Drop the relays as a profile begins or ends: only those made during one report to it."""
     _relays.clear()
 
 
 @functools.lru_cache(maxsize=1024)
 def _namespace(filename: str, module: str) -> dict[str, Any]:
-    """Filters match its name, and Python notes in it which warnings it has shown."""
+    """The globals of a module's relays, where Python notes which warnings it has shown."""
     return {"__name__": module, "__builtins__": builtins, "__tracebackhide__": True}
 
 
 def _template() -> CodeType:
-    """It has no columns, or a traceback would underline some arbitrary part of the user's line."""
+    """Compile a relay's code, without columns, which a traceback would underline in error."""
     call = "fn(*args, **kwargs) if kwargs else fn(*args)"
     tree = ast.parse(f"def numpy_call(fn, args, kwargs): return {call}")
     for node in ast.walk(tree):

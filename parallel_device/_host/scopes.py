@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import dis
-import enum
 import functools
 import math
 import operator
@@ -16,16 +15,8 @@ from typing import Any
 
 import numpy as np
 
+from parallel_device._functions.registry import Role
 from parallel_device._host.terms import Form, Term, collect
-
-
-class Role(enum.IntEnum):
-    """What an op can be trusted with, given inert operands. Each role includes those before it."""
-
-    UNKNOWN = enum.auto()
-    READS = enum.auto()  # It writes to nothing, and runs only NumPy's code and ours.
-    TAKES_PENDING = enum.auto()
-    GIVES_PENDING = enum.auto()
 
 
 class TrustedFunction:
@@ -63,9 +54,8 @@ _FUSED |= {"<", "<=", ">", ">=", "==", "!="}
 _OF_INDICES: dict[str, Any] = {"+": operator.add, "-": operator.sub, "*": operator.mul}
 _OF_INDICES |= {"//": operator.floordiv, "%": operator.mod, "neg": operator.neg}
 _ATTRIBUTES = {"T", "mT", "real", "imag", "shape", "size", "ndim"}
-_METHODS = dict.fromkeys(
-    ["sum", "mean", "max", "min", "any", "all"], _Callee(Role.TAKES_PENDING, 1)
-)
+_REDUCING = "sum", "mean", "max", "min", "any", "all"
+_METHODS = dict.fromkeys(_REDUCING, _Callee(Role.TAKES_PENDING, 1))
 _METHODS |= dict.fromkeys(["std", "var", "dot", "copy", "ravel", "cumsum"], _Callee(Role.READS, 1))
 _METHODS |= dict.fromkeys(["reshape", "transpose", "swapaxes"], _Callee(Role.READS, 64))
 _METHODS |= {"conj": _Callee(Role.READS, 0), "astype": _Callee(Role.GIVES_PENDING, 1)}
@@ -90,7 +80,7 @@ class Scope:
         self.fusable: list[Term] = []  # The ops that could give their consumers a pending value.
 
     def value_of(self, term: Term) -> Any:
-        """The very object, or `RESULT`."""
+        """The object that the term gives, or `RESULT` if only running it would tell."""
         if (form := term.form) is Form.CONSTANT:
             return term.detail
         if term in self._values:
@@ -188,7 +178,7 @@ def _locals_of(frame: FrameType) -> Any:
 
 @functools.lru_cache(maxsize=256)
 def _first_seeing(code: CodeType) -> int:
-    """Before this offset, the function cannot yet have asked for its locals."""
+    """The offset before which the function cannot yet have asked for its locals."""
     instructions = list(dis.Bytecode(code))
     named = (each for each in instructions if each.opcode in dis.hasname)
     first = min((each.offset for each in named if each.argval in _SEEING_LOCALS), default=0)
@@ -204,6 +194,7 @@ _IS_FUNCTION = next(flag for flag, name in dis.COMPILER_FLAG_NAMES.items() if na
 
 
 def subscript(container: Any, index: Any, is_exact: bool = True) -> Any:
+    """`container[index]`, or `RESULT`. It raises if that could run the program's code."""
     kind = type(container)
     if _is_numeric(container) and _is_inert(index):
         if not (is_exact and is_array(container) and _is_basic(index)):
@@ -233,9 +224,8 @@ def _attribute(owner: Any, name: str, is_exact: bool) -> Any:
             is_ours = str(vars(owner).get("__name__")).startswith("parallel_device.")
             return getattr(owner, name) if is_ours else vars(owner)[name]
         if kind is type:
-            if _is_plain(found := _on_class(owner, name, NotInertError)) and not hasattr(
-                type, name
-            ):
+            found = _on_class(owner, name, NotInertError)
+            if _is_plain(found) and not hasattr(type, name):
                 return found
         elif id(_on_class(kind, "__getattribute__")) in _PLAIN_LOOK_UPS:
             found = _on_class(kind, name)

@@ -42,7 +42,7 @@ def only_reads(function: Function, args: tuple[Any, ...], arg: Any) -> bool:
 
 
 def with_lists_stacked(function: Function, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
-    """Where NumPy would make one array of a list of split ones. None if there is no such list."""
+    """The arguments with each list of split arrays made one array, as NumPy would, or else None."""
     count = len(args) if function.family is Family.ELEMENTWISE else 1
     places = [
         place
@@ -60,6 +60,7 @@ def place_of_out_in(function: Function) -> Any:
 
 
 def without_out(function: Function, args: Any, kwargs: dict[str, Any]) -> tuple[Any, Any, Any]:
+    """The call's arguments and keywords without `out`, and then `out` itself, or None."""
     place, out = place_of_out_in(function), None
     if "out" in kwargs:
         out = (kwargs := dict(kwargs)).pop("out")

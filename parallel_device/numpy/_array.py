@@ -26,6 +26,11 @@ from parallel_device._sharding.placement import Placement, using_placement
 from parallel_device._sharding.tiling import Spec, Tiling
 from parallel_device.errors import ParallelDeviceError
 from parallel_device.numpy import _creation, _indexing, _reductions  # noqa: F401  It has handlers.
+from parallel_device.numpy._callers import (
+    is_asked_for_a_mask,
+    is_asked_for_numpys_class,
+    is_shuffling,
+)
 from parallel_device.numpy._calls import apply
 from parallel_device.numpy._conversion import array, move_to
 from parallel_device.numpy._flat import Flat
@@ -42,14 +47,7 @@ from parallel_device.numpy._placing import (
     view_of,
 )
 from parallel_device.numpy._queries import edges_of
-from parallel_device.numpy._scalars import (
-    for_caller,
-    is_asked_for_a_mask,
-    is_asked_for_numpys_class,
-    is_shuffling,
-    note_asker,
-    standard_packages,
-)
+from parallel_device.numpy._scalars import for_caller, note_asker, standard_packages
 
 _FOREIGN_SHUFFLE = (
     "NumPy's own shuffle would repeat some rows of a split array and drop others. Use a generator "
@@ -58,7 +56,7 @@ _FOREIGN_SHUFFLE = (
 
 
 class SplitArray(SplitBase):
-    """It can be viewed and written to as NumPy's array can, but has no memory in the driver."""
+    """An array that can be viewed and written to as NumPy's, but has no memory in the driver."""
 
     __slots__ = ()
     __hash__ = None  # type: ignore[assignment]
@@ -137,8 +135,7 @@ class SplitArray(SplitBase):
 
     @property
     def flags(self) -> Any:
-        flags = layout_stand_in(self, self._is_writeable).flags
-        return Flags(self, flags)
+        return Flags(self, layout_stand_in(self, self._is_writeable).flags)
 
     @property
     def strides(self) -> tuple[int, ...]:
@@ -157,7 +154,7 @@ class SplitArray(SplitBase):
         self.real[...] = value
 
     def _set_imag(self, value: Any) -> None:
-        np.empty(0, self.dtype).imag = 0
+        np.empty(0, self.dtype).imag = 0  # It raises for real numbers.
         self.imag[...] = value
 
     shape: Any = cast(property, SplitBase.shape).setter(_set_shape)
@@ -218,7 +215,9 @@ class SplitArray(SplitBase):
         return self if inplace else swapped
 
     def setfield(self, value: Any, dtype: Any, offset: int = 0) -> None:
-        self[...] = _with_field(np.array(gathered(self, "setfield")), value, dtype, offset)
+        whole = np.array(gathered(self, "setfield"))
+        whole.setfield(gathered(value), dtype, offset)
+        self[...] = whole
 
     # Values for the driver
 
@@ -383,13 +382,8 @@ SplitBase.public = SplitArray
 
 
 def _warn_as_numpy(attribute: str, value: Any) -> None:
-    """From NumPy 2.5, setting these is deprecated."""
+    """Give the warning, if any, that NumPy gives for setting the attribute, as 2.5 does."""
     call_from_users_line(setattr, (np.empty(0), attribute, value), {})
-
-
-def _with_field(host: Array, value: Any, dtype: Any, offset: int) -> Array:
-    host.setfield(gathered(value), dtype, offset)
-    return host
 
 
 def _unpickled(host: Array) -> Any:

@@ -39,11 +39,9 @@ class BoundArray(ndarray, Bound):
 
     def __array_wrap__(self, array: Any, context: Any = None, return_scalar: Any = None, /) -> Any:
         result = super().__array_wrap__(host_value_of(array), context, return_scalar)
-        return (
-            as_host_array(host_value_of(result), self._placement)
-            if isinstance(result, Hosted)
-            else result
-        )
+        if isinstance(result, Hosted):
+            return as_host_array(host_value_of(result), self._placement)
+        return result
 
     def _apply(self, function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return apply(function, args, kwargs)

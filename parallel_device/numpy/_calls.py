@@ -25,7 +25,7 @@ from parallel_device._base.traced import tracing
 from parallel_device._base.watch import Outcome, watched
 from parallel_device._driver.device import device_of
 from parallel_device._driver.policy import placement_policy
-from parallel_device._functions.description import Family, Function
+from parallel_device._functions.description import VIEW_FAMILIES, Family, Function
 from parallel_device._functions.names import is_ufunc_method, signature_of
 from parallel_device._functions.operand import Operand, leave_to
 from parallel_device._functions.registry import entry_for, entry_of
@@ -70,21 +70,19 @@ WITH_OUT, ON_SELECTIONS = object(), object()
 
 _GIVE_BOOL = np.allclose, np.array_equal, np.array_equiv
 _MAY_BE_VIEWS = np.real_if_close, np.trim_zeros
-_REARRANGING = Family.TRANSPOSE, Family.RESHAPE, Family.VIEW
 
 
 def apply(function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """The short way, for plain arguments in the driver."""
+    """Make a call on a named device. On small plain arguments, it goes straight to NumPy."""
     plain, first, count = [], None, 0
     for arg in args:
         if type(arg) in ATOMS or is_plain_tuple(arg):
             plain.append(arg)
         elif (host := _at_hand(function, args, arg)) is not None:
             plain.append(host)
-            first, count = (
-                arg if first is None or type(first) is Hosted._public else first,
-                count + 1,
-            )
+            count += 1
+            if first is None or type(first) is Hosted._public:
+                first = arg
         else:
             return _apply_to_nests(function, args, kwargs)
     if kwargs and not all(type(v) in ATOMS or is_plain_tuple(v) for v in kwargs.values()):
@@ -92,9 +90,8 @@ def apply(function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
     if kwargs and kwargs.get("overwrite_input"):  # It only permits that, and a peek is read-only.
         kwargs = {**kwargs, "overwrite_input": False}
     placement = default_placement() if first is None else placement_of(first)
-    if (count > 1 and may_broadcast_large(function, plain, placement)) or outgrows(
-        function, plain, kwargs, placement
-    ):
+    may_be_large = count > 1 and may_broadcast_large(function, plain, placement)
+    if may_be_large or outgrows(function, plain, kwargs, placement):
         return _apply_to_nests(function, args, kwargs)
     result = call_from_users_line(function.call, plain, kwargs)
     return result if type(result) in SCALARS else from_numpy(result, args, plain, placement)
@@ -125,7 +122,7 @@ def as_ours(leaf: Any) -> Any:
 
 
 def placement_among(leaves: Sequence[Any]) -> Placement:
-    """That of the split arrays, or else of the host arrays, or else the default."""
+    """The placement of the split arrays, or else of the host arrays, or else the default."""
     split = list(filter(is_split, leaves))
     if any(tape_of(x) is not split[0]._memory.family.tape for x in split):
         raise InvalidArgumentError(
@@ -140,7 +137,7 @@ def placement_among(leaves: Sequence[Any]) -> Placement:
 
 
 def call_in_step(fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """There the module is plain NumPy."""
+    """Call NumPy's own function on plain arrays, as our module does inside a step."""
     args, kwargs = nests.map_leaves(
         lambda x: value_of(x) if isinstance(x, SplitBase) else host_value_of(x), (args, kwargs)
     )
@@ -150,6 +147,7 @@ def call_in_step(fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 
 
 def _apply_to_nests(function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Make a call with any arguments: on the ranks if they can and should, or else by NumPy."""
     if running.context is not None:
         return call_in_step(function.call, args, kwargs)
     if tracing.under_way and tracing.tracer.sees(args, kwargs):
@@ -177,6 +175,7 @@ def _apply_to_nests(function: Function, args: tuple[Any, ...], kwargs: dict[str,
 def _apply_on_ranks(
     function: Function, args: Any, kwargs: Any, leaves: list[Any], placement: Placement, grows: bool
 ) -> Any:
+    """Try the function's handler, and then its composite or rule. NotImplemented if none serves."""
     if not args:  # As in np.sum(a=x).
         bound = signature_of(function.call).bind(**kwargs)
         args, kwargs = bound.args, bound.kwargs
@@ -187,7 +186,7 @@ def _apply_on_ranks(
     own = entry_for(function, args, kwargs).handler
     if (own or entry.composite or entry.rule) and (stacked := with_lists_stacked(function, args)):
         return apply(function, stacked, kwargs)
-    if function.family in _REARRANGING and function.outputs == 1 and not is_split(args[0]):
+    if function.family in VIEW_FAMILIES and function.outputs == 1 and not is_split(args[0]):
         return NotImplemented  # Only an option, such as the shape, is split.
     if own is not None and (result := own(function, *args, **kwargs)) is not NotImplemented:
         return result
@@ -203,9 +202,8 @@ def _apply_on_ranks(
     args = args if is_large else with_seed_split(function, args, placement)
     with _giving_up_where_ranks_cannot(), placement_policy("silent"):
         if entry.composite:
-            result = nests.map_leaves(
-                functools.partial(_from_composite, placement), apply_rule(function, args, kwargs)
-            )
+            result = apply_rule(function, args, kwargs)
+            result = nests.map_leaves(functools.partial(_from_plain, placement), result)
         else:
             result = apply_by_rule(function, args, kwargs, placement)
         return in_numpys_order(function, args, kwargs, result)
@@ -214,7 +212,7 @@ def _apply_on_ranks(
 
 @contextlib.contextmanager
 def _giving_up_where_ranks_cannot() -> Iterator[None]:
-    """A rule may lack an option, or find Python objects in a list. NumPy then has its turn."""
+    """Leave the block if a rule lacks an option or finds Python objects, so that NumPy can try."""
     try:
         yield
     except (UnimplementedError, InvalidArgumentError) as error:
@@ -226,6 +224,7 @@ def _giving_up_where_ranks_cannot() -> Iterator[None]:
 def apply_by_rule(
     function: Function, args: Any, kwargs: dict[str, Any], placement: Placement
 ) -> Any:
+    """Call the function's rule, with `Tiled` arrays for split ones in both directions."""
     is_fresh = _is_fresh(function, args)
     tiled: dict[int, Tiled] = {}
 
@@ -252,16 +251,13 @@ def _is_fresh(function: Function, args: Any) -> bool:
 
 def _from_rule(function: Function, placement: Placement, is_fresh: bool, leaf: Any) -> Any:
     if not isinstance(leaf, Tiled):
-        return copied(leaf, placement) if type(leaf) is np.ndarray else leaf
+        return _from_plain(placement, leaf)
     if stays_split(leaf.shape, leaf.dtype, placement):
         return from_tiled(leaf, placement, is_private=is_fresh)
     array = leaf.numpy()
-    return (
-        as_host_array(array, placement)
-        if array.ndim or function.canonical is np.tensordot
-        else array[()]
-    )
+    is_scalar = not array.ndim and function.canonical is not np.tensordot
+    return array[()] if is_scalar else as_host_array(array, placement)
 
 
-def _from_composite(placement: Placement, leaf: Any) -> Any:
+def _from_plain(placement: Placement, leaf: Any) -> Any:
     return copied(leaf, placement) if type(leaf) is np.ndarray else leaf

@@ -53,12 +53,7 @@ def array(
     is_map = isinstance(x, np.memmap) and (subok or not copy)
     if is_sliceable(x) and copy is not False and not is_map and not (subok and _may_be_masked(x)):
         x, copy = from_store(as_source(x)), None
-    if (
-        isinstance(x, list | tuple)
-        and _has_split(x)
-        and np.dtype(dtype).kind not in "OV"
-        and not options
-    ):
+    if _holds_split(x) and np.dtype(dtype).kind not in "OV" and not options:
         if copy is False:
             raise ValueError("Unable to avoid a copy while making an array of a sequence.")
         x, copy = reorder(np.stack([asarray(item) for item in x]), None), None
@@ -69,12 +64,8 @@ def array(
         return x[(None,) * (ndmin - x.ndim)] if ndmin > x.ndim else x
     placement, host = placement_among([x]), gathered(x)
     options |= {"order": order, "subok": subok, "ndmin": ndmin}
-    if (
-        type(x) is np.ndarray
-        and is_fresh(x)
-        and is_large(x.shape, x.dtype, placement)
-        and copy is not False
-    ):
+    may_copy = type(x) is np.ndarray and copy is not False and is_fresh(x)
+    if may_copy and is_large(x.shape, x.dtype, placement):
         # To split NumPy's own array is the way to place it, and makes the only copy.
         return copied(np.array(x, dtype, copy=None, **options), placement)
     return from_numpy(np.array(host, dtype, copy=copy, **options), [x], [host], placement)
@@ -120,7 +111,7 @@ def require(a: Any, dtype: Any = None, requirements: Any = None, *, like: Any = 
     if not is_split(x):
         host = gathered(x)
         return from_numpy(np.require(host, dtype, requirements), [x], [host], placement_among([x]))
-    np.require(np.empty(0), None, requirements)
+    np.require(np.empty(0), None, requirements)  # It may raise.
     letters = {name[0].upper() for name in requirements or ()}
     x = asarray(x, dtype, min(letters & {"C", "F"}, default=None))
     return x if all(x.flags[letter] for letter in letters & {"A", "O", "W"}) else x.copy("A")
@@ -147,29 +138,24 @@ def _copy(function: Function, a: Any, order: Any = None, subok: bool = False) ->
 
 def move_to(x: Any, placement: Placement) -> Any:
     """`x` on that device: itself, a host array that shows it, or else a copy."""
-    if not isinstance(x, OURS) or placement_of(x) is placement:
+    if not isinstance(x, OURS) or (own := placement_of(x)) is placement:
         return x
-    if (
-        placement.is_named
-        and placement_of(x).is_named
-        and placement_of(x).device is placement.device
-    ):
+    if placement.is_named and own.is_named and own.device is placement.device:
         return x
     return adopt_result(x.numpy() if isinstance(x, SplitBase) else gathered(x), placement)
 
 
 def _convert(x: Any, dtype: Any, order: Any, copy: bool | None) -> Any:
-    np.empty(0).copy(order)
+    """A split array in that dtype and order. `copy` means what it does to `np.array`."""
+    np.empty(0).copy(order)  # It may raise.
     wanted = x.dtype if dtype is None else np.dtype(dtype)
     if not copy and wanted == x.dtype and _has_order(x, order):
         return x if wanted.metadata in (None, x.dtype.metadata) else x.view(wanted)
     if copy is False:
         raise ValueError("Unable to avoid copy while creating an array as requested.")
     placement = x._placement
-    is_small = not stays_split(x.shape, x.dtype, placement) and not is_large(
-        x.shape, wanted, placement
-    )
-    if wanted.hasobject or wanted.shape or not x.ndim or (is_small and is_at_hand(x)):
+    on_ranks = stays_split(x.shape, x.dtype, placement) or is_large(x.shape, wanted, placement)
+    if wanted.hasobject or wanted.shape or not x.ndim or (not on_ranks and is_at_hand(x)):
         return adopt_result(gathered(x, "astype").astype(wanted, order or "K"), placement)
     if wanted != x.dtype and not (
         is_numeric(wanted) and is_numeric(x.dtype) and can_defer_errors()
@@ -184,8 +170,11 @@ def _has_order(x: Any, order: Any) -> bool:
     return letter not in ("C", "F") or bool(layout_stand_in(x).flags[letter])
 
 
-def _has_split(sequence: Any) -> bool:
-    leaves = nests.leaves_of(sequence)
+def _holds_split(x: Any) -> bool:
+    """Whether it is a list or a tuple with a split array somewhere in it."""
+    if not isinstance(x, list | tuple):
+        return False
+    leaves = nests.leaves_of(x)
     return SplitBase.public in set(map(type, leaves)) and any(map(is_split, leaves))
 
 

@@ -30,15 +30,16 @@ from parallel_device.numpy._placing import adopt_result, as_host_array, is_large
 
 
 def _filled_by(numpys: Any, element: Callable[..., Any]) -> Callable[..., Any]:
+    """Make the creator for `numpys`, whose large arrays repeat the scalar that `element` makes."""
+
     def create(shape: Any, dtype: Any = None, order: Any = "C", *, like: Any = None) -> Any:
         placement, sample = default_placement(), element((), dtype, order)
-        if sample.ndim or not is_large(
-            shape := _check_shape(shape, sample.dtype), sample.dtype, placement
-        ):
-            return adopt_result(numpys(shape, dtype, order), placement)
-        return record_elementwise(
-            cast, [sample], shape, sample.dtype, placement, _order(order, shape)
-        )
+        if not sample.ndim:  # Otherwise the dtype adds axes.
+            shape = _check_shape(shape, sample.dtype)
+            if is_large(shape, sample.dtype, placement):
+                axes = _order(order, shape)
+                return record_elementwise(cast, [sample], shape, sample.dtype, placement, axes)
+        return adopt_result(numpys(shape, dtype, order), placement)
 
     return create
 
@@ -73,12 +74,11 @@ def _create_like(fn: Any, /, *args: Any, **kwargs: Any) -> Any:
     if (not is_split(x) and shape is None) or np.empty((), options.get("dtype")).ndim:
         options = {name: gathered(value, fn.__name__) for name, value in options.items()}
         result = fn(gathered(x, fn.__name__), shape=shape, **options)
-        return _adopted(result, placement)
+        return adopt_result(result, placement)
     x = asarray(x)
     value = as_ours(options.pop("fill_value")) if fn is np.full_like else None
-    sample = (np.ones_like if fn is np.ones_like else np.zeros_like)(
-        np.empty((), x.dtype), **options
-    )
+    make_sample: Any = np.ones_like if fn is np.ones_like else np.zeros_like
+    sample = make_sample(np.empty((), x.dtype), **options)
     if fn is np.full_like and not is_split(value):
         host = gathered(value)
         value = np.full_like(sample, host, shape=np.shape(host))
@@ -102,9 +102,8 @@ def _like(function: Function, *args: Any, **kwargs: Any) -> Any:
 @creator(np.arange)
 def arange(*args: Any, like: Any = None, **kwargs: Any) -> Any:
     placement = default_placement()
-    given = (
-        dict(zip(["start", "stop", "step", "dtype"], map(gathered, args), strict=False)) | kwargs
-    )
+    args = tuple(map(gathered, args))
+    given = dict(zip(["start", "stop", "step", "dtype"], args, strict=False)) | kwargs
     start, stop, step = (given.get(name) for name in ("start", "stop", "step"))
     if not args and stop is None:
         raise TypeError("arange() requires stop to be specified.")
@@ -121,7 +120,7 @@ def arange(*args: Any, like: Any = None, **kwargs: Any) -> Any:
             ends = np.array([start, _wide(start) + _wide(step)], dtype)
             count = _count(length, dtype, placement)
             return count if bounds[::2] == (0, 1) else count * np.diff(ends)[0] + ends[0]
-    return adopt_result(np.arange(*map(gathered, args), **kwargs), placement)
+    return adopt_result(np.arange(*args, **kwargs), placement)
 
 
 @creator(np.linspace)
@@ -147,11 +146,9 @@ def linspace(
         is_plain = num > 2 and (type(step) is np.ndarray or isinstance(step, np.generic))
         if not (is_plain and is_large((num, *step.shape), step.dtype, placement) and np.all(step)):
             result = np.linspace(start, stop, num, endpoint, retstep, dtype, axis)
-            return (
-                (_adopted(result[0], placement), result[1])
-                if retstep
-                else _adopted(result, placement)
-            )
+            if retstep:
+                return adopt_result(result[0], placement), result[1]
+            return adopt_result(result, placement)
         first = np.asarray(start, step.dtype)
     count = _count(num, np.dtype(np.intp), placement)[(..., *[None] * step.ndim)]
     values = count.astype(step.dtype) * step + first
@@ -197,7 +194,7 @@ def geomspace(
 def eye(
     N: int, M: Any = None, k: int = 0, dtype: Any = float, order: Any = "C", *, like: Any = None
 ) -> Any:
-    return _make_banded(np.eye, operator.eq, N, M, k, dtype, order=order)
+    return _make_banded(np.eye, np.equal, N, M, k, dtype, order=order)
 
 
 @creator(np.identity)
@@ -207,7 +204,7 @@ def identity(n: int, dtype: Any = None, *, like: Any = None) -> Any:
 
 @creator(np.tri)
 def tri(N: int, M: Any = None, k: int = 0, dtype: Any = float, *, like: Any = None) -> Any:
-    return _make_banded(np.tri, operator.ge, N, M, k, dtype)
+    return _make_banded(np.tri, np.greater_equal, N, M, k, dtype)
 
 
 def spread(value: Any, shape: Shape) -> Any:
@@ -216,8 +213,9 @@ def spread(value: Any, shape: Shape) -> Any:
 
 
 def _make_banded(
-    fn: Any, compare: Any, rows: int, columns: Any, k: int, dtype: Any, **order: Any
+    fn: Any, compare: np.ufunc, rows: int, columns: Any, k: int, dtype: Any, **order: Any
 ) -> Any:
+    """Make `eye` or `tri`, by comparing the number of each row, plus `k`, with each column's."""
     placement = default_placement()
     shape: Shape = rows, rows if columns is None else columns
     sample = fn(0, 0, k, dtype, **order)
@@ -225,10 +223,9 @@ def _make_banded(
     if not (is_plain and sample.dtype.kind in "biufc" and is_large(shape, sample.dtype, placement)):
         return adopt_result(fn(*shape, k, dtype, **order), placement)
     shape = _check_shape(shape, sample.dtype)
-    ufunc = np.equal if compare is operator.eq else np.greater_equal
     operands = [arange(k, k + shape[0])[:, None], arange(shape[1])]
     return record_elementwise(
-        ufunc, operands, shape, sample.dtype, placement, _order(order.get("order"), shape)
+        compare, operands, shape, sample.dtype, placement, _order(order.get("order"), shape)
     )
 
 
@@ -246,17 +243,13 @@ def _fill(
     return as_host_array(host, placement)
 
 
-def _adopted(result: Any, placement: Placement) -> Any:
-    """A subclass, such as an array with units, stays as NumPy gave it."""
-    return adopt_result(result, placement) if type(result) is np.ndarray else result
-
-
 def _count(length: int, dtype: np.dtype[Any], placement: Placement) -> Any:
+    """A split `arange(length)`."""
     return record_elementwise(cast, [Count(range(length))], (length,), dtype, placement)
 
 
 def _check_shape(shape: Any, dtype: np.dtype[Any]) -> Shape:
-    """NumPy's own errors for a bad shape, without its memory."""
+    """The shape as a tuple. A bad one raises NumPy's own error, and nothing is allocated."""
     checked: Shape = np.empty(shape, "V0").shape
     if math.prod(checked) * dtype.itemsize >= 2**63:
         np.empty(shape, dtype)
@@ -268,4 +261,5 @@ def _order(order: Any, shape: Shape) -> Order:
 
 
 def _wide(number: Any) -> Any:
+    """NumPy's integer as Python's, which cannot overflow."""
     return number.item() if isinstance(number, np.integer) else number

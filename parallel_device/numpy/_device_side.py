@@ -61,7 +61,7 @@ def call(
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
 ) -> Any:
-    """The `wrapper` was called, which stands for the `function`, and may have its `own` code."""
+    """Make a call of `wrapper`, which stands for `function`, and may have its `own` code."""
     if tracing.under_way and tracing.tracer.sees(args, kwargs):
         return tracing.tracer.call(function.call, args, kwargs, ndarrays=True)
     if standard_packages and (asked := placement_for_caller()) is not None:
@@ -80,14 +80,13 @@ def call(
             # NumPy refuses a container whose `__array__` gives a split array, before any work.
             if "__array__ method not producing" not in str(error):
                 raise
-            result = _create_or_apply(
-                function, own, *nests.map_leaves(_contents_of, (args, kwargs))
-            )
+            unpacked = nests.map_leaves(_contents_of, (args, kwargs))
+            result = _create_or_apply(function, own, *unpacked)
     return for_caller(result, *args, depth=3) if standard_packages else result
 
 
 def call_gathering(fn: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """NumPy's code gets real arrays. Its results stay in the driver, since they may be views."""
+    """Call NumPy's code on real arrays. Its results stay in the driver, as they may be views."""
     args, kwargs = nests.map_leaves(as_ours, (args, kwargs))
     function, leaves = describe(fn), nests.flatten_arguments(args, kwargs)[0]
     if entry_of(function).handler and any(map(is_split, leaves)):
@@ -100,6 +99,7 @@ def with_leaves_gathered(nest: Any) -> Any:
 
 
 def finish(nest: Any) -> None:
+    """Wait for the work behind the arrays and tensors in `nest`."""
     leaves: list[Any] = nests.leaves_of(nest)
     for x in filter(is_split, leaves):
         with (tape := tape_of(x)).lock:

@@ -108,13 +108,8 @@ def _result_of(ufunc: np.ufunc, *about: Any) -> tuple[Any, ...] | None:
         return None
     if ufunc is np.power or not shape or not all(map(is_compilable, [*used, dtype])):
         return None
-    return (
-        shape,
-        dtype,
-        used,
-        common_order(views, len(shape)),
-        math.prod(shape) * max(dtype.itemsize, 8),
-    )
+    nbytes = math.prod(shape) * max(dtype.itemsize, 8)
+    return shape, dtype, used, common_order(views, len(shape)), nbytes
 
 
 def simplify(ufunc: Any, operands: list[Any], dtype: np.dtype[Any]) -> tuple[Any, list[Any]]:
@@ -166,7 +161,7 @@ def _clip(function: Function, a: Any, *bounds: Any, **named: Any) -> Any:
 
 @handler(np.outer, np.ufunc.outer)
 def _outer(function: Function, a: Any, b: Any, *args: Any, **kwargs: Any) -> Any:
-    """Even of small vectors, since the result may be large."""
+    """Take an outer product by broadcasting, even of small vectors, since it may be large."""
     if args or kwargs or (operands := as_numeric([a, b])) is None:
         return NotImplemented
     a, b = (
@@ -220,7 +215,7 @@ def sample_of(x: Any) -> Any:
 
 
 def _defer(fn: Callable[..., Any], operands: list[Any], dtype: np.dtype[Any]) -> Any:
-    """NotImplemented if the result is small, and NumPy can give it sooner than a step."""
+    """Record an elementwise op. NotImplemented if it is small, and NumPy can do it sooner."""
     shape, placement = shape_of(operands), placement_among(operands)
     if not is_numeric(dtype):
         return NotImplemented
@@ -241,23 +236,21 @@ def record_elementwise(
     order: Order | str = None,
     origin: Origin | None = None,
 ) -> Any:
-    """A new split array. With the order "K", it lies in memory as its operands do."""
+    """Record a new split array. With the order "K", it lies in memory as its operands do."""
     if (first := next(filter(is_split, operands), None)) is None:
         placement = open_placement(placement)
     tape = NodeTape.of(placement.engine) if first is None else tape_of(first)
     with tape.lock:
         inputs = list(map(as_input, operands))
-        order = (
-            common_order([x.view if type(x) is BufferView else x for x in inputs], len(shape))
-            if isinstance(order, str)
-            else order
-        )
+        if isinstance(order, str):
+            views = [x.view if type(x) is BufferView else x for x in inputs]
+            order = common_order(views, len(shape))
         view = recording.record_map(tape, fn, inputs, shape, dtype, order, origin=origin)
         return new_split(tape, view, placement)
 
 
 def as_input(x: Any) -> Any:
-    """As a node takes it."""
+    """An operand as a node takes it."""
     return view_of(x) if is_split(x) else gathered(x)
 
 

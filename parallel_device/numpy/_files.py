@@ -93,7 +93,7 @@ def store(x: Any, target: Any) -> None:
 
 
 def from_store(source: Store) -> Any:
-    """A new array, in the order in which the source lies."""
+    """Read the source into a new array, in the order in which the source lies."""
     placement, source.ignores_masks = default_placement(), True
     shape = source.shape[::-1] if source.is_transposed else source.shape
     if not is_large(shape, source.dtype, placement):
@@ -135,7 +135,7 @@ def _are_plain(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
 
 
 def _load_array(file: Any, max_header_size: int) -> Any:
-    """None, with the file as it was, if this is a job for NumPy."""
+    """Read a `.npy` file a piece at a time. None, with the file as it was, leaves it to NumPy."""
     if isinstance(file, str | bytes | os.PathLike) and os.path.isfile(file):
         with open(file, "rb") as opened:
             source = npy.array_in(opened, Path(os.fsdecode(file)), max_header_size)
@@ -150,6 +150,6 @@ def _load_array(file: Any, max_header_size: int) -> Any:
 
 @contextlib.contextmanager
 def _lent(x: Any, is_transposed: bool) -> Iterator[Tiled]:
-    """No other thread can write to it meanwhile, so it needs no copy now or later."""
+    """Lend the blocks to a writer of files, while no other thread can change them."""
     with tape_of(x).lock:
         yield snapshot(x.T if is_transposed else x, may_be_kept=False)

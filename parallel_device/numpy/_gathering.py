@@ -6,15 +6,19 @@ from types import FrameType
 from typing import Any
 
 from parallel_device._base.arrays import QUIET_BYTES, Split, host_value_of
-from parallel_device._base.text import is_installed, show_bytes
+from parallel_device._base.text import show_bytes
 from parallel_device._base.watch import Outcome, watch, watched
 from parallel_device.errors import GatherWarning
+from parallel_device.numpy._callers import is_library, package_of
 
 _QUIET_BYTES = QUIET_BYTES
 
 
 def gathered(x: Any, name: str | None = None) -> Any:
-    """A plain array for `x`. Without a name, the library call that wants it is found."""
+    """NumPy's own array for one of ours: a view of a host array, or a copy of a split one.
+
+    A large copy warns. The warning names `name`, or else the library call that wants the copy.
+    """
     if not isinstance(x, Split):
         return host_value_of(x)
     split: Any = x
@@ -42,8 +46,4 @@ def _warn(nbytes: int, name: str | None) -> None:
 
 
 def _is_ours(frame: FrameType) -> bool:
-    return str(frame.f_globals.get("__name__")).partition(".")[0] == "parallel_device"
-
-
-def is_library(frame: FrameType) -> bool:
-    return is_installed(frame.f_code.co_filename)
+    return package_of(frame) == "parallel_device"

@@ -83,7 +83,7 @@ def _part(item: Any) -> Any:
 
 
 def _progression(span: slice) -> tuple[Any, Any, int]:
-    """An imaginary step is a count of points, which then include the stop."""
+    """The start, step and count of a slice. An imaginary step counts points, up to the stop."""
     start, step = 0 if span.start is None else span.start, 1 if span.step is None else span.step
     if not isinstance(step, complex | np.complexfloating):
         return start, step, max(math.ceil((span.stop - start) / step), 0)
@@ -92,6 +92,7 @@ def _progression(span: slice) -> tuple[Any, Any, int]:
 
 
 def _cross(lines: list[Any]) -> tuple[Any, ...]:
+    """Give each vector an axis of its own, so that together they broadcast to a grid."""
     return tuple(_along(line, axis, len(lines)) for axis, line in enumerate(lines))
 
 

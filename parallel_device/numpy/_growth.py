@@ -47,7 +47,7 @@ def outgrows(
 def with_seed_split(
     function: Function, args: tuple[Any, ...], placement: Placement
 ) -> tuple[Any, ...]:
-    """A rule divides its result as one of the arguments is divided."""
+    """The arguments, with the one split whose tiling a rule's result follows."""
     place = int(function.canonical is operator.getitem)
     if not is_split(seed := args[place]):
         seed = split(np.asarray(gathered(seed)), placement)

@@ -29,7 +29,10 @@ def call_in_driver(
     placement: Placement,
     may_split: bool = True,
 ) -> Any:
-    """A gathered copy is read-only, unless it is written back, so that no write can go unseen."""
+    """Let NumPy make the call on gathered copies.
+
+    A copy is read-only, unless it is written back, so that no write can go unseen.
+    """
     copies = {id(x): gathered(x, function.name) for x in leaves if is_split(x)}
     target = args[0] if function.mutates and args and is_split(args[0]) else None
     if copies and kwargs.get("overwrite_input"):
@@ -52,7 +55,7 @@ def call_in_driver(
 
 
 def call_from_users_line(fn: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
-    """So that a warning names that line."""
+    """Call `fn` as if from the user's line, so that a warning names that line."""
     frame, _ = user_frame(skip=2)
     return fn(*args, **kwargs) if frame is None else relay_at(frame)(fn, args, kwargs)
 
@@ -97,10 +100,9 @@ def needs_driver(function: Function, leaves: list[Any]) -> bool:
             return not is_plain or leaf.dtype.hasobject
         if isinstance(leaf, np.dtype):
             return leaf.hasobject
-        is_number = isinstance(leaf, numbers.Number) and not isinstance(
-            leaf, int | float | complex | np.generic
-        )
-        return is_number or leaf is object or (type(leaf) is str and leaf in ("O", "object"))
+        if isinstance(leaf, numbers.Number):
+            return not isinstance(leaf, int | float | complex | np.generic)
+        return leaf is object or (type(leaf) is str and leaf in ("O", "object"))
 
     if isinstance(ufunc := function.call, np.ufunc):
         makes_objects = any(loop.endswith("O") for loop in ufunc.types[:1])

@@ -6,11 +6,13 @@ from typing import Any
 import numpy as np
 
 from parallel_device._base.running import running
-from parallel_device._host.ops import to_hosted
+from parallel_device._host.wrapping import to_hosted
 from parallel_device.numpy._namespace import device_side, involves_device, wrap
 
 
 class Grid:
+    """`mgrid` or `ogrid`."""
+
     def __init__(self, numpys: Any) -> None:
         self._numpys = numpys
 
@@ -23,12 +25,14 @@ class Grid:
 
 
 class Joiner:
+    """`r_` or `c_`."""
+
     def __init__(self, name: str) -> None:
-        def on_host(*items: Any) -> Any:
+        def numpys(*items: Any) -> Any:
             return getattr(np, name)[items]
 
-        on_host.__name__ = name  # For the warning.
-        self._on_host, self._makes_columns = wrap(on_host), name == "c_"
+        numpys.__name__ = name  # For the warning.
+        self._numpys, self._makes_columns = wrap(numpys), name == "c_"
 
     def __getitem__(self, key: Any) -> Any:
         if isinstance(key, str):  # NumPy looks its names up in the caller's frame.
@@ -39,4 +43,4 @@ class Joiner:
         is_plain = items and not any(isinstance(item, str | np.matrix) for item in items)
         if is_plain and running.context is None and involves_device(items, {}):
             return device_side().join(items, self._makes_columns)
-        return self._on_host(*items)
+        return self._numpys(*items)

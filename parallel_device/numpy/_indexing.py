@@ -80,7 +80,7 @@ def set_item(x: SplitBase, index: Any, value: Any) -> None:
 
 
 def _set_plainly(x: SplitBase, index: Any, value: SplitBase) -> bool:
-    """The commonest write: a result that is still pending, into a view of its shape and dtype."""
+    """Record a write of a pending result to a view of its shape and dtype, if it is just that."""
     if value._selection is not None or (view := x._view.indexed(index)) is None:
         return False
     memory, tape = value._memory, tape_of(x)
@@ -101,13 +101,14 @@ def check_writeable(x: SplitBase) -> None:
 
 
 def write(x: SplitBase, view: StridedView, fn: Callable[..., Any], operands: Sequence[Any]) -> None:
-    placement_among([x, *operands])
+    """Record a write of `fn(*operands)` to that view of the memory of `x`."""
+    placement_among([x, *operands])  # It refuses a mixture of devices.
     with tape_of(x).lock:
         x._memory.assign(view, fn, list(map(as_input, operands)))
 
 
 def write_picked(x: Any, index: Any, value: Any, ufunc: np.ufunc | None = None) -> None:
-    """With any index: `x[index] = value`, or else `ufunc.at`."""
+    """Do `x[index] = value`, or else `ufunc.at`, with any index."""
     index, value = nests.map_leaves(as_ours, (index, value))
     placement_among(nests.leaves_of([x, index, value]))
     with (tape := tape_of(x)).lock:
@@ -170,9 +171,8 @@ def _set_element(x: SplitBase, place: tuple[int, ...], value: Any) -> None:
 
 
 def _set_view(x: SplitBase, view: StridedView, value: Any) -> None:
-    is_few = math.prod(view.shape) <= (
-        _FEW_ELEMENTS if is_split(value) or np.isscalar(value) else _FEW_FROM_HOST
-    )
+    most = _FEW_ELEMENTS if is_split(value) or np.isscalar(value) else _FEW_FROM_HOST
+    is_few = math.prod(view.shape) <= most
     if is_split(value):
         if value._memory is x._memory and value._view == view:  # As `x[i] += y` ends.
             return

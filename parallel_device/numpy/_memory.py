@@ -84,7 +84,7 @@ class _Family:
             self._holders.add(child)
 
     def is_current(self, form: _Form) -> bool:
-        """A form that was only derived, and then lost, can be derived again."""
+        """Whether the form has the latest values. A derived one that was lost has not."""
         is_intact = form is self.latest or (form.buffer and form.buffer.state is not State.LOST)
         return form.writes == self.writes and bool(is_intact)
 
@@ -109,11 +109,8 @@ class Memory:
     def __init__(self, tape: NodeTape, buffer: Buffer) -> None:
         self._form = form = _Form()
         form.buffer, form.claim = buffer, buffer.claim()
-        self.family, self.shape, self.dtype = (
-            _Family(tape, form),
-            buffer.kind.shape,
-            buffer.kind.dtype,
-        )
+        self.family = _Family(tape, form)
+        self.shape, self.dtype = buffer.kind.shape, buffer.kind.dtype
         self._parent: Memory | None = None
         self._addresses: Addresses | None = None  # Only a derived one is not row-major.
 
@@ -126,7 +123,7 @@ class Memory:
         return Addresses(0, self.shape, strides)
 
     def derived(self, derivation: Derivation, wanted: Addresses, dtype: DType) -> MemoryView:
-        """A view of an older form if one will do, so that a chain of views stays short."""
+        """A memory and view for those addresses: an older form's, if it will do, or a new one."""
         if found := self.find(wanted, lambda own: _are_identical(own, dtype)):
             return found
         memory = self
@@ -196,7 +193,7 @@ class Memory:
         return self._form.parent is None and view == self._form.buffer.kind.whole
 
     def tiling_of(self, view: StridedView) -> Tiling | None:
-        """If that is known without a look at the values, which may be lost."""
+        """The view's tiling, if that is known without a look at the values, which may be lost."""
         return self._form.buffer.kind.tiling if self.is_all(view) else None
 
     def buffer(self) -> Buffer:
@@ -212,7 +209,7 @@ class Memory:
         return buffer
 
     def assign(self, view: StridedView, fn: Callable[..., Any], operands: Sequence[Any]) -> None:
-        """The caller holds the tape's lock. A write to all of it needs no old values."""
+        """Record a write of `fn(*operands)` to the view. The caller holds the tape's lock."""
         tape, old = self.family.tape, self._form.buffer if self.is_all(view) else self.buffer()
         self.family.replace(self._form, recording.record_write(tape, old, view, fn, operands))
         tape.ends_in_write = True
@@ -265,5 +262,5 @@ MemoryView = tuple[Memory, StridedView]
 
 
 def _are_identical(a: DType, b: DType) -> bool:
-    """Dtypes that compare equal may differ in their metadata, alignment or type of scalar."""
+    """Whether two dtypes are equal even in their metadata, alignment and type of scalar."""
     return a is b or (a == b and a.metadata == b.metadata and repr(a) == repr(b))

@@ -18,7 +18,7 @@ from parallel_device.numpy._namespace import Call, device_side, wrap
 _PACKAGE = "parallel_device.numpy"
 # The functions of these take or give arrays. Other modules, such as `typing`, stay as they are.
 _GATHERING = {"char", "emath", "lib", "ma", "matlib", "polynomial", "rec"}
-_WITH_RULES = {"", "fft", "linalg", "random", "strings"}
+_WRAPPED = {"", "fft", "linalg", "random", "strings", *_GATHERING}
 # These know an array only by its class.
 _OF_TESTING = {"assert_equal", "assert_almost_equal"}
 
@@ -37,9 +37,7 @@ def mirror(name: str, own: Mapping[str, Call] | None = None) -> Callable[[str], 
         if isinstance(found, types.ModuleType):
             if found.__name__.startswith("numpy.") and attribute != "core":
                 found = importlib.import_module(f"{name}.{attribute}")
-        elif _is_function(found) and (
-            family in _WITH_RULES | _GATHERING or attribute in _OF_TESTING
-        ):
+        elif _is_function(found) and (family in _WRAPPED or attribute in _OF_TESTING):
             gathering = functools.partial(_gathering, found) if family in _GATHERING else None
             found = wrap(found, own.get(attribute, gathering))
             found.path = f"{numpys.__name__}:{attribute}"
@@ -58,7 +56,7 @@ def _gathering(fn: Call, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _numpys_module(name: str) -> types.ModuleType:
-    """Some, such as `emath`, are only attributes, and others only there once they are imported."""
+    """NumPy's module for ours of that name. Some, such as `emath`, are only attributes."""
     module: Any = np
     for part in name.removeprefix(_PACKAGE).split(".")[1:]:
         found = vars(module).get(part)

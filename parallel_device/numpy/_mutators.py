@@ -50,9 +50,8 @@ def _put_masked(
     values, mask = vals if values is None else values, asarray(mask).astype(bool)
     if not is_split(a) or not np.size(values) or mask.size != a.size:
         return NotImplemented
-    function.call(
-        np.empty(0, a.dtype), [], np.zeros(1, values.dtype) if hasattr(values, "dtype") else values
-    )
+    sample = np.zeros(1, values.dtype) if hasattr(values, "dtype") else values
+    function.call(np.empty(0, a.dtype), [], sample)  # It may raise.
     values, mask = asarray(values).ravel(), mask.reshape(a.shape)
     if values.size == 1:
         a[mask] = values[0]
@@ -72,12 +71,9 @@ def _fill_diagonal(function: Function, a: Any, val: Any, wrap: bool = False) -> 
 
 @handler(np.put_along_axis)
 def _put_along_axis(function: Function, arr: Any, indices: Any, values: Any, axis: Any) -> Any:
-    if (
-        axis is None
-        or not is_split(arr)
-        or indices.ndim != arr.ndim
-        or indices.dtype.kind not in "iu"
-    ):
+    if axis is None or not is_split(arr):
+        return NotImplemented
+    if indices.ndim != arr.ndim or indices.dtype.kind not in "iu":
         return NotImplemented
     axis = normalize_axis_index(axis, arr.ndim)
     lengths = [1 if own == axis else length for own, length in enumerate(arr.shape)]
@@ -96,10 +92,8 @@ def _nan_to_num(function: Function, x: Any, copy: Any = True, *args: Any, **kwar
 
 def cycle(values: Any, count: int) -> Any:
     """That many of a vector's elements, which start again when they run out."""
-    if values.size == 1 or values.size >= count:
-        return (
-            values[: max(count, values.size == 1)]
-            if values.size != 1
-            else np.broadcast_to(values, count)
-        )
+    if values.size == 1:
+        return np.broadcast_to(values, count)
+    if values.size >= count:
+        return values[:count]
     return np.tile(values, -(-count // values.size))[:count]

@@ -19,12 +19,13 @@ from parallel_device._base.lifetime import this_process
 from parallel_device._base.running import running
 from parallel_device._base.traced import tracing
 from parallel_device._functions.description import Function
+from parallel_device._functions.registry import entry_of
 from parallel_device._functions.table import describe
 from parallel_device._host.calls import host_call, most_plain_operands, role_of
 from parallel_device._host.expressions import LARGE
 from parallel_device._host.relays import callers_frame, callers_relay
 from parallel_device._host.scopes import TrustedFunction
-from parallel_device.numpy._standard import EXTENSIONS
+from parallel_device.numpy import _standard  # noqa: F401  It registers the extensions.
 
 Call = Callable[..., Any]
 
@@ -34,9 +35,9 @@ _UFUNC_METHODS = "reduce", "accumulate", "reduceat", "outer", "at"
 
 
 class Wrapper(TrustedFunction):
-    """It passes for NumPy's function: to `==`, as a key, and to Numba.
+    """Our form of a NumPy function, which passes for NumPy's to `==`, as a key and to Numba.
 
-    A call that involves a named device goes to `on_devices`, if given, or else by the rules.
+    A call that involves a named device goes to `on_devices`, if given, or else by the registry.
     """
 
     def __init__(
@@ -44,9 +45,9 @@ class Wrapper(TrustedFunction):
     ) -> None:
         functools.update_wrapper(self, fn, updated=())
         self._fn, self._on_devices, self._function = fn, on_devices, function or describe(fn)
-        self._on_host = host_call(self._function)
+        self._host_call = host_call(self._function)
         self._most_plain = most_plain_operands(self._function)
-        self._extension = EXTENSIONS.get(self._function.canonical)
+        self._extension = entry_of(self._function).extension
         self.role, self.most_operands = role_of(self._function)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -73,7 +74,7 @@ class Wrapper(TrustedFunction):
             if not (tracing.under_way and tracing.tracer.sees(args, kwargs)):
                 return device_side().call_in_step(self._fn, args, kwargs)
         elif not (this_process.may_use_devices and involves_device(args, kwargs)):
-            return self._on_host(args, kwargs, frame)
+            return self._host_call(args, kwargs, frame)
         return device_side().call(self, self._function, self._on_devices, args, kwargs)
 
     @property
@@ -115,7 +116,7 @@ class _Binding(Wrapper):
 
 
 class _Ufunc(Wrapper):
-    """It passes for a ufunc to `isinstance` too."""
+    """A wrapper that passes for a ufunc to `isinstance` too."""
 
     def __init__(self, ufunc: np.ufunc) -> None:
         super().__init__(ufunc)

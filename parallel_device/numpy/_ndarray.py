@@ -13,15 +13,15 @@ import numpy as np
 
 from parallel_device._base.arrays import Array, Hosted, Split, host_value_of
 from parallel_device._host.array import HostArray
-from parallel_device._host.ops import to_hosted
 from parallel_device._host.relays import callers_frame
 from parallel_device._host.scopes import trust_arrays_of
-from parallel_device.numpy._gathering import is_library
+from parallel_device._host.wrapping import to_hosted
+from parallel_device.numpy._callers import is_library
 from parallel_device.numpy._namespace import device_side
 
 
 class _UfuncBase(np.ndarray[Any, Any]):
-    """A subclass's hook usually views its operands as `np.ndarray`, and calls this with them."""
+    """The base of a subclass with a ufunc hook, whose `np.ndarray` views are really ours."""
 
     __slots__ = ()
 

@@ -26,7 +26,7 @@ _IN_PLACE = ARITHMETIC | {"matmul": np.matmul}
 
 
 def operators() -> dict[str, Method]:
-    """By name, for both split and bound arrays."""
+    """The operators of both split and bound arrays, by name."""
     names = [*_IN_PLACE, *(f"r{name}" for name in _IN_PLACE), *COMPARISONS]
     in_place = {f"__i{name}__": _in_place(name, ufunc) for name, ufunc in _IN_PLACE.items()}
     return {f"__{name}__": _binary(f"__{name}__") for name in names} | in_place
@@ -47,9 +47,8 @@ def _binary(name: str) -> Method:
         is_scalar = type(other) in SCALARS
         if isinstance(self, Hosted) and (is_scalar or _are_alike(self, other)):
             result = callers_relay()(numpys, (host_value_of(self), host_value_of(other)))
-            result = (
-                adopt_result(result, placement_of(self)) if type(result) is np.ndarray else result
-            )
+            if type(result) is np.ndarray:
+                result = adopt_result(result, placement_of(self))
         elif is_scalar or isinstance(other, OURS) or not has_own_arithmetic(other):
             result = ours(self, other)
         else:
@@ -89,6 +88,7 @@ def _in_place(name: str, ufunc: np.ufunc) -> Method:
 
 
 def _small(x: Any) -> Any:
+    """The values of an operand that is small and can be read without a step, or else None."""
     if isinstance(x, SplitBase):
         return small_value(x)
     return host_value_of(x) if type(x) in SCALARS or isinstance(x, Hosted) else None

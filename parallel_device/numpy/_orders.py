@@ -62,7 +62,7 @@ def order_for(x: Any, order: Any) -> Order:
 
 
 def common_order(operands: Sequence[Any], ndim: int) -> Order:
-    """That of a ufunc's result, given strided views and NumPy's arrays. Others do not count."""
+    """The order of a ufunc's result. Only strided views and NumPy's arrays count as operands."""
     if ndim < 2:
         return None
     layouts = [
@@ -95,7 +95,7 @@ def in_numpys_order(function: Function, args: Any, kwargs: dict[str, Any], resul
 
 
 def reorder(x: Any, order: Order) -> Any:
-    """A new array that nobody else holds, in that order. A split one's blocks are not copied."""
+    """Lay out a new array that nobody else holds in that order. No blocks are copied."""
     if order == order_of(x.shape, layout_stand_in(x).strides):
         return x
     axes = order or tuple(range(x.ndim))
@@ -123,6 +123,7 @@ def _iteration_order(*layouts: tuple[Shape, tuple[int, ...]]) -> Order:
 
 
 def _may_differ(function: Function, args: Any, kwargs: Any, arrays: list[Any], ndim: int) -> bool:
+    """Whether NumPy's result may be other than row-major and in native byte order."""
     fn = function.canonical
     if fn is np.repeat or not (function.family in _FAMILIES or fn in _FOLLOWING or fn in _TURNING):
         return False
@@ -130,12 +131,12 @@ def _may_differ(function: Function, args: Any, kwargs: Any, arrays: list[Any], n
         return True
     is_turning = fn in _TURNING or (fn is operator.getitem and type(args[1]) is tuple)
     is_turning |= "order" in kwargs
-    return ndim > 1 and (
-        is_turning
-        or any(
-            x._view.memory_order() if is_split(x) else order_of(x.shape, x.strides) for x in arrays
-        )
-    )
+    orders = map(_own_order, arrays)
+    return ndim > 1 and (is_turning or any(orders))
+
+
+def _own_order(x: Any) -> Any:
+    return x._view.memory_order() if is_split(x) else order_of(x.shape, x.strides)
 
 
 def _call_on_miniatures(function: Function, args: Any, kwargs: dict[str, Any]) -> Any:

@@ -24,7 +24,7 @@ _WIDENED = {np.sum, np.prod, np.mean, np.cumsum, np.cumprod, np.nansum, np.nanpr
 
 @handler(WITH_OUT)
 def _with_out(function: Function, out: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """The result is made first, so operands may overlap it. Fusion spares that temporary."""
+    """Make the result and then assign it, so operands may overlap. Fusion spares the temporary."""
     outs = out if type(out) is tuple else (out,)
     if not all(each is None or type(each) is np.ndarray or isinstance(each, OURS) for each in outs):
         return NotImplemented  # Another class, such as a masked array, has rules of its own.
@@ -35,14 +35,7 @@ def _with_out(function: Function, out: Any, /, *args: Any, **kwargs: Any) -> Any
         args = tuple(asarray(x) if isinstance(x, list | tuple | range) else x for x in args)
         mask = kwargs.pop("where", True)
         mask = mask if mask is True else as_where(mask)
-        function.canonical(*map(sample_of, args), out=tuple(map(sample_of, outs)), **kwargs)
-        shape = shape_of([x for x in (*args, mask, *outs) if hasattr(x, "shape")])
-        for each in outs:
-            if each is not None and each.shape != shape:
-                raise ValueError(
-                    f"non-broadcastable output operand with shape {each.shape} doesn't match the "
-                    f"broadcast shape {shape}"
-                )
+        _check_ufunc_call(function.canonical, args, kwargs, outs, mask)
         if kwargs.keys() <= {"casting", "order", "subok"}:  # These are only about the output.
             kwargs = {}
         if mask is not True and _write_masked(function.canonical, args, kwargs, outs, mask):
@@ -64,6 +57,18 @@ def _with_out(function: Function, out: Any, /, *args: Any, **kwargs: Any) -> Any
             assign_where(each, result, mask, function.name)
     returned = tuple(result if each is None else each for each, result in pairs)
     return returned if len(outs) > 1 else returned[0]
+
+
+def _check_ufunc_call(ufunc: np.ufunc, args: Any, kwargs: Any, outs: Any, mask: Any) -> None:
+    """Raise what NumPy would for these dtypes and shapes."""
+    ufunc(*map(sample_of, args), out=tuple(map(sample_of, outs)), **kwargs)
+    shape = shape_of([x for x in (*args, mask, *outs) if hasattr(x, "shape")])
+    for each in outs:
+        if each is not None and each.shape != shape:
+            raise ValueError(
+                f"non-broadcastable output operand with shape {each.shape} doesn't match the "
+                f"broadcast shape {shape}"
+            )
 
 
 def _in_dtype_of(out: Any, function: Function, args: Any, kwargs: Any) -> tuple[Any, Any]:
@@ -92,7 +97,7 @@ def _fit(function: Function, results: Any, outs: Any) -> bool:
 
 
 def _by_numpy(function: Function, outs: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """NumPy may compute in the dtype and shape of `out`, by rules that differ by function."""
+    """Let NumPy make the call on copies, since each function has its own rules for an odd `out`."""
     args, kwargs, values = nests.map_leaves(
         lambda x: gathered(x, function.name), (args, kwargs, outs)
     )
@@ -111,7 +116,7 @@ def _by_numpy(function: Function, outs: Any, args: Any, kwargs: dict[str, Any]) 
 
 
 def _write_masked(ufunc: np.ufunc, args: Any, kwargs: Any, outs: Any, mask: Any) -> bool:
-    """So that what is masked out is never computed, and cannot warn."""
+    """Record one write under the mask, if possible, so that what is masked out cannot warn."""
     [out, *others] = outs
     operands = as_numeric([*args, mask, out])
     if others or kwargs or operands is None or not is_split(out) or ufunc is np.power:
@@ -128,7 +133,7 @@ def assign_where(out: Any, values: Any, mask: Any, name: str) -> None:
     elif mask is True:
         out[...] = values
     else:
-        np.broadcast_to(np.empty(mask.shape, "V0"), out.shape)
+        np.broadcast_to(np.empty(mask.shape, "V0"), out.shape)  # It may raise.
         values = asarray(values).astype(out.dtype)
         with tape_of(out).lock:  # Another thread may be writing the other elements.
             out[...] = np.where(mask, values, out)
@@ -145,7 +150,7 @@ def _check_cast(function: Function, result: Any, out: Any, casting: Any) -> None
 def as_where(where: Any) -> Any:
     """A `where=` argument as a mask."""
     mask = asarray(where, None if hasattr(where, "dtype") else bool)
-    np.empty(0, mask.dtype).astype(bool, casting="safe")
+    np.empty(0, mask.dtype).astype(bool, casting="safe")  # It may raise.
     return mask
 
 

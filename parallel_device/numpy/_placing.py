@@ -93,13 +93,6 @@ def as_host_array(array: Array, placement: Placement) -> Any:
     return x
 
 
-def without_memory(placement: Placement) -> Any:
-    """A split array that still lacks its memory."""
-    x = _new(SplitBase.public)
-    x._placement, x._base, x._selection = placement, None, None
-    return x
-
-
 def new_split(tape: NodeTape, values: BufferView, placement: Placement) -> Any:
     """A new split array, which shares no write with any other."""
     x = _new(SplitBase.public)
@@ -111,35 +104,36 @@ def new_split(tape: NodeTape, values: BufferView, placement: Placement) -> Any:
 
 
 def new_view(x: SplitBase, view: StridedView, memory: Memory | None = None) -> Any:
+    """A split array that shows that view of the memory of `x`, or of one derived from it."""
     other = _new(SplitBase.public)
-    other._placement, other._base, other._selection = (
-        x._placement,
-        x if x._base is None else x._base,
-        None,
-    )
+    other._placement, other._selection = x._placement, None
+    other._base = x if x._base is None else x._base
     other._memory, other._view, other._is_writeable = memory or x._memory, view, x._is_writeable
     return other
 
 
 def freeze(x: SplitBase) -> Any:
-    """The values as they are now, without a copy."""
+    """A split array with the values of `x` as they are now, made without a copy."""
     return new_split(x._memory.family.tape, view_of(x), x._placement)
 
 
-def adopt_result(array: Array, placement: Placement) -> Any:
-    """For a new host array that nobody else holds: it is split if it is large enough."""
+def adopt_result(array: Any, placement: Placement) -> Any:
+    """Make a new result of NumPy's ours, split if it is large. Any other type stays as it is."""
+    if type(array) is not np.ndarray:
+        return array
     is_worth_splitting = is_large(array.shape, array.dtype, placement)
     return split(array, placement) if is_worth_splitting else as_host_array(array, placement)
 
 
 def copied(array: Array, placement: Placement) -> Any:
+    """A copy of NumPy's array as one of ours, which is split if it is large."""
     if not is_large(array.shape, array.dtype, placement):
         return as_host_array(np.array(array), placement)
     return split(array, placement)
 
 
 def split(array: Array, placement: Placement) -> Any:
-    """A copy on the ranks, however small it is."""
+    """Copy NumPy's array to the ranks, however small it is."""
     placement = open_placement(placement)
     placement = placement if placement.is_named else Placement.on(placement.device)
     tape = NodeTape.of(placement.engine)
@@ -158,12 +152,12 @@ def is_large(shape: Shape, dtype: np.dtype[Any], placement: Placement) -> bool:
 
 
 def stays_split(shape: Shape, dtype: np.dtype[Any], placement: Placement) -> bool:
-    """For what comes of split arrays. The mask of a large array is best left beside it."""
+    """Whether a result of split arrays stays on the ranks, as the mask of a large array does."""
     return is_large(shape, dtype if dtype.itemsize >= 8 or dtype.hasobject else _WIDE, placement)
 
 
 def open_placement(placement: Placement) -> Placement:
-    """A small array outlives its device, and its large results then go to the default one."""
+    """That placement or, if a small array has outlived its device, the default one."""
     return default_placement() if placement.is_closed else placement
 
 

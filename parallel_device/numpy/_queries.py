@@ -22,11 +22,9 @@ def _about(function: Function, *args: Any, **kwargs: Any) -> Any:
     def stand_in(leaf: Any) -> Any:
         if not is_split(leaf):
             return leaf
-        return (
-            layout_stand_in(leaf)
-            if function.canonical is np.isfortran
-            else meta_array(leaf.shape, leaf.dtype)
-        )
+        if function.canonical is np.isfortran:
+            return layout_stand_in(leaf)
+        return meta_array(leaf.shape, leaf.dtype)
 
     args, kwargs = nests.map_leaves(stand_in, (args, kwargs))
     return function.call(*args, **kwargs)
@@ -43,9 +41,9 @@ def _text(function: Function, x: Any, *args: Any, **kwargs: Any) -> Any:
 def _share_memory(function: Function, a: Any, b: Any, /, *args: Any, **kwargs: Any) -> bool:
     if function.canonical is np.may_share_memory and (_may_show(a, b) or _may_show(b, a)):
         return True
-    if not (
-        is_split(a) and is_split(b) and a._memory.is_shared_with(b._memory) and a.size * b.size
-    ):
+    if not (is_split(a) and is_split(b) and a._memory.is_shared_with(b._memory)):
+        return False
+    if not (a.size and b.size):
         return False
     return bool(function.call(_at_its_addresses(a), _at_its_addresses(b), *args, **kwargs))
 

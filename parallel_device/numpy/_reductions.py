@@ -73,7 +73,7 @@ def _product(function: Function, *args: Any, **kwargs: Any) -> Any:
 
 @handler(np.vdot)
 def _vdot(function: Function, a: Any, b: Any) -> Any:
-    """Flattening the operands would take steps."""
+    """Multiply and sum in one pass, since flattening the operands would take steps."""
     if not (_is_worth_a_pass(a) and is_split(b) and a.shape == b.shape):
         return NotImplemented
     if not {a.dtype.char, b.dtype.char} <= set("fdFD"):
@@ -83,16 +83,17 @@ def _vdot(function: Function, a: Any, b: Any) -> Any:
 
 
 def _product_in_driver(x: Any, vector: Any, axis: int) -> Any:
-    """On threads, BLAS's own can go through the blocks before the ranks would have begun."""
+    """Multiply the blocks where they lie, if the driver can reach them, or else give None.
+
+    On threads, BLAS can go through them before the ranks would have begun.
+    """
     tape, placement = tape_of(x), placement_among([x, vector])
     if x.nbytes > _MOST_IN_DRIVER_BYTES or x.ndim == 1 or tape.engine.timeout is not None:
         return None
     with tape.lock:
         blocks = access.blocks_in_reach(tape, (view := view_of(x)).buffer)
-        is_plain = view.view.compact() is view.view and not is_large(
-            vector.shape, x.dtype, placement
-        )
-        if blocks is None or not is_plain:
+        is_plain = view.view.compact() is view.view
+        if blocks is None or not is_plain or is_large(vector.shape, x.dtype, placement):
             return None
         values, total = gathered(vector), np.zeros(x.shape[1 - axis], x.dtype)
         for box, piece in access.pieces(view, blocks):
@@ -110,7 +111,7 @@ def _is_worth_a_pass(x: Any) -> bool:
 def reduce_on_ranks(
     fn: Callable[..., Any], operands: list[Any], reduction: Reduction, dtype: Any
 ) -> Any:
-    """With axes left, the result is deferred like any other. A scalar is needed now."""
+    """Record a reduction of `fn(*operands)`. An array stays deferred; a scalar is computed now."""
     tape, placement = tape_of(operands[0]), placement_among(operands)
     with tape.lock:
         inputs = list(map(as_input, operands))

@@ -31,7 +31,6 @@ from parallel_device.numpy._placing import (
     stays_split,
     tape_of,
     view_of,
-    without_memory,
 )
 from parallel_device.numpy._reductions import reduce_on_ranks
 
@@ -40,7 +39,7 @@ _MOST_WAITING, _MOST_LEAVES = 4, 16
 
 
 class _MaskedOp(NamedTuple):
-    """An operand is another term, a scalar, or an array from which the mask is to pick."""
+    """A ufunc whose operands are other such ops, scalars, or arrays from which the mask picks."""
 
     ufunc: np.ufunc
     operands: tuple[Any, ...]
@@ -49,7 +48,7 @@ class _MaskedOp(NamedTuple):
 
 
 class Selection:
-    """Its formula is None once it is settled."""
+    """An `x[mask]`, or elementwise ops on such, that waits. Once settled, it has no formula."""
 
     def __init__(self, mask: Any, formula: Any) -> None:
         self.mask, self.formula, self.tape = mask, formula, tape_of(mask)
@@ -60,7 +59,7 @@ class Selection:
         self.tape.selections.add(self)
 
     def settle(self) -> None:
-        """If what it reads is lost, or abstract, that is an error only for those who use it."""
+        """Make the array. If what it reads is lost, or abstract, only those who use it are told."""
         with self.tape.for_caller().lock:
             try:
                 if self.formula is not None:
@@ -104,7 +103,7 @@ def as_write(x: SplitBase, mask: SplitBase, value: Any) -> tuple[UnderMask, list
     selection, here = value._selection, Origin.here()
     formula = selection.formula
     # A node's warnings name one line, and obey one errstate.
-    is_from_here = all(term.origin.is_like(here) for term in _ops_in(formula))
+    is_from_here = all(op.origin.is_like(here) for op in _ops_in(formula))
     if not (is_from_here and can_defer_errors()):
         return None
     if not np.can_cast(formula.dtype, x.dtype, "same_kind"):
@@ -129,26 +128,27 @@ def _on_selections(function: Function, *args: Any, **kwargs: Any) -> Any:
             return _total(function, selection)
         out = kwargs.get("out")
         is_in_place = type(out) is tuple and out[0] is first
-        if len(kwargs) > is_in_place or (term := _make_op(function, args)) is None:
+        if len(kwargs) > is_in_place or (op := _make_op(function, args)) is None:
             return NotImplemented
-        if is_in_place and term.dtype != selection.formula.dtype:
+        if is_in_place and op.dtype != selection.formula.dtype:
             return NotImplemented
         for x in filter(is_selection, args):
             x._selection.is_used = True
         if not is_in_place:
-            return _waiting(Selection(selection.mask, term), first._placement)
-        selection.formula, selection.is_used = term, False
+            return _waiting(Selection(selection.mask, op), first._placement)
+        selection.formula, selection.is_used = op, False
         return first
 
 
 def _waiting(selection: Selection, placement: Any) -> Any:
-    """The array settles it when one of the missing fields is asked for."""
-    x = without_memory(placement)
-    x._selection = selection
+    """A split array without its memory, which settles the selection when that is asked for."""
+    x = object.__new__(SplitBase.public)
+    x._placement, x._base, x._selection = placement, None, selection
     return x
 
 
 def _can_use(x: Any, mask: SplitBase) -> bool:
+    """Whether `x` is a selection that still waits, unused, under a mask equal to this one."""
     if not is_selection(x) or (selection := x._selection).is_used:
         return False
     tape = selection.tape
@@ -168,13 +168,14 @@ def _make_op(function: Function, args: tuple[Any, ...]) -> _MaskedOp | None:
         if (dtype := function.call(*samples).dtype) != ufunc(*samples).dtype:
             return None
     ufunc, operands = simplify(ufunc, operands, dtype)
-    term = _MaskedOp(ufunc, tuple(operands), dtype, Origin.here())
+    op = _MaskedOp(ufunc, tuple(operands), dtype, Origin.here())
     may_raise = ufunc is np.power and dtype.kind == "i"
-    is_long = len([*_leaves_in(term), *_ops_in(term)]) > _MOST_LEAVES
-    return None if may_raise or is_long or not is_numeric(dtype) else term
+    is_long = len([*_leaves_in(op), *_ops_in(op)]) > _MOST_LEAVES
+    return None if may_raise or is_long or not is_numeric(dtype) else op
 
 
 def _total(function: Function, selection: Selection) -> Any:
+    """Sum or average a selection in one pass over its source, or give NotImplemented."""
     x, mask = selection.formula, selection.mask
     if type(x) is _MaskedOp or x.dtype.char not in "fdFD" or not x.dtype.isnative:
         return NotImplemented

@@ -1,7 +1,4 @@
-"""What the array API standard, or a library that uses it, asks beyond NumPy's functions.
-
-An extension takes our function and the call's arguments. It returns None for an ordinary call.
-"""
+"""What the array API standard, or a library that uses it, asks beyond NumPy's functions."""
 
 import inspect
 from collections.abc import Callable
@@ -10,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from parallel_device._functions.descending import sort_descending
+from parallel_device._functions.registry import extension, register
 
 Call = Callable[..., Any]
 
@@ -28,25 +26,26 @@ def _descending(sort: Call, /, a: Any, axis: Any = -1, *args: Any, **kwargs: Any
     return sort_descending(sort, **options)
 
 
+if "descending" not in inspect.signature(np.sort).parameters:  # NumPy has it from 2.5.
+    register(np.sort, np.argsort, extension=_sort)
+
+
+@extension(np.clip)
 def _clip(clip: Call, /, *args: Any, **kwargs: Any) -> Any:
-    """The lower bound may come alone."""
+    """Take a lower bound that comes alone."""
     if len(args) != 2 or "a_max" in kwargs:
         return None
     return clip(*args, kwargs.pop("max", None), **kwargs)
 
 
+@extension(np.unique_values)
 def _unique_values(unique_values: Any, x: Any, /) -> Any:
     """Sorted, as a split array's are. scikit-learn gives wrong answers with any other order."""
     return type(unique_values)(np.unique)(x, equal_nan=False)
 
 
-EXTENSIONS: dict[Any, Call] = {np.clip: _clip, np.unique_values: _unique_values}
-if "descending" not in inspect.signature(np.sort).parameters:  # NumPy has it from 2.5.
-    EXTENSIONS |= {np.sort: _sort, np.argsort: _sort}
-
-
 class _TakingArrays(type):
-    """Its classes give NumPy's own instances."""
+    """The metaclass of our `finfo` and `iinfo`, which give NumPy's own instances."""
 
     def __call__(cls, *args: Any, **kwargs: Any) -> Any:
         dtypes = (x.dtype if isinstance(x, np.ndarray) else x for x in args)

@@ -47,9 +47,8 @@ def _flip(function: Function, m: Any, axis: Any = None) -> Any:
 
 @handler(np.broadcast_to)
 def _broadcast(function: Function, array: Any, shape: Any, subok: bool = False) -> Any:
-    view = new_view(
-        array, array._view.broadcast(np.broadcast_to(meta_array(array.shape), shape).shape)
-    )
+    shape = np.broadcast_to(meta_array(array.shape), shape).shape
+    view = new_view(array, array._view.broadcast(shape))
     view._is_writeable = False
     return view
 
@@ -81,7 +80,7 @@ def _reshape(function: Function, x: Any, *args: Any, copy: Any = None, **kwargs:
 
 @handler(np.ravel, np.ndarray.flatten)
 def _ravel(function: Function, x: Any, order: Any = "C") -> Any:
-    np.ravel(0, order)
+    np.ravel(0, order)  # It may raise.
     if _is_column_major(x, order):
         x = x.T
     elif order in ("K", "k") and (axes := x._view.memory_order()):
@@ -133,7 +132,7 @@ def _read_only(function: Function, x: Any, *args: Any, **kwargs: Any) -> Any:
 
 @handler(np.einsum)
 def _einsum(function: Function, *args: Any, **kwargs: Any) -> Any:
-    """Its transpositions, and the diagonal of a matrix, are views."""
+    """Give a transposition, or the diagonal of a matrix, as a view."""
     if len(args) != 2 or kwargs or not isinstance(args[0], str) or not is_split(x := args[1]):
         return NotImplemented
     old, _, new = args[0].replace(" ", "").partition("->")
@@ -200,6 +199,7 @@ def _never(new: Tiled, old: Tiled) -> Tiled:
 
 
 def _view_in_shape(x: Any, shape: Shape, copy: bool | None) -> Any:
+    """Reshape in row-major order. `copy` means what it does to `np.reshape`."""
     if not copy:
         if (window := x._view.with_ones(shape)) is not None:
             return new_view(x, window)

@@ -9,7 +9,6 @@ from typing import Any as _Any
 import numpy as _numpy
 
 from parallel_device._functions import description as _description
-from parallel_device._functions import options as _options
 from parallel_device.numpy import _namespace
 
 # These work element by element, although they are not ufuncs.
@@ -21,7 +20,6 @@ def __getattr__(name: str) -> _Any:
     if isinstance(found, _numpy.ufunc):
         return _namespace.wrap(found)
     if name in _ELEMENTWISE:
-        _options.list_options("q out", found)  # Only `zeta` has any.
         family = _description.Family.ELEMENTWISE
         return _namespace.wrap(found, function=_description.Function(name, found, found, family))
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

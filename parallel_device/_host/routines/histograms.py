@@ -50,7 +50,7 @@ def _extremes(flat: Array, count: int) -> tuple[Any, Any]:
 
 
 def _count(values: Array, edges: Array, weights: Array | None) -> Any:
-    """All the values lie within the edges."""
+    """Count the values in each bin. All of them lie within the edges."""
     bins = len(edges) - 1
     # The last bin includes its upper edge.
     lower, scale = np.append(edges[:-1], np.inf), bins / (edges[-1] - edges[0])

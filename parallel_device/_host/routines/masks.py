@@ -60,6 +60,7 @@ def assign(x: Any, mask: Any, values: Any, may_be_longer: bool = False) -> Any:
 
 
 def _go_together(x: Any, mask: Any) -> bool:
+    """Whether a routine can pick from `x` under that mask, and would beat NumPy."""
     are_plain = all(are_row_major(own) and own.flags.c_contiguous for own in (x, mask))
     if not (are_plain and mask.dtype == bool and mask.shape == x.shape):
         return False
@@ -67,7 +68,7 @@ def _go_together(x: Any, mask: Any) -> bool:
 
 
 def _is_ragged(mask: Array) -> bool:
-    """NumPy copies a run of elements at a time, which is slow if runs are short. A sample tells."""
+    """Whether a sample of the mask has short runs, which NumPy copies slowly, one at a time."""
     step = len(mask) // _SAMPLES | 1
     return bool(np.count_nonzero(mask[:-1:step] != mask[1::step]) > _SAMPLES // _SHORT_RUN)
 

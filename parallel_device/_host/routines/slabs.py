@@ -76,7 +76,7 @@ def _across(fn: Callable[..., Array], a: Array, axis: int) -> Any:
 
 
 def _sort_vector(a: Array) -> Any:
-    """A partition leaves pieces that can be sorted each by itself."""
+    """Sort on all cores: partitions leave pieces that can be sorted each by itself."""
     if a.dtype.kind not in "iuf" or a.itemsize < 4:
         return NotImplemented
     pieces = [out := copy_into(new_array(a.shape, a.dtype), a)]

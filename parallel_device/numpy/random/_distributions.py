@@ -29,14 +29,13 @@ _VECTORS = {"dirichlet": "alpha", "multinomial": "pvals"}
 
 
 def sample(parent: Any, name: str, /, size: Any = None, out: Any = None, **given: Any) -> Any:
-    """`parent`, here and in the other files, is one of NumPy's own generators."""
+    """Draw by the method of that name of `parent`, which is one of NumPy's own generators."""
     if out is not None:
         return _sample_into(out, parent, name, size, given)
     if not _can_be_cut(name, given):
         return draw_in_driver(parent, name, size=size, **given)
-    if SIMPLE_TYPES.issuperset(map(type, given.values())) and _is_little(
-        size, placement := default_placement()
-    ):
+    is_simple = SIMPLE_TYPES.issuperset(map(type, given.values()))
+    if is_simple and _is_little(size, placement := default_placement()):
         result = getattr(parent, name)(**given, size=size)
         return as_host_array(result, placement) if type(result) is np.ndarray else result
     given = {key: x if key in _OPTIONS else as_parameter(x) for key, x in given.items()}
@@ -73,11 +72,11 @@ def draw_in_driver(parent: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:
     placement = placement_among([*args, *kwargs.values()])
     kwargs = {key: gathered(x, name) for key, x in kwargs.items()}
     result = getattr(parent, name)(*[gathered(x, name) for x in args], **kwargs)
-    return adopt_result(result, placement) if type(result) is np.ndarray else result
+    return adopt_result(result, placement)
 
 
 def as_parameter(x: Any) -> Any:
-    """Ours or NumPy's. Scalars stay, since NumPy treats them specially."""
+    """A parameter as an array, ours or NumPy's. Scalars stay, since NumPy treats them specially."""
     if x is None or np.isscalar(x) or isinstance(x := as_ours(x), OURS):
         return x
     is_nest = isinstance(x, list | tuple) and x and not np.isscalar(x[0])
@@ -85,7 +84,7 @@ def as_parameter(x: Any) -> Any:
 
 
 def _check_size(size: Any) -> Shape:
-    """With NumPy's own errors for a bad one."""
+    """The size as a shape. A bad one raises NumPy's own error."""
     shape: Shape = np.empty(gathered(size), "V0").shape
     return shape
 

@@ -11,7 +11,7 @@ import functools
 import inspect
 import math
 from types import FrameType
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
@@ -22,7 +22,8 @@ from parallel_device._functions.registry import entry_of
 from parallel_device._functions.table import describe
 from parallel_device._host.calls import LEAST_FOR_A_ROUTINE, numpys_own, try_routine
 from parallel_device._host.relays import callers_frame
-from parallel_device.numpy._gathering import gathered, is_library
+from parallel_device.numpy._callers import is_library
+from parallel_device.numpy._gathering import gathered
 from parallel_device.numpy._namespace import device_side, involves_device
 
 _ORDERINGS = {"choice", "permutation", "permuted", "shuffle"}
@@ -31,13 +32,14 @@ _WITH_LENGTHS = {"rand": "random_sample", "randn": "standard_normal"}
 
 
 def _drawing_method(numpys: Any) -> Any:
+    """Make our form of one of a generator's methods that draw."""
     name, signature = numpys.__name__, inspect.signature(numpys)
     _, *parameters = signature.parameters.values()
     names = [parameter.name for parameter in parameters]
     known, needed = set(names), {p.name for p in parameters if p.default is p.empty}
     place = names.index("size") if "size" in names else 0
-    on_host = numpys_own(function := describe(numpys))
-    routine = (own := entry_of(function).routine) and functools.partial(own, function)
+    by_numpy = numpys_own(function := describe(numpys))
+    routine = functools.partial(own, function) if (own := entry_of(function).routine) else None
 
     @functools.wraps(numpys)
     def method(self: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -50,15 +52,11 @@ def _drawing_method(numpys: Any) -> Any:
             return _draw_in_step(numpys, parent, args, kwargs)
         if not involves_device(args, kwargs):
             size = kwargs.get("size", args[place : place + 1])
-            is_large = routine is not None and _count(size) >= LEAST_FOR_A_ROUTINE
-            drawn = (
-                NotImplemented
-                if not is_large
-                else try_routine(cast(Any, routine), (parent, *args), kwargs)
-            )
-            if drawn is NotImplemented:
-                return on_host((parent, *args), kwargs, callers_frame())
-            return drawn
+            if routine is not None and _count(size) >= LEAST_FOR_A_ROUTINE:
+                drawn = try_routine(routine, (parent, *args), kwargs)
+                if drawn is not NotImplemented:
+                    return drawn
+            return by_numpy((parent, *args), kwargs, callers_frame())
         if _wants_numpys(callers_frame(), args, kwargs):
             return numpys(parent, *args, **kwargs)
         if name in _WITH_LENGTHS and not kwargs:
@@ -80,6 +78,8 @@ def _count(size: Any) -> int:
 
 
 def _state_method(numpys: Any) -> Any:
+    """Make our form of a `RandomState` method that gives no array of samples."""
+
     @functools.wraps(numpys)
     def method(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         if this_process.may_use_devices:
@@ -108,7 +108,7 @@ def _plain_seed(seed: Any) -> Any:
 
 
 def _wants_numpys(caller: FrameType, args: Any, kwargs: dict[str, Any]) -> bool:
-    """An installed library that is written for NumPy may hand what it draws to compiled code."""
+    """Whether an installed library is drawing, which may hand the result to compiled code."""
     is_foreign = caller.f_globals.get("np") is np and is_library(caller)
     return is_foreign and not any(isinstance(x, Split) for x in (*args, *kwargs.values()))
 
@@ -116,12 +116,9 @@ def _wants_numpys(caller: FrameType, args: Any, kwargs: dict[str, Any]) -> bool:
 class _OrNumpys(type):
     def __instancecheck__(cls, instance: object) -> bool:
         """In a program whose import has changed, other libraries' generators are still such."""
-        is_public = cls is Generator or cls is RandomState
-        return (
-            isinstance(instance, cls.__mro__[1])
-            if is_public
-            else super().__instancecheck__(instance)
-        )
+        if cls is Generator or cls is RandomState:
+            return isinstance(instance, cls.__mro__[1])
+        return super().__instancecheck__(instance)
 
 
 class Generator(np.random.Generator, metaclass=_OrNumpys):

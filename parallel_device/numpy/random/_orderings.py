@@ -19,7 +19,7 @@ from parallel_device.numpy.random._distributions import as_parameter, draw_in_dr
 def permutation(parent: Any, x: Any, **axis: Any) -> Any:
     if isinstance(x, ShardedArray) and not x.ndim:  # It stands for one of NumPy's scalars.
         x = x.numpy()[()]
-    if not is_split(x := as_parameter(x)) or not x.ndim or axis.keys() - {"axis"}:
+    if not is_split(x := as_parameter(x)) or not x.ndim:
         return draw_in_driver(parent, "permutation", x, **axis)
     along = normalize_axis_index(axis.get("axis", 0), x.ndim)
     with using_placement(x._placement):
@@ -45,15 +45,13 @@ def permuted(parent: Any, x: Any, axis: Any = None, out: Any = None) -> Any:
     return out
 
 
-def choice(parent: Any, a: Any, size: Any = None, *args: Any, **options: Any) -> Any:
+def choice(parent: Any, a: Any, size: Any = None, **options: Any) -> Any:
     a = as_parameter(a)
     if not is_split(a) or not a.ndim or (a.ndim > 1 and isinstance(parent, np.random.RandomState)):
-        return draw_in_driver(parent, "choice", a, size, *args, **options)
+        return draw_in_driver(parent, "choice", a, size, **options)
     axis = normalize_axis_index(options.pop("axis", 0), a.ndim)
     with using_placement(a._placement):
-        chosen = np.take(
-            a, draw_in_driver(parent, "choice", a.shape[axis], size, *args, **options), axis
-        )
+        chosen = np.take(a, draw_in_driver(parent, "choice", a.shape[axis], size, **options), axis)
         return chosen if size is None else asarray(chosen)
 
 

@@ -16,6 +16,7 @@ import numpy as np
 from parallel_device._base.arrays import Array, DType, Shape
 from parallel_device._base.locks import new_reentrant_lock
 from parallel_device._base.nests import Sealed
+from parallel_device._host.routines.draws import can_skip, skip_draws
 from parallel_device._rank.commands import Report
 from parallel_device._rank.context import current
 from parallel_device._sharding.fusion.recording import check_fits_device
@@ -47,15 +48,11 @@ class Draw:
     @property
     def can_jump(self) -> bool:
         """Whether each sample takes a known number of bits, and the generator can skip them."""
-        bits = getattr(self.generator, "bit_generator", None)
-        return self.name in ("random", "uniform") and type(bits) in (
-            np.random.PCG64,
-            np.random.PCG64DXSM,
-        )
+        return self.name in ("random", "uniform") and can_skip(self.generator)
 
 
 def draw_on_ranks(draw: Draw, placement: Placement) -> Any:
-    """The split result. The generator moves past it, unless the draw fails."""
+    """Draw a split array. The generator moves past it, unless the draw fails."""
     engine, shape, parent = placement.engine, draw.shape + draw.sample_shape, draw.generator
     check_fits_device(engine, shape, draw.dtype)
     (tape := NodeTape.of(engine)).make_room()
@@ -85,18 +82,17 @@ def _flatten(x: Any, shape: Shape, runs: Tiling, placement: Placement) -> Tiled:
 
 
 def _draw_run(sealed: Sealed, runs: Tiling, parts: dict[str, Array]) -> Array:
+    """Draw this rank's run. The last rank also tells the driver the generator's new state."""
     [draw], context = sealed, current("A random draw")
     [(start, stop)], rank = runs.box(context.rank), context.rank
     if draw.can_jump or not rank:
         generator = copy.deepcopy(draw.generator)
         if start:
-            _skip(generator, start, draw.dtype)
+            skip_draws(generator, start, draw.dtype)
     else:
         generator = objects.recv(rank - 1)
-    result, method = (
-        np.empty((stop - start, *draw.sample_shape), draw.dtype),
-        getattr(generator, draw.name),
-    )
+    result = np.empty((stop - start, *draw.sample_shape), draw.dtype)
+    method = getattr(generator, draw.name)
     for first in range(start, stop, _CHUNK):
         context.waits.check_cancelled()
         last = min(first + _CHUNK, stop)
@@ -111,17 +107,6 @@ def _draw_run(sealed: Sealed, runs: Tiling, parts: dict[str, Array]) -> Array:
     elif not draw.can_jump:
         objects.send(generator, rank + 1)
     return result
-
-
-def _skip(generator: Any, count: int, dtype: DType) -> None:
-    state = (bits := generator.bit_generator).state
-    if dtype == np.float64:  # That leaves alone the spare half word, which `advance` drops.
-        bits.state = state | {"state": bits.advance(count).state["state"]}
-    else:
-        words, halves = divmod(count - 1 - state["has_uint32"], 2)
-        if words >= 0:
-            bits.advance(words)
-        generator.random(halves + 1 if words >= 0 else 1, np.float32)
 
 
 def _set_state(generator: Any, like: Any) -> None:

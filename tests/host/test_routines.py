@@ -13,126 +13,56 @@ import parallel_device.numpy as np
 from parallel_device._kernels import borrowing
 from parallel_device._kernels.threads import pool
 
-PARALLEL = [
-    *[
-        "np.fft.fft2(cube, axes=None)",
-        "np.histogram(a, 9, weights=ints / 4)",
-        "a.reshape(-1, 9).sum(1)",
-    ],
-    *[
-        "np.sum(a.reshape(-1, 15).astype('f4'), -1)",
-        "holes.reshape(-1, 3).max(1)",
-        "(-0.0 * a.reshape(-1, 2)).sum(1)",
-    ],
-    *["np.extract(a > 0.3, a)", "np.place(a, a > 0.5, v), a"],
-    *["a[a > 0.3]", "a[ints < 50]"],
-    *["np.histogram(ints / 7, 98)", "np.histogram(a, 3, (-1, 2))", "np.histogram(ints * 0.1, 49)"],
-    "np.arange(600_000.0)[ints - 50]",
-    *["np.copy(a)", "np.array(a[::2, 1:])", "a.copy()", "np.array([a, a])", "ints.copy()"],
-    *["np.concatenate([a, a[:1], a])", "np.concatenate((a, a[:, :1]), -1)", "np.stack([a, a], 2)"],
-    *["np.vstack([v, v])", "np.hstack((v, v[1:]))", "np.hstack([a, a])", "np.pad(a, 1)"],
-    *[
-        "np.pad(cube, ((0, 1), (2, 0), (0, 0)))",
-        "np.sort(v)",
-        "np.sort(holes.ravel())",
-        "np.sort(a, 0)",
-    ],
-    *["np.argsort(ints, kind='stable')", "a.argsort(axis=0)", "np.cumsum(ints, 1)", "a.cumsum(0)"],
-    *["np.cumprod(cube, axis=1)", "holes.argmax(1)", "np.argmin(cube, 0)", "np.median(holes, 1)"],
-    *[
-        "np.fft.fft(a)",
-        "np.fft.irfft(a, 9, 0)",
-        "np.fft.fft2(a)",
-        "np.fft.rfftn(cube, norm='ortho')",
-    ],
-    *[
-        "np.fft.irfftn(cube)",
-        "np.fft.ifft2(cube, axes=(2, 0))",
-        "np.interp(a, v[:9].cumsum(), v[:9])",
-    ],
-    *[
-        "np.searchsorted(np.arange(9) / 9, a, 'right')",
-        "np.take(v, ints)",
-        "np.take(a[:99, :2].copy(), ints, 0)",
-    ],
-    *[
-        "np.histogram(a, 50)",
-        "np.histogram(v, 7, (0.2, 0.3))",
-        "rng.random((900, 700)), rng.random()",
-    ],
-    "rng.integers(9, dtype='i4'), rng.uniform(-1, 3, 600_001), rng.integers(2**31, dtype='i4')",
-]
-FUSED = [
-    *[
-        "np.roll(a, 1, 0)",
-        "np.roll(v, -7)",
-        "np.roll(a.T, (3, -1), (0, 1))",
-        "np.roll(a, shift=0, axis=1)",
-    ],
-    *[
-        "np.roll(a, 1, 0) + np.roll(a, -1, axis=1) - 2 * a[0]",
-        "np.roll(np.roll(a * 2, 1, 1), 5, 0)",
-    ],
-    *["(np.roll(a, 1, 0) + a[None])", "np.roll(a, 1, 0).max(1) + 1", "1 / np.roll(ints, 1, 1)"],
-    " + ".join(f"np.roll(cube, ({n}, {n}, {n}), (0, 1, 2))" for n in range(1, 6)),
-]
-NUMPYS = [
-    *["np.extract(v > 2, v)", "a[a.T > 0.5]", "np.arange(600_000.0)[ints * 10**4]", "(2 * a) @ v"],
-    *["np.cumsum(ints, 0, object)", "np.cumsum(a + 1j, 0, float)", "np.fft.rfftn(a, axes=(1, 1))"],
-    "np.fft.fft(a.reshape(1, -1).T[::2], n=4)",
-    *["np.extract(ints, a)", "np.place(a, a > 0.1, v), a", "np.place(v, v > 0.5, v[::-1]), v"],
-    *["np.copy(a.T)", "a.T.copy()", "np.concatenate([a, ints])", "np.concatenate([a.T, a.T])"],
-    *["np.concatenate([a, v])", "np.concatenate([a, a], 5)", "np.concatenate([a, a], None)"],
-    *[
-        "np.stack([a, a[1:]])",
-        "np.pad(a, -1)",
-        "np.pad(a, 1, 'edge')",
-        "np.pad(a.T, 1)",
-        "np.pad(v, 0.5)",
-    ],
-    *[
-        "np.cumprod(a * 1e9, 1)",
-        "np.cumsum(a)",
-        "np.sort(a, None)",
-        "np.sort(a.T)",
-        "np.take(v, ints + 10**6)",
-    ],
-    *[
-        "np.histogram(holes)",
-        "np.roll(a, 1)",
-        "np.roll(a, 1, 2)",
-        "np.roll(a[::-1], 1, 0)",
-        "np.roll(a, 1.5, 0)",
-    ],
-    *[
-        "rng.uniform(1, 0, 10**6)",
-        "rng.random((-1000, -1000))",
-        "rng.random(10**6, 'f4')",
-        "np.fft.fft(a, 0)",
-    ],
-]
-STATEMENTS = [
-    *["m = a > 0.5; a[m] = holes[m]", "m = a > 0.5; a[m] = v", "m = a > 0.5; ints[m] = 9 * a[m]"],
-    "m = a > 0.5; a[m] = a.ravel()[: m.sum()]",
-    *[
-        "a[a > 0.5] = 2",
-        "a[1:][ints[1:] == 3] = half",
-        "ints[ints > 5] = 2.5",
-        "ints[a < 0.1] = 2**70",
-    ],
-    *[
-        "a[a.T > 0.5] = 1",
-        "cube[cube[0] > 0.5] = 1",
-        "holes[~(holes > 0.5)] = np.nan",
-        "a.T[a.T < 0.2] = True",
-    ],
-    *[
-        "a[:] = np.roll(a, 1, 1)",
-        "a += np.roll(a, 1, 0)",
-        "cube[:, :, 1:] = np.roll(cube[:, :, 1:], 3, 0)",
-    ],
-    *["np.copyto(a, holes)", "np.copyto(a[1:], a[:-1])", "np.copyto(a, a[0])", "np.copyto(a, a.T)"],
-]
+
+def cases(text):
+    """Each line has one or more, with bars between them."""
+    return [case for line in text.strip().splitlines() for case in line.split(" | ")]
+
+
+PARALLEL = cases("""
+np.fft.fft2(cube, axes=None) | np.histogram(a, 9, weights=ints / 4) | a.reshape(-1, 9).sum(1)
+np.sum(a.reshape(-1, 15).astype('f4'), -1) | holes.reshape(-1, 3).max(1)
+(-0.0 * a.reshape(-1, 2)).sum(1) | np.extract(a > 0.3, a) | np.place(a, a > 0.5, v), a | a[a > 0.3]
+a[ints < 50] | np.histogram(ints / 7, 98) | np.histogram(a, 3, (-1, 2))
+np.histogram(ints * 0.1, 49) | np.arange(600_000.0)[ints - 50] | np.copy(a) | np.array(a[::2, 1:])
+a.copy() | np.array([a, a]) | ints.copy() | np.concatenate([a, a[:1], a])
+np.concatenate((a, a[:, :1]), -1) | np.stack([a, a], 2) | np.vstack([v, v]) | np.hstack((v, v[1:]))
+np.hstack([a, a]) | np.pad(a, 1) | np.pad(cube, ((0, 1), (2, 0), (0, 0))) | np.sort(v)
+np.sort(holes.ravel()) | np.sort(a, 0) | np.argsort(ints, kind='stable') | a.argsort(axis=0)
+np.cumsum(ints, 1) | a.cumsum(0) | np.cumprod(cube, axis=1) | holes.argmax(1) | np.argmin(cube, 0)
+np.median(holes, 1) | np.fft.fft(a) | np.fft.irfft(a, 9, 0) | np.fft.fft2(a)
+np.fft.rfftn(cube, norm='ortho') | np.fft.irfftn(cube) | np.fft.ifft2(cube, axes=(2, 0))
+np.interp(a, v[:9].cumsum(), v[:9]) | np.searchsorted(np.arange(9) / 9, a, 'right')
+np.take(v, ints) | np.take(a[:99, :2].copy(), ints, 0) | np.histogram(a, 50)
+np.histogram(v, 7, (0.2, 0.3)) | rng.random((900, 700)), rng.random()
+rng.integers(9, dtype='i4'), rng.uniform(-1, 3, 600_001), rng.integers(2**31, dtype='i4')
+""")
+FUSED = cases("""
+np.roll(a, 1, 0) | np.roll(v, -7) | np.roll(a.T, (3, -1), (0, 1)) | np.roll(a, shift=0, axis=1)
+np.roll(a, 1, 0) + np.roll(a, -1, axis=1) - 2 * a[0] | np.roll(np.roll(a * 2, 1, 1), 5, 0)
+(np.roll(a, 1, 0) + a[None]) | np.roll(a, 1, 0).max(1) + 1 | 1 / np.roll(ints, 1, 1)
+""")
+FUSED += [" + ".join(f"np.roll(cube, ({n}, {n}, {n}), (0, 1, 2))" for n in range(1, 6))]
+NUMPYS = cases("""
+np.extract(v > 2, v) | a[a.T > 0.5] | np.arange(600_000.0)[ints * 10**4] | (2 * a) @ v
+np.cumsum(ints, 0, object) | np.cumsum(a + 1j, 0, float) | np.fft.rfftn(a, axes=(1, 1))
+np.fft.fft(a.reshape(1, -1).T[::2], n=4) | np.extract(ints, a) | np.place(a, a > 0.1, v), a
+np.place(v, v > 0.5, v[::-1]), v | np.copy(a.T) | a.T.copy() | np.concatenate([a, ints])
+np.concatenate([a.T, a.T]) | np.concatenate([a, v]) | np.concatenate([a, a], 5)
+np.concatenate([a, a], None) | np.stack([a, a[1:]]) | np.pad(a, -1) | np.pad(a, 1, 'edge')
+np.pad(a.T, 1) | np.pad(v, 0.5) | np.cumprod(a * 1e9, 1) | np.cumsum(a) | np.sort(a, None)
+np.sort(a.T) | np.take(v, ints + 10**6) | np.histogram(holes) | np.roll(a, 1) | np.roll(a, 1, 2)
+np.roll(a[::-1], 1, 0) | np.roll(a, 1.5, 0) | rng.uniform(1, 0, 10**6) | rng.random((-1000, -1000))
+rng.random(10**6, 'f4') | np.fft.fft(a, 0)
+""")
+STATEMENTS = cases("""
+m = a > 0.5; a[m] = holes[m] | m = a > 0.5; a[m] = v | m = a > 0.5; ints[m] = 9 * a[m]
+m = a > 0.5; a[m] = a.ravel()[: m.sum()] | a[a > 0.5] = 2 | a[1:][ints[1:] == 3] = half
+ints[ints > 5] = 2.5 | ints[a < 0.1] = 2**70 | a[a.T > 0.5] = 1 | cube[cube[0] > 0.5] = 1
+holes[~(holes > 0.5)] = np.nan | a.T[a.T < 0.2] = True | a[:] = np.roll(a, 1, 1)
+a += np.roll(a, 1, 0) | cube[:, :, 1:] = np.roll(cube[:, :, 1:], 3, 0) | np.copyto(a, holes)
+np.copyto(a[1:], a[:-1]) | np.copyto(a, a[0]) | np.copyto(a, a.T)
+""")
 
 
 @pytest.fixture(autouse=True)
@@ -165,10 +95,8 @@ def assert_alike(ours, theirs):
         numpy.testing.assert_array_equal(x, y, strict=True)
         if isinstance(y, numpy.ndarray):
             assert type(x) is np.ndarray
-            assert (x.flags.c_contiguous, x.flags.f_contiguous) == (
-                y.flags.c_contiguous,
-                y.flags.f_contiguous,
-            )
+            assert x.flags.c_contiguous == y.flags.c_contiguous
+            assert x.flags.f_contiguous == y.flags.f_contiguous
 
 
 @pytest.mark.parametrize("line", PARALLEL + FUSED + NUMPYS)

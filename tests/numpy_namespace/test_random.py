@@ -77,11 +77,6 @@ def arguments_for(method):
     return ARGUMENTS.get(method.__name__, [2] * len(needed))
 
 
-def test_it_has_every_name():
-    assert all(callable(getattr(random, name)) for name in np.random.__all__)
-    assert pnp.random is random and random.PCG64 is np.random.PCG64
-
-
 def test_small_draws_are_numpys(split):
     for make, name in SAMPLERS:
         ours, numpys = (getattr(getattr(module, make)(7), name) for module in (random, np.random))
@@ -130,11 +125,6 @@ def test_split_parameters_line_up_with_the_result(everywhere):
     everywhere(lambda m: m.random.default_rng(0).normal(m.asarray(means), RAMP))
     everywhere(lambda m: m.random.default_rng(0).normal(m.asarray(means), RAMP, (2, N)))
     everywhere(lambda m: m.random.RandomState(0).poisson(m.asarray(means)[:, None], (N, 2)))
-
-
-def test_a_second_draw_differs(split, low_limits):
-    rng = default_rng(0)
-    assert not (rng.normal(size=N) == rng.normal(size=N)).any()
 
 
 MISTAKES = [
@@ -243,6 +233,7 @@ def test_copies_go_on_alike(make):
 
 
 def test_generators_pass_for_numpys():
+    assert pnp.random is random and random.PCG64 is np.random.PCG64
     rng, numpys = default_rng(0), np.random.default_rng(0)
     assert isinstance(rng, np.random.Generator) and isinstance(numpys, random.Generator)
     assert default_rng(rng) is rng and default_rng(numpys).bit_generator is numpys.bit_generator

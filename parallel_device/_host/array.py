@@ -260,6 +260,7 @@ def _take_ownership(x: Array) -> None:
         _set_dtype(x, old.dtype)
     _PLAIN.resize(x, old.shape, refcheck=False)
     x[...] = old
+    x.setflags(write=old.flags.writeable)
 
 
 def _is_lent(x: Array, caller: FrameType) -> bool:

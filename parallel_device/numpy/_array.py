@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import operator
 import sys
 from collections.abc import Collection, Iterator
@@ -52,6 +53,10 @@ from parallel_device.numpy._scalars import for_caller, note_asker, standard_pack
 _FOREIGN_SHUFFLE = (
     "NumPy's own shuffle would repeat some rows of a split array and drop others. Use a generator "
     "from parallel_device.numpy.random."
+)
+_NOT_FOR_NUMBA = (
+    "Numba cannot take a split array, whose memory is on the ranks. Pass x.numpy(), and assign "
+    "any changes back with x[...] = copy; or make the array with no device named."
 )
 
 
@@ -196,17 +201,22 @@ class SplitArray(SplitBase):
         np.put(cast(Array, self), indices, values, mode)
 
     def resize(self, *shape: Any, refcheck: bool = True) -> None:
-        """Views of it go on showing the old array."""
+        """If its size changes, views of it go on showing the old array."""
         if not shape or shape[0] is None:
             return
         if not self.flags.forc:
             raise ValueError("resize only works on single-segment arrays")
+        shape = np.empty(shape[0] if len(shape) == 1 else shape, "V0").shape
         order = "F" if self.flags.fnc else "C"
+        if math.prod(shape) == self.size:
+            return self._become(self.reshape(shape, order=order))
         with using_placement(self._placement):
-            resized = _creation.zeros(shape[0] if len(shape) == 1 else shape, self.dtype, order)
+            resized = _creation.zeros(shape, self.dtype, order)
         count = min(resized.size, self.size)
         resized.ravel(order)[:count] = self.ravel(order)[:count]
+        is_writeable = self._is_writeable
         self._become(resized)
+        self._is_writeable = is_writeable
 
     def byteswap(self, inplace: bool = False) -> Any:
         swapped = self.astype(self.dtype.newbyteorder()).view(self.dtype)
@@ -248,6 +258,8 @@ class SplitArray(SplitBase):
             return object.__getattribute__(self, name)
         if name == "_typ" and is_asked_for_a_mask(sys._getframe(1)):
             return "extension"
+        if name == "_numba_type_":  # Numba quotes a ValueError in its own message.
+            raise ValueError(_NOT_FOR_NUMBA)
         if name.startswith("_") or not hasattr(np.ndarray, name):
             raise AttributeError(f"'ndarray' object has no attribute {name!r}")
         if name in ("ctypes", "data"):

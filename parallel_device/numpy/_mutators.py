@@ -38,8 +38,11 @@ def _put(function: Function, a: Any, ind: Any, v: Any, mode: Any = "raise") -> A
     indices, values = asarray(ind).ravel(), asarray(v).ravel()
     if not (is_split(a) and a.size and indices.size and values.size and indices.dtype.kind in "iu"):
         return NotImplemented
-    np.put(np.zeros(1), 0, 0, mode)
-    indices = {"wrap": indices % a.size, "clip": indices.clip(0, a.size - 1)}.get(mode, indices)
+    if mode not in ("raise", "wrap", "clip"):
+        return NotImplemented
+    indices = indices.astype(np.intp, copy=False)  # A narrower dtype may not hold the size.
+    if mode != "raise":
+        indices = indices % a.size if mode == "wrap" else indices.clip(0, a.size - 1)
     a.flat[indices] = values
 
 

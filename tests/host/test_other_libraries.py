@@ -14,12 +14,8 @@ pytestmark = pytest.mark.slow
 @pytest.fixture(params=["no device", "small", "split"])
 def kind(request, devices):
     least = {"small": 2**22, "split": 0}.get(request.param)
-    dev = devices("threads", 2)
-    with (
-        contextlib.nullcontext()
-        if least is None
-        else pdev.default_device(dev, min_shard_bytes=least)
-    ):
+    dev, place = devices("threads", 2), contextlib.nullcontext()
+    with place if least is None else pdev.default_device(dev, min_shard_bytes=least):
         yield request.param
 
 
@@ -64,6 +60,13 @@ def test_numba_takes_the_arrays_and_the_module():
 
     fill(x := np.zeros(2))
     assert x.tolist() == [2, 3]
+
+
+def test_numba_refuses_a_split_array_and_says_what_to_do(splitting):
+    import numba
+
+    with pytest.raises(numba.TypingError, match=r"split array.*Pass x\.numpy\(\)"):
+        numba.njit(lambda x: x[0])(np.ones(4))
 
 
 def test_autograd_differentiates_by_a_host_array():

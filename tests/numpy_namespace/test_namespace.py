@@ -60,6 +60,10 @@ np.add(v, w, out=v, where=m), np.clip(v, 0, 1, out=w, where=m), np.matmul(S, S, 
 np.modf(v, w), np.divmod(v, 2, out=(None, v)), np.sum(A, out=n), z.conj(z)
 np.copyto(v, w, where=m); np.put(A.T, i, v); np.place(w, m, [1, 2]); np.fill_diagonal(S, [1, 2])
 np.add.at(v, i, w); np.putmask(i, m, [1, 2, 3]); A.sort(0); q.sort(order="b"); w.fill(2)
+x = np.zeros(300); np.put(x, u[:9], v); x.put(i.astype("i1") - 2, w, "wrap"); x
+np.put(v, [-5, 99], [1, 2], "clip"); np.put(w, [-5, 99], [1, 2], 0); np.put(z, [-5, 99], [1, 2], 1)
+x = v[:12]; x.resize(3, 4); x[0] = 5; y = w[:9]; w.resize(5, 6); w[0] = 1; x, y
+x = A.T; x.resize(7, 5); x[0] = 1; v.flags.writeable = 0; v.resize(9, refcheck=0); v.flags.writeable
 h = numpy.ones(30); h += v; h[m] = v[m]; np.add.at(h, i, v); h
 v.resize(40, refcheck=False); w.resize(); x = np.asfortranarray(A); x.resize(3, 3, refcheck=0); x
 A.flat[::6] = [1, 2]; A.flat[-1], A.flat[2:9], A.flat[A.ravel() > 0], np.sum(A.flat), A.flat > 0
@@ -125,13 +129,13 @@ def outcome(line, np):
             exec("; ".join([*statements, f"result = {last}" if is_expression else last]), names)
         except (ValueError, TypeError, IndexError, AttributeError, OverflowError) as error:
             names["result"] = error
-        values = on_host([names.get("result"), *arrays.values()])
+        values = gathered([names.get("result"), *arrays.values()])
     return values, {warning.category for warning in caught}
 
 
-def on_host(x):
+def gathered(x):
     if isinstance(x, list | tuple):
-        return list(map(on_host, x))
+        return list(map(gathered, x))
     return x.numpy() if isinstance(x, pnp.ndarray) and hasattr(x, "numpy") else x
 
 
@@ -187,7 +191,7 @@ def test_a_write_to_a_record_of_a_split_array_is_refused_and_not_lost(three):
         pnp.array(ARRAYS["q"])[2]["b"] = 9
 
 
-@pytest.mark.parametrize("suffix", ["", ".linalg", ".fft"])
+@pytest.mark.parametrize("suffix", ["", ".linalg", ".fft", ".random"])
 def test_every_public_name_is_there(suffix):
     names = {}
     exec(f"from parallel_device.numpy{suffix} import *", names)

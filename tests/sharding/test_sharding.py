@@ -8,6 +8,7 @@ from expressions import EXPRESSIONS, MESH, random_array, random_spec
 from helpers import assert_same, lists
 
 import parallel_device as pdev
+import parallel_device.numpy as pnp
 from parallel_device import P, collectives, errors, variables
 
 
@@ -268,6 +269,44 @@ def test_apply_along_axis_takes_its_dtype_from_the_first_row_of_the_whole(mesh):
         x = pdev.shard(rows, mesh, P(("model", "data")))
         ours, numpys = (np.apply_along_axis(lambda v: max(v.sum(), 0), 1, a) for a in (x, rows))
         assert_same(ours.numpy(), numpys)
+
+
+def test_apply_along_axis_keeps_a_subclass_or_refuses(splitting):
+    def tag(row):
+        return row.view(np.recarray)
+
+    whole = np.arange(12.0).reshape(4, 3)
+    result = np.apply_along_axis(tag, 1, pnp.array(whole))
+    assert type(result) is np.recarray and result.tolist() == whole.tolist()
+    with pytest.raises(errors.UnimplementedError, match="subclass"):
+        np.apply_along_axis(tag, 1, pdev.shard(whole, splitting))
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        np.sum,
+        lambda x: np.sum(x, initial=-0.0),
+        lambda x: np.sum(x, 0, initial=None),
+        lambda x: np.nansum(x, 0, initial=-0.0, where=[True, False]),
+        lambda x: np.add.reduce(x, 1, initial=0.0),
+        lambda x: np.cumsum(x, 0),
+        np.nancumsum,
+        np.add.accumulate,
+    ],
+)
+def test_sums_of_negative_zeros_have_numpys_sign(devices, call):
+    dev = devices("threads", 3)
+    for rows, dtype in [(7, "float16"), (2, "float64"), (7, "complex64")]:  # One block is empty.
+        whole = -np.zeros((rows, 2), dtype)
+        with pdev.default_device(dev, min_shard_bytes=0):
+            for x in [pdev.shard(whole, dev), pnp.array(whole)]:
+                assert np.asarray(call(x)).tobytes() == call(whole).tobytes()
+
+
+def test_a_running_product_carries_a_complex_infinity(dev):
+    whole = np.array([complex(np.inf, 1), 1 + 1j])
+    assert_same(np.cumprod(pdev.shard(whole, dev)).numpy(), np.cumprod(whole))
 
 
 def test_the_norm_of_small_float16_values(dev):

@@ -13,7 +13,7 @@ from typing import Any, cast
 import numpy as np
 
 from parallel_device._base import nests
-from parallel_device._base.arrays import Array
+from parallel_device._base.arrays import Array, Hosted, Simulated
 from parallel_device._base.checks import axes_of
 from parallel_device._functions.description import Family, Function
 from parallel_device._functions.names import is_ufunc_method, named_arguments
@@ -145,13 +145,13 @@ class _UsersCall(_Call):
         pending, note = [], None
         if 0 not in before + after:
             pending = [self._apply(np.moveaxis(block, axis, -1)[(0,) * (block.ndim - 1)])]
-            is_subclass = isinstance(pending[0], np.ma.MaskedArray | np.matrix)
-            note = tiling.box(context.rank), pending[0].shape, pending[0].dtype, is_subclass
+            is_plain = type(pending[0]) is np.ndarray or isinstance(pending[0], Hosted | Simulated)
+            note = tiling.box(context.rank), pending[0].shape, pending[0].dtype, is_plain
         if (first := share_quietly(context, note, combine=_first_in_whole)) is None:
             raise InvalidArgumentError("apply_along_axis needs at least one row to apply to.")
-        _, shape, dtype, is_subclass = first
-        if is_subclass:
-            unimplemented("apply_along_axis of a function that gives masked arrays or matrices")
+        _, shape, dtype, is_plain = first
+        if not is_plain:
+            unimplemented("apply_along_axis of a function that gives a subclass of ndarray")
 
         def fitted(row: Array) -> Array:
             result = np.empty(shape, dtype)

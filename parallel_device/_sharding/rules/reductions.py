@@ -10,7 +10,7 @@ from typing import Any, cast
 
 import numpy as np
 
-from parallel_device._base.arrays import Array, Shape
+from parallel_device._base.arrays import Array, DType, Shape
 from parallel_device._base.checks import axes_of
 from parallel_device._functions.description import Function
 from parallel_device._functions.registry import rule
@@ -92,9 +92,11 @@ def _reduced(
     mask = {} if where is True else {"where": np.ones((), bool)}
     dtype = fn(stand_in(a), axis, keepdims=True, **mask, **options).dtype
     nothing, has_initial = np.empty(0, a.dtype), options.get("initial") is not None
+    start = _start_of_blocks(ufunc, dtype, options)
     if mask:
         is_idempotent = ufunc.identity is None  # So its initial value may come in many times.
-        neutral = fn(nothing, **{k: v for k, v in options.items() if is_idempotent or k == "dtype"})
+        kept = {k: v for k, v in options.items() if is_idempotent or k == "dtype"}
+        neutral = fn(nothing, **kept, **start)
         a = a if fn in (np.nansum, np.nanprod) else a.astype(dtype, copy=False)
         a = np.where(as_mask(where, a), a, neutral)
     if not isinstance(a, Tiled):
@@ -102,9 +104,25 @@ def _reduced(
     plan = _Plan(a.tiling, axis if a.ndim else None, keepdims)
     if any(a.shape[reduced] == 0 for reduced in plan.axes):
         return plan.run(function, _filled, a, fn(nothing, **options))
-    combine = _all_reduced if ufunc in _ALL_REDUCE_OPS else _gathered
-    result = plan.run(function, combine, a, fn, ufunc, dtype)
+    if ufunc in _ALL_REDUCE_OPS:
+        result = plan.run(function, _all_reduced, a, fn, ufunc, dtype, start)
+    else:
+        result = plan.run(function, _gathered, a, fn, ufunc, dtype)
     return ufunc(fn(nothing, **options), result) if has_initial else result
+
+
+def _start_of_blocks(ufunc: np.ufunc, dtype: DType, options: dict[str, Any]) -> dict[str, Any]:
+    """The `initial` that each block needs, if a sum could end as -0.0.
+
+    A sum starts from 0.0, which would lose that sign. Other calls get none, since it would take a
+    GPU's block to the host.
+    """
+    if ufunc is not np.add or dtype.kind not in "fc" or "initial" not in options:
+        return {}
+    zero = -dtype.type(0)
+    start = np.asarray(zero if options["initial"] is None else options["initial"], dtype)
+    has_negative_zero = any(part == 0 and np.signbit(part) for part in (start.real, start.imag))
+    return {"initial": zero} if has_negative_zero else {}
 
 
 def _filled(block: Array, plan: _Plan, value: Any) -> Any:
@@ -112,10 +130,12 @@ def _filled(block: Array, plan: _Plan, value: Any) -> Any:
     return np.full_like(block, value, value.dtype, shape=shape).squeeze(plan.dropped)
 
 
-def _all_reduced(block: Array, plan: _Plan, fn: Any, ufunc: np.ufunc, dtype: Any) -> Any:
+def _all_reduced(
+    block: Array, plan: _Plan, fn: Any, ufunc: np.ufunc, dtype: DType, start: dict[str, Any]
+) -> Any:
     # NumPy refuses a dtype that has a unit of time.
     options = {} if fn in (np.any, np.all) else {"dtype": accumulator_for(dtype).type}
-    total = fn(block, plan.axes, keepdims=True, **options)
+    total = fn(block, plan.axes, keepdims=True, **options, **start)
     if plan.is_split:
         total = all_reduce(total, _ALL_REDUCE_OPS[ufunc], group=plan.group)
     return total.astype(dtype, copy=False).squeeze(plan.dropped)

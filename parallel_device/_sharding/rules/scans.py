@@ -18,6 +18,8 @@ from parallel_device.collectives import all_gather
 
 _CARRIED_BY: dict[object, np.ufunc] = {np.cumsum: np.add, np.cumprod: np.multiply}
 _CARRIED_BY |= {np.nancumsum: np.add, np.nancumprod: np.multiply}
+# Unlike `accumulate`, these stay on a GPU.
+_SCAN_OF: dict[np.ufunc, Any] = {np.add: np.cumsum, np.multiply: np.cumprod}
 
 
 @rule(*_CARRIED_BY)
@@ -65,9 +67,10 @@ def _carried(block: Array, ufunc: np.ufunc, axis: int, tiling: Tiling) -> Any:
     names, lengths = tiling.cuts[axis]
     group = tiling.group(names)
     totals = all_gather(block[along(axis, slice(-1, None))], axis, group=group)
-    if not (
-        count := sum(map(bool, lengths[: own_position(group)]))
-    ):  # An empty block has no total.
+    count = sum(map(bool, lengths[: own_position(group)]))  # An empty block has no total.
+    if not count:
         return block
-    earlier = totals[along(axis, slice(count))]
-    return ufunc(ufunc.reduce(earlier, axis, block.dtype.type, keepdims=True), block)
+    # A reduction would start from the identity, which changes -0.0 and complex infinities.
+    scan = _SCAN_OF.get(ufunc, ufunc.accumulate)
+    running = scan(totals[along(axis, slice(count))], axis, block.dtype.type)
+    return ufunc(running[along(axis, slice(-1, None))], block)

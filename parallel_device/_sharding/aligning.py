@@ -9,25 +9,21 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Hashable, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from parallel_device._functions.labels import Labels, label_lengths
-from parallel_device._sharding.blocks import LARGE_ELEMENTS
+from parallel_device._sharding.layouts import LARGE_ELEMENTS
 from parallel_device._sharding.tiled import Tiled
 from parallel_device._sharding.tiling import Axes, Cut, Tiling
 
 Plan = dict[Hashable, Cut]
-
-
-class Aligned(NamedTuple):
-    operands: list[Any]
-    tiling: Tiling  # Of the result.
+Aligned = tuple[list[Any], Tiling]  # The operands, and the tiling of the result.
 
 
 class Alignment:
-    """At least one of the operands is sharded. The labels in `unsplit` end up whole."""
+    """Chooses a cut for each label. Those in `unsplit` end up whole. Some operand is sharded."""
 
     def __init__(
         self,
@@ -75,9 +71,31 @@ class Alignment:
 def align(
     operands: Sequence[Any], labels: Sequence[Labels], output: Labels, unsplit: Labels = ()
 ) -> Aligned:
+    """Move the operands so that the axes with the same label are cut alike."""
     found = Alignment(operands, labels, output, unsplit)
     conformed = [found.conformed(x, own, found.plan) for x, own in found.labelled]
-    return Aligned(conformed, found.result_tiling(found.plan))
+    return conformed, found.result_tiling(found.plan)
+
+
+def align_broadcast(operands: Sequence[Any]) -> Aligned:
+    """As `align`, for arrays whose axes line up from the right."""
+    labels = [range(-x.ndim, 0) for x in operands]
+    return align(operands, labels, max(labels, key=len))
+
+
+def make_whole(x: Tiled, axes: tuple[int, ...]) -> Tiled | None:
+    """Move the split of `axes` to the longest other axis. None if there is no such axis."""
+    splits, moved = x.tiling.axes, x.tiling.splitting(axes)
+    if not moved:
+        return x
+    hosts = [axis for axis in range(x.ndim) if axis not in axes and x.shape[axis] > 1]
+    if not hosts and x.tiling.count(moved) > 1 and x.size > 1:
+        return None
+    for axis in axes:
+        splits[axis] = ()
+    if hosts:
+        splits[max(hosts, key=lambda axis: x.shape[axis] / x.tiling.count(splits[axis]))] += moved
+    return x.split_as(splits)
 
 
 def _suggestions(

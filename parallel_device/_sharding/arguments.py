@@ -1,43 +1,38 @@
-"""Bringing a rule's arguments to where it needs them, and letting NumPy check them."""
+"""Bringing a rule's arguments into the form, and to the place, in which it needs them."""
 
+import collections
 from typing import Any
 
 import numpy as np
 
 from parallel_device._base import nests
-from parallel_device._base.arrays import Array, meta_array
+from parallel_device._base.arrays import as_array
 from parallel_device._sharding.tiled import Tiled, conform
 from parallel_device._sharding.tiling import Tiling
 
 
-def any_array(value: Any) -> Any:
-    """For composite rules: an array of any kind as it is, and anything else as NumPy reads it."""
-    if hasattr(value, "__array_function__"):
+def has_sharded(nest: Any) -> bool:
+    return any(isinstance(leaf, Tiled) for leaf in nests.leaves_of(nest))
+
+
+def as_operand(value: Any) -> Any:
+    """Make an array of a list. Python's own scalars stay, since NumPy treats them specially."""
+    if not isinstance(value, list | tuple | range | collections.deque):
         return value
-    if any(hasattr(leaf, "__array_function__") for leaf in nests.leaves_of(value)):
-        return np.stack(list(map(any_array, value)))
-    return np.asarray(value)
+    return np.stack(list(map(as_operand, value))) if has_sharded(value) else as_array(value)
 
 
-def as_mask(where: Any, x: Any) -> Any:
-    """The `where=` of a reduction over `x`. NumPy casts a list to bool, but not an array."""
-    mask = any_array(where)
-    np.broadcast_to(meta_array(mask.shape), x.shape)
-    if hasattr(where, "dtype") and mask.ndim and mask.dtype != bool:
-        raise TypeError(f"where= needs booleans, but got {mask.dtype}.")
-    return mask.astype(bool, copy=False)
+def as_strong_operand(value: Any) -> Any:
+    """As `as_operand`, but make an array even of a Python scalar."""
+    value = as_operand(value)
+    return value if isinstance(value, Tiled) else as_array(value)
 
 
-def on_host(value: Any) -> Any:
-    """For options, such as bins or quantiles, which are small even if they are sharded."""
-    return nests.map_leaves(lambda x: x.numpy()[()] if isinstance(x, Tiled) else x, value)
+def gather_options(nest: Any) -> Any:
+    """Bring the driver the sharded arrays in a nest of small options, such as bins or quantiles."""
+    return nests.map_leaves(lambda x: x.numpy()[()] if isinstance(x, Tiled) else x, nest)
 
 
-def placed(value: Any, like: Tiled, axis: int | None = None) -> Tiled:
-    """`value` on the device of `like`, split along `axis` or whole on every rank."""
+def place_beside(value: Any, like: Tiled, axis: int | None = None) -> Tiled:
+    """Put `value` on the device of `like`, split along `axis` or whole on every rank."""
     return conform(like.engine, value, Tiling.of(like.engine.layout, np.shape(value), axis))
-
-
-def stand_in(x: Any) -> Array:
-    """At most one element, with the dtype and the number of axes of `x`."""
-    return np.ones([min(length, 1) for length in x.shape], x.dtype)

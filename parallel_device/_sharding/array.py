@@ -33,6 +33,7 @@ from parallel_device._sharding.files.sliced import as_source, is_sliceable
 from parallel_device._sharding.placement import default_placement
 from parallel_device._sharding.tiled import Tiled, assemble, conform
 from parallel_device._sharding.tiling import Spec, Tiling
+from parallel_device._sharding.views import with_plain_bounds
 from parallel_device.collectives._copies import check_copies
 from parallel_device.errors import InvalidArgumentError, ParallelDeviceError
 
@@ -118,8 +119,8 @@ class ShardedArray(Distributed, Value, InPlace):
 
     def __getitem__(self, index: Any) -> Any:
         if isinstance(index, tuple):
-            return super().__getitem__(tuple(map(_with_plain_bounds, index)))
-        return super().__getitem__(_with_plain_bounds(index))
+            return super().__getitem__(tuple(map(with_plain_bounds, index)))
+        return super().__getitem__(with_plain_bounds(index))
 
     def __index__(self) -> int:
         return operator.index(tiled_of(self._value()))
@@ -253,14 +254,8 @@ def _as_argument(leaf: Any) -> Any:
     """Rules know an array by its `ndim`, so whatever NumPy would take for one becomes one."""
     if isinstance(leaf, Operand):
         return tiled_of(value_of(host_value_of(leaf)))
-    return as_array(leaf) if is_array_like(leaf) else leaf
-
-
-def _with_plain_bounds(item: Any) -> Any:
-    if not isinstance(item, slice):
-        return item
-    bounds = item.start, item.stop, item.step
-    return slice(*(None if bound is None else operator.index(bound) for bound in bounds))
+    is_subclass = isinstance(leaf, np.ndarray) and type(leaf) is not np.ndarray
+    return as_array(leaf) if is_subclass or is_array_like(leaf) else leaf
 
 
 def _show(box: Box) -> str:

@@ -1,25 +1,22 @@
-"""What the rules are made of: calls on each rank's block of an array."""
+"""Calling a function on each rank's blocks of some arrays. The rules are made of these calls."""
 
-import collections
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from numpy.lib.array_utils import normalize_axis_index
 
 from parallel_device._base import nests
-from parallel_device._base.arrays import Array, DType, as_array
+from parallel_device._base.arrays import Array, DType
 from parallel_device._driver import eager
 from parallel_device._functions.description import Function
 from parallel_device._functions.table import describe
 from parallel_device._rank.commands import Compute, Run
-from parallel_device._sharding.layouts import LARGE_ELEMENTS as LARGE_ELEMENTS
 from parallel_device._sharding.tiled import Tiled, run_or_record, tensor_of
-from parallel_device._sharding.tiling import Axes, Tiling
+from parallel_device._sharding.tiling import Tiling
 
 
 def locally(fn: Function | Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """An eager op on each array's block."""
+    """Call `fn` on each rank's blocks now, and give the tensors that it makes."""
     function = fn if isinstance(fn, Function) else describe(fn)
     return eager.apply_unchecked(function, *nests.map_leaves(tensor_of, (args, kwargs)))
 
@@ -57,7 +54,7 @@ def collectively(
 
 
 def dtype_from(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> DType | None:
-    """That of a call on numbers, found on one element of each array. Otherwise None."""
+    """The dtype of a call's result, or None unless it is a call on numbers that can be deferred."""
 
     def sample(leaf: Any) -> Any:
         is_array = isinstance(leaf, Tiled | np.ndarray)
@@ -75,10 +72,10 @@ def dtype_from(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> DType | Non
     return result.dtype if hasattr(result, "dtype") and result.dtype.kind in "biufc" else None
 
 
-def each_with_its_own(
+def locally_per_rank(
     name: str, fn: Callable[[Array, Any], Any], x: Tiled, arguments: Sequence[Any]
 ) -> Any:
-    """`fn(block, arguments[rank])` on each rank."""
+    """As `locally`, for `fn(block, arguments[rank])`."""
     return x.engine.run(Compute(name, _BlockFirst(fn), (x.tensor,), per_rank=arguments))
 
 
@@ -87,34 +84,9 @@ def on_ranks(name: str, fn: Callable[..., Any], x: Tiled, *args: Any) -> Any:
     return x.engine.run(Run(name, fn, nests.map_leaves(tensor_of, (x, *args))))
 
 
-def as_operand(value: Any) -> Any:
-    """A list as an array. Python's own scalars stay, since NumPy treats them specially."""
-    if not isinstance(value, list | tuple | range | collections.deque):
-        return value
-    if any(isinstance(leaf, Tiled) for leaf in nests.leaves_of(value)):
-        return np.stack(list(map(as_operand, value)))
-    return as_array(value)
-
-
-def as_strong_operand(value: Any) -> Any:
-    """For functions that make an array even of a Python scalar."""
-    value = as_operand(value)
-    return value if isinstance(value, Tiled) else as_array(value)
-
-
-def with_one_axis(x: Any, axis: int | None) -> tuple[Any, int]:
-    """As many NumPy functions read `axis`: None means the flattened array."""
-    return (np.ravel(x), 0) if axis is None else (x, normalize_axis_index(axis, np.ndim(x)))
-
-
 class _BlockFirst:
     def __init__(self, fn: Callable[[Array, Any], Any]) -> None:
         self._fn = fn
 
     def __call__(self, argument: Any, block: Array) -> Any:
         return self._fn(block, argument)
-
-
-def is_lopsided(x: Tiled, length: int, names: Axes) -> bool:
-    """Whether splitting an axis of this length would leave `x`, if large, with half the ranks."""
-    return x.size >= LARGE_ELEMENTS and 2 * length <= x.tiling.count(names)

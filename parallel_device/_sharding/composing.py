@@ -3,12 +3,13 @@
 from typing import Any
 
 import numpy as np
+from numpy.lib.array_utils import normalize_axis_index
 
 from parallel_device._base import nests
-from parallel_device._base.arrays import Array, Shape, along
+from parallel_device._base.arrays import Array, Shape, along, meta_array
 from parallel_device._functions.operand import Operand
-from parallel_device._sharding.blocks import LARGE_ELEMENTS
 from parallel_device._sharding.dispatch import unimplemented
+from parallel_device._sharding.layouts import LARGE_ELEMENTS
 
 
 def arrayed(value: Any) -> Any:
@@ -30,7 +31,7 @@ def small_argument(value: Any, what: str) -> Array:
 
 
 def miniature(x: Any, length: int = 1) -> Array:
-    """A stand-in, on which NumPy can check the other arguments and work out dtypes."""
+    """A tiny array like `x`, on which NumPy can check the other arguments and work out dtypes."""
     return np.ones([min(n, length) for n in x.shape], x.dtype)
 
 
@@ -62,3 +63,22 @@ def without_extra_axes(value: Any, shape: Shape) -> Any:
 
 def conjugated(x: Any) -> Any:
     return np.conj(x) if x.dtype.kind == "c" else x
+
+
+def as_mask(where: Any, x: Any) -> Any:
+    """Check the `where=` of a reduction over `x`. NumPy casts a list to bool, but not an array."""
+    mask = arrayed(where)
+    np.broadcast_to(meta_array(mask.shape), x.shape)
+    if hasattr(where, "dtype") and mask.ndim and mask.dtype != bool:
+        raise TypeError(f"where= needs booleans, but got {mask.dtype}.")
+    return mask.astype(bool, copy=False)
+
+
+def with_one_axis(x: Any, axis: int | None) -> tuple[Any, int]:
+    """The array and the axis to work along. None means the flattened array."""
+    return (np.ravel(x), 0) if axis is None else (x, normalize_axis_index(axis, np.ndim(x)))
+
+
+def squared(x: Any) -> Any:
+    """The square of each magnitude."""
+    return np.real(x * np.conj(x)) if x.dtype.kind == "c" else x * x

@@ -22,7 +22,7 @@ def apply_rule(function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]
         named = dict(zip(["keepdims", "initial", "where"], args[4:], strict=False))
         args, kwargs = args[:3], kwargs | named
     if function.family not in _AS_GIVEN and not isinstance(function.call, np.ufunc):
-        args, kwargs = by_position(_callable(function), args, kwargs)
+        args, kwargs = by_position(numpy_callable(function), args, kwargs)
     entry = entry_for(function, args, kwargs)
     if (handler := entry.composite or entry.rule) is None:
         given = ", ".join([f"{len(args)} by position", *kwargs])
@@ -38,13 +38,13 @@ def _rehearse(function: Function, args: tuple[Any, ...], kwargs: dict[str, Any])
     has_arrays = any(isinstance(v, Operand | np.ndarray) for v in (*others, *kwargs.values()))
     if not has_arrays and "where" not in kwargs and "mean" not in kwargs:
         options = {k: v for k, v in kwargs.items() if k not in ("ddof", "correction")}
+        sample = np.ones(np.minimum(x.shape, 1).astype(int), x.dtype)
         with np.errstate(all="ignore"):
-            _callable(function)(
-                np.ones(np.minimum(x.shape, 1).astype(int), x.dtype), *others, **options
-            )
+            numpy_callable(function)(sample, *others, **options)
 
 
-def _callable(function: Function) -> Any:
+def numpy_callable(function: Function) -> Any:
+    """The function that a method stands for. A ufunc's method stays bound to its ufunc."""
     return function.call if is_ufunc_method(function.call) else function.canonical
 
 

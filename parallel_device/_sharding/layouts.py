@@ -1,4 +1,4 @@
-"""Choosing how a new array is split."""
+"""Choosing how a new array is split, so that no rank gets much more than its share."""
 
 import functools
 import math
@@ -38,14 +38,23 @@ def tiling_like(mesh: Mesh, shape: Shape, sources: Sequence[tuple[Tiling, Stride
         if axis == NEW or length != wanted:
             cuts.append(Cut.whole(wanted))
         else:
-            cut, start = tiling.cuts[axis], view.starts[axis]
-            spans = [span_within(start, step, length, bounds) for bounds in cut.bounds()]
-            cuts.append(Cut(cut.axes, tuple(last - first for first, last in spans)))
+            cuts.append(cut_of_slice(tiling.cuts[axis], view.starts[axis], step, length))
     like = tiling.with_cuts(cuts)
     like = _with_split(like, tuple(name for name in tiling.used if name not in like.used))
     size = math.prod(shape)
-    is_unfair = size > LARGE_ELEMENTS and like.largest * like.count(like.used) > 1.5 * size
+    is_unfair = size > LARGE_ELEMENTS and like.largest * like.block_count > 1.5 * size
     return like.evened() if is_unfair and view != StridedView.whole(tiling.shape) else like
+
+
+def cut_of_slice(cut: Cut, start: int, step: int, length: int) -> Cut:
+    """How a slice of an axis is cut, if each element stays in its block."""
+    spans = [span_within(start, step, length, bounds) for bounds in cut.bounds()]
+    return Cut(cut.axes, tuple(last - first for first, last in spans))
+
+
+def is_lopsided(tiling: Tiling, length: int, names: Axes) -> bool:
+    """Whether splitting an axis of this length would leave a large array on half of the ranks."""
+    return math.prod(tiling.shape) >= LARGE_ELEMENTS and 2 * length <= tiling.count(names)
 
 
 def _with_split(tiling: Tiling, names: Axes) -> Tiling:

@@ -29,7 +29,7 @@ class Placement:
 
     @staticmethod
     def on(device: ParallelDevice) -> Placement:
-        """With the `min_shard_bytes` that is in force."""
+        """The placement on that device, with the `min_shard_bytes` that is in force."""
         usual = default_placement()
         return Placement(device, usual.small_bytes if usual.is_named else MIN_SHARD_BYTES)
 
@@ -40,7 +40,7 @@ class Placement:
 
     @property
     def min_bytes(self) -> float:
-        """With this setting, SciPy and scikit-learn refuse to mix the two kinds of array."""
+        """The size from which arrays are split. With this setting, SciPy needs all of one kind."""
         is_standard = self.is_named and os.environ.get("SCIPY_ARRAY_API") == "1"
         return 0 if is_standard else self.small_bytes
 
@@ -119,5 +119,5 @@ def using_placement(placement: Placement) -> Iterator[Any]:
 
 
 def set_process_default(dev: ParallelDevice) -> None:
-    """For every thread."""
+    """Make `dev` the default device of every thread."""
     _process.placement = Placement(dev, MIN_SHARD_BYTES)

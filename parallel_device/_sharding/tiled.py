@@ -104,8 +104,9 @@ class Tiled(Value):
             whole[slices_of(box)] = blocks[rank]
         return whole
 
-    def like(self, tensor: ParallelTensor, axes: Sequence[Axes]) -> Tiled:
-        """The array on this mesh whose blocks, split over `axes`, are in `tensor`."""
+    def like(self, tensor: ParallelTensor, axes: Sequence[Axes] | None = None) -> Tiled:
+        """The array on this mesh whose blocks are in `tensor`: split over `axes`, or else whole."""
+        axes = [()] * tensor.ndim if axes is None else axes
         return Tiled(tensor, self.tiling.measured(tensor.shapes, axes), self.tape)
 
     def retiled(self, tiling: Tiling) -> Tiled:
@@ -168,7 +169,7 @@ class Tiled(Value):
             return apply_rule(function, args, {k: v for k, v in kwargs.items() if k != "out"})
         # Every rank has all of every operand, so any function will do.
         result = eager.apply_unchecked(function, *nests.map_leaves(tensor_of, (args, kwargs)))
-        return nests.map_leaves(lambda tensor: self.like(tensor, [()] * tensor.ndim), result)
+        return nests.map_leaves(self.like, result)
 
 
 def run_or_record(

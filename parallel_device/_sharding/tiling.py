@@ -79,7 +79,7 @@ class Tiling:
 
     @functools.cached_property
     def _hash(self) -> int:
-        """It is looked up for every element that is read. Strings hash differently elsewhere."""
+        """Cached, as each read of an element needs it. Names would hash differently on a worker."""
         return hash(tuple(cut.lengths for cut in self.cuts))
 
     @staticmethod
@@ -104,6 +104,11 @@ class Tiling:
     def largest(self) -> int:
         """The most elements that any rank holds."""
         return math.prod(max(cut.lengths) for cut in self.cuts)
+
+    @property
+    def block_count(self) -> int:
+        """How many different blocks there are."""
+        return self.count(self.used)
 
     @property
     def axes(self) -> list[Axes]:

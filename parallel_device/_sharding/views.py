@@ -194,6 +194,14 @@ def is_integer(item: Any) -> bool:
     )
 
 
+def with_plain_bounds(item: Any) -> Any:
+    """Make Python's integers of the bounds of a slice. Other items of an index pass."""
+    if not isinstance(item, slice):
+        return item
+    bounds = item.start, item.stop, item.step
+    return slice(*(None if bound is None else operator.index(bound) for bound in bounds))
+
+
 def span_within(start: int, step: int, length: int, bounds: tuple[int, int]) -> tuple[int, int]:
     """Which of the `length` places from `start` on lie within these bounds."""
     first, last = bounds if step > 0 else (bounds[1] - 1, bounds[0] - 1)
@@ -206,6 +214,7 @@ def row_major_strides(shape: Shape) -> tuple[int, ...]:
 
 
 def undoing(order: Sequence[int]) -> list[int]:
+    """The inverse of a transposition."""
     return sorted(range(len(order)), key=order.__getitem__)
 
 

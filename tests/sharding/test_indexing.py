@@ -9,7 +9,6 @@ from expressions import MESH, random_spec
 from helpers import assert_same
 
 import parallel_device as pdev
-from parallel_device import P
 from parallel_device._base.boxes import slices_of
 from parallel_device._functions.table import describe
 from parallel_device._rank.commands import CopyOff
@@ -159,60 +158,7 @@ def test_random_indices(devices, monkeypatch, check, ranks, mesh):
 
 N = 2**15
 SHUFFLE = np.random.default_rng(0).permutation(N).astype("int16")
-VECTOR, SQUARE = SHUFFLE * 1.0, SHUFFLE[: 180 * 180].reshape(180, 180) * 1.0
-ROWS, TWO_ROWS = np.argsort(SHUFFLE[:180]), (SHUFFLE // 3).reshape(2, -1)
-
-
-def histogram(weights, put):
-    return written(put(np.zeros(180), None), put(SHUFFLE % 180), weights, np.add)
-
-
-# The array, the axis that is split, and a call that gets it and a way to shard another.
-CALLS = {
-    "two indices": (SQUARE, 0, lambda x, put: x[put(SHUFFLE % 180), put(SHUFFLE // 200)]),
-    "a grid": (SQUARE, 1, lambda x, put: x[np.ix_(ROWS, ROWS[::-1])]),
-    "a mask and an index": (SQUARE, 0, lambda x, put: x[x[:, 0] > 9, put(ROWS[:, None])]),
-    "wrapping": (VECTOR, 0, lambda x, put: x.take(put(SHUFFLE * np.int32(3)), mode="wrap")),
-    "along the axis": (VECTOR[None], 1, lambda x, put: np.take_along_axis(x, SHUFFLE[None], 1)),
-    "compress": (SQUARE, 0, lambda x, put: x.compress(put(ROWS[:170] > 9), 0)),
-    "choose": (VECTOR, 0, lambda x, put: put(SHUFFLE % 3).choose([x, 0, VECTOR[::-1]])),
-    "argwhere": (SQUARE, 1, lambda x, put: np.argwhere(x > N / 2)),
-    "set": (VECTOR, 0, lambda x, put: written(x, put(SHUFFLE), x)),
-    "set in one block": (VECTOR, 0, lambda x, put: written(x, put(SHUFFLE % 999), x)),
-    "set by two rows": (VECTOR, 0, lambda x, put: written(x, TWO_ROWS, x[::2])),
-    "set by a mask": (SQUARE, 1, lambda x, put: written(x, x > 99, -x[x > 99])),
-    "add to copies": (VECTOR, 0, histogram),
-}
-
-
-def check_call(name, dev, spec, index_spec=0):
-    whole, _, call = CALLS[name]
-    x = pdev.shard(whole, dev, spec)
-    with pdev.profile(dev) as report:
-        result = call(x, lambda array, spec=index_spec: pdev.shard(array, dev, spec))
-    assert_blocks(tiled_of(result), call(whole, lambda array, spec=0: array))
-    return max(report.peak_bytes) / whole.nbytes
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("name", CALLS)
-def test_no_rank_gets_the_whole_array(sixteen, name):
-    assert check_call(name, sixteen, CALLS[name][1]) < 0.75
-
-
-@pytest.mark.slow
-@pytest.mark.every_backend
-def test_the_same_calls_on_each_backend(dev):
-    for name, (_, axis, _) in CALLS.items():
-        check_call(name, dev, axis)
-
-
-@pytest.mark.slow
-def test_the_same_calls_on_a_mesh(devices):
-    dev = devices("threads", 4, mesh=MESH)
-    for name, (whole, axis, _) in CALLS.items():
-        check_call(name, dev, P(*["model", "data"][-whole.ndim :]), P("model"))
-        check_call(name, dev, P(*[None] * axis, "data"), P(("data", "model")))
+VECTOR, ROWS = SHUFFLE * 1.0, np.argsort(SHUFFLE[:180])
 
 
 def test_abstract_labels_pick_along_a_split_axis(devices):

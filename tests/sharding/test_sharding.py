@@ -1,3 +1,5 @@
+"""`ShardedArray` and `shard_map`, as a user meets them."""
+
 import copy
 import operator
 import warnings
@@ -161,6 +163,7 @@ def test_misuse_is_named(dev, other, mesh):
         (lambda: pdev.shard(np.ones((4, 4)), mesh, P("data", "data")), "twice"),
         (lambda: x + np.ones(3), "broadcast"),
         (lambda: x @ x, "do not match"),
+        (lambda: np.vstack([x, np.ma.masked_equal([0, 1], 0)]), "lose its mask"),
         (lambda: x + pdev.shard(np.ones(2), other), "another device"),
         (lambda: x + dev.device_ids, r"\.local"),
         (lambda: dev.device_ids + x, r"\.local"),

@@ -19,7 +19,7 @@ _COPIED_BYTES = 1024 * 1024  # What has to be cast or put in order on its way st
 
 
 class OpenFile(Store):
-    """Its pieces must come in order, as they do through the driver."""
+    """A file that is already open. Its pieces must come in order, as through the driver."""
 
     def __init__(self, file: BinaryIO, label: str, shape: Shape, dtype: np.dtype[Any]) -> None:
         super().__init__(label, shape, dtype)
@@ -44,7 +44,7 @@ class OpenFile(Store):
 
 
 class NamedFile(Store):
-    """Whoever reads or writes a piece opens the file for that."""
+    """A file with a path, which is opened anew for each piece."""
 
     def __init__(self, path: Path, offset: int, shape: Shape, dtype: np.dtype[Any]) -> None:
         super().__init__(path.name, shape, dtype)
@@ -88,7 +88,7 @@ class NamedFile(Store):
 
 
 def file_behind(mapped: np.memmap[Any, Any]) -> NamedFile | None:
-    """None unless the map shows one stretch of a file that still has its name.
+    """The file of a memory map, if the map shows one stretch of it and it still has its name.
 
     Only the system knows that: a map's own attributes outlive its slicing and its file's removal.
     """

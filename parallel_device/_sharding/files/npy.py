@@ -16,7 +16,7 @@ from parallel_device._sharding.tiled import Tiled
 
 
 def array_in(file: BinaryIO, path: Path | None, max_header_size: int) -> Store | None:
-    """None for what only NumPy can load or explain: archives, pickles and damaged headers."""
+    """Read the header. None for what only NumPy can load or explain, such as a pickle or damage."""
     try:
         shape, is_fortran, dtype = _read_header(file, max_header_size)
     except Exception:  # A damaged literal fails in many ways.

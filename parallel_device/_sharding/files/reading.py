@@ -16,7 +16,7 @@ from parallel_device._sharding.tiling import Tiling
 
 
 def read(engine: Engine, store: Store, tiling: Tiling) -> Tiled:
-    """`tiling` is that of the user's array, and the result is transposed if the store is."""
+    """Load a store. If that is transposed, so is the result, but not the given `tiling`."""
     tiling = tiling.with_cuts(tiling.cuts[::-1]) if store.is_transposed else tiling
     blocks, label = tiling.boxes(), f"reading {store.label}"
     shared, filling = for_ranks(engine, store), Filling(engine, "load", blocks, store.dtype)

@@ -71,7 +71,7 @@ def keeps_masks(target: Any) -> bool:
 
 
 class _Sliced(Store):
-    """Nothing says that it is safe in other threads, so only the driver touches it."""
+    """Any array that can be sliced. It may be unsafe in threads, so only the driver touches it."""
 
     # Only the copy that is sent to other processes has these.
     _reopen: bytes | None = None
@@ -159,7 +159,7 @@ class _Zarr(_Sliced):
 
 
 class _Hdf5(_Sliced):
-    """Threads would gain nothing, as h5py has one lock, which the driver may even be holding."""
+    """An h5py dataset. Threads gain nothing, as h5py has one lock, which the driver may hold."""
 
     def read(self, box: Box, out: Array) -> None:
         if not out.flags.c_contiguous:

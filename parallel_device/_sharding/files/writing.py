@@ -23,7 +23,7 @@ from parallel_device.collectives._blocks import exchange_blocks
 
 
 def write(x: Tiled, store: Store) -> None:
-    """`x` has the store's own shape: it has been transposed if the store is."""
+    """Save `x` in a store. It must already be transposed if the store is."""
     shared = for_ranks(x.engine, store) if store.has_even_chunks else None
     blocks = x.tiling.boxes()
     with Progress(f"writing {store.label}", store.nbytes) as progress:

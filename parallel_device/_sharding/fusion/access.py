@@ -72,7 +72,7 @@ def read(tape: NodeTape, x: BufferView) -> Array:
     else:
         parts = _find(buffer.kind.tiling, compact)
         slices = Sealed([{ranks[0]: block_slice for _, ranks, block_slice in parts}])
-        fetched = tape.engine.run(CopyOff(_through_lens, (buffer.tensor, slices)))
+        fetched = tape.engine.run(CopyOff(_slice_own_block, (buffer.tensor, slices)))
         found = [(box, fetched[ranks[0]]) for box, ranks, _ in parts]
     return _assembled(found, view, buffer.kind.dtype)
 
@@ -89,7 +89,7 @@ def read_cached(x: BufferView) -> Array | None:
 
 
 def strides_of_copy(view: StridedView, itemsize: int) -> tuple[int, ...]:
-    """Those of the array that `read` gives."""
+    """The strides of the array that `read` gives."""
     order = view.memory_order() or range(len(view.shape))
     steps = row_major_strides(tuple(view.shape[axis] for axis in order))
     return tuple(steps[place] * itemsize for place in undoing(order))
@@ -111,7 +111,7 @@ def read_element(tape: NodeTape, buffer: Buffer, place: tuple[int, ...]) -> Any:
 
 
 def write_element(tape: NodeTape, buffer: Buffer, place: tuple[int, ...], value: Any) -> bool:
-    """False if it takes a node. Only a buffer that nothing else needs is changed in this way."""
+    """Write one element in place, or give False if that takes a node."""
     if (blocks := _blocks_to_write(tape, buffer)) is None:
         return False
     ranks, block = _finder_for(buffer.kind.tiling).locate(place)
@@ -122,7 +122,7 @@ def write_element(tape: NodeTape, buffer: Buffer, place: tuple[int, ...], value:
 
 
 def write(tape: NodeTape, x: BufferView, values: Array) -> bool:
-    """False if it takes a node. `values` has the view's dtype, and broadcasts to its shape."""
+    """Write in place, or give False if that takes a node. `values` has the view's dtype."""
     buffer, view = x
     if (blocks := _blocks_to_write(tape, buffer)) is None:
         return False
@@ -145,6 +145,7 @@ def write(tape: NodeTape, x: BufferView, values: Array) -> bool:
 
 
 def _blocks_to_write(tape: NodeTape, buffer: Buffer) -> Sequence[Array] | None:
+    """The ranks' own arrays, if they are in reach and nothing else needs their values."""
     tape.flush_if_small()
     is_free = buffer.is_private and buffer.claims == 1 and buffer.last_reader is not tape.batch
     return blocks_in_reach(tape, buffer) if is_free else None
@@ -171,7 +172,7 @@ def _within(block: Box, place: tuple[int, ...]) -> tuple[int, ...]:
     return tuple([place[axis] - first for axis, (first, _) in enumerate(block)])
 
 
-def _through_lens(block: Array, slices: Sequence[dict[int, BlockSlice]]) -> Array | None:
+def _slice_own_block(block: Array, slices: Sequence[dict[int, BlockSlice]]) -> Array | None:
     block_slice = slices[0].get(current("numpy").rank)
     return None if block_slice is None else np.asarray(block_slice(block))
 

@@ -24,10 +24,8 @@ class BufferType:
 
     def __init__(self, dtype: DType, tiling: Tiling) -> None:
         self.dtype, self.tiling, self.shape = dtype, tiling, tiling.shape
-        self.whole, self.nbytes = (
-            StridedView.whole(self.shape),
-            math.prod(self.shape) * dtype.itemsize,
-        )
+        self.whole = StridedView.whole(self.shape)
+        self.nbytes = math.prod(self.shape) * dtype.itemsize
 
 
 _shared_type = functools.lru_cache(maxsize=4096)(BufferType)
@@ -52,8 +50,9 @@ class Batch:
 
 
 class Buffer:
-    """Its values never change: a write makes another buffer, which takes its memory if it is dead.
+    """The blocks of one array, which may be pending.
 
+    Its values never change: a write makes another buffer, which takes its memory if it is dead.
     It is live while something holds its `claim`. A weak reference would not do, since the collector
     clears those before it runs a finalizer that may still use the array.
     """
@@ -88,7 +87,7 @@ class Buffer:
 
 
 def claimed(buffers: list[Buffer]) -> set[Buffer]:
-    """Those that are live."""
+    """The buffers that are live."""
     return {buffer for buffer in buffers if sys.getrefcount(buffer._claim) > _UNCLAIMED}  # noqa: SLF001
 
 

@@ -48,7 +48,10 @@ _MOST_SPARES = 4
 def run_programs(
     programs: Sequence[RankProgram], bindings: Sequence[Binding], shown: int | None, *blocks: Any
 ) -> tuple[Any, ...]:
-    """The outputs, of which `shown` also goes to the driver. The first binding is the step's."""
+    """Run a step's programs, and give its outputs, of which `shown` also goes to the driver.
+
+    The first binding is the whole step's, and the others are the programs'.
+    """
     context, errors, (whole, *bindings) = current("A fused pass"), _ErrorLog(), bindings[:]
     runner, held = _runner_for(context, blocks), dict(zip(whole.inputs, blocks, strict=True))
     with np.errstate(all="log", under="ignore", call=errors):
@@ -118,6 +121,8 @@ class _ErrorLog:
 class _Runner:
     """Runs tasks on the blocks of the rank's component."""
 
+    _is_abstract = False
+
     def __init__(self, context: StepContext) -> None:
         self.slots: dict[int, Any] = {}
         self.parameters: Sequence[Any] = ()
@@ -173,7 +178,8 @@ class _Runner:
             for shape in halos:
                 row.append(self._empty(shape, block.dtype))
         if task.has_halos:
-            self._exchange(_pieces_at(work.sends, pieces), _pieces_at(work.receives, pieces))
+            outgoing, incoming = _pieces_at(work.sends, pieces), _pieces_at(work.receives, pieces)
+            exchange_pieces(outgoing, incoming, self._is_abstract)
         cells = []
         for box, inner, indices in work.cells:
             inputs: list[Any] = [None] * (len(task.reads) + len(task.constants))
@@ -202,10 +208,8 @@ class _Runner:
         block = self._new(output._replace(dtype=accumulator_for(output.dtype)))
         errors = self._accumulate(task, reduction, cells, self._writable(block))
         if group != ():
-            self._copy(
-                all_reduce(block, sweep.ACROSS_RANKS[reduction.ufunc], group=group),
-                self._writable(block),
-            )
+            total = all_reduce(block, sweep.ACROSS_RANKS[reduction.ufunc], group=group)
+            self._copy(total, self._writable(block))
         self.slots[output.slot] = (
             block if block.dtype == output.dtype else block.astype(output.dtype)
         )
@@ -248,14 +252,9 @@ class _Runner:
     def _copy(self, source: Any, target: Block) -> None:
         target[...] = self._readable(source)
 
-    def _exchange(self, outgoing: dict[int, list[Block]], incoming: dict[int, list[Block]]) -> None:
-        exchange_pieces(outgoing, incoming, False)
-
 
 class _MeteredRunner(_Runner):
     """Also tells a profile or a simulator what each pass costs: as one kernel."""
-
-    _is_abstract = False
 
     def _store(
         self, task: Pass, cells: list[Cell], targets: list[Block], lag: int | None
@@ -316,9 +315,6 @@ class _AbstractRunner(_MeteredRunner):
 
     def _copy(self, source: Any, target: Block) -> None:
         pass
-
-    def _exchange(self, outgoing: dict[int, list[Block]], incoming: dict[int, list[Block]]) -> None:
-        exchange_pieces(outgoing, incoming, True)
 
 
 def _pieces_at(

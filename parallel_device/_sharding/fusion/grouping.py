@@ -5,12 +5,10 @@ from __future__ import annotations
 import collections
 import math
 from collections.abc import Collection, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import numpy as np
-
-from parallel_device._sharding.fusion.buffers import Buffer, BufferType, BufferView
-from parallel_device._sharding.fusion.nodes import Kind, Node, Op
+from parallel_device._sharding.fusion.buffers import BufferType
+from parallel_device._sharding.fusion.nodes import Kind, Op
 from parallel_device._sharding.views import StridedView
 
 # A longer pass saves no more memory traffic worth having, and takes long to compile.
@@ -19,8 +17,6 @@ _MOST_FUSED = 96
 _MOST_CELLS = 32
 # A pass keeps alive all that it reads, and holds all that it stores, at once.
 _MOST_TEMPORARIES, _MOST_OUTPUTS = 3, 4
-_CHEAP_DEPTH = 2
-_MOST_COMPARED = 24
 
 
 class Outline(NamedTuple):
@@ -108,45 +104,3 @@ def _cuts(nodes: Sequence[Outline], groups: list[Group], kept: Collection[int]) 
                 cuts.add(place)
                 held.clear()
     return cuts
-
-
-def postponed(nodes: Sequence[Node], operand: Buffer) -> set[Buffer]:
-    """What need not be stored when the last node reduces `operand` to a scalar.
-
-    The user's expression is unfinished, so its temporaries still look alive. The operand and
-    whatever is cheap stay pending, which costs at most one more computation of each.
-    """
-    waiting: set[Buffer] = set()
-    read: set[Buffer] = set()
-    overwritten: set[Buffer] = set()
-    for node in reversed(nodes):
-        target, sources = node.target, node.sources
-        is_cheap = target is operand or target.depth <= _CHEAP_DEPTH
-        if node.op.kind is Kind.WRITE:
-            overwritten.add(sources[-1])
-        elif (
-            node.op.kind is Kind.MAP
-            and (is_cheap if target.claims else target in read)
-            and not target.is_recomputed
-            and overwritten.isdisjoint([target, *sources])
-        ):
-            waiting.add(target)
-            read.update(sources)
-    return waiting
-
-
-def are_alike(nodes: Sequence[Node], a: BufferView, b: BufferView) -> bool:
-    """Whether the last few nodes make both in the same way."""
-    makers = {node.target: node for node in nodes[-_MOST_COMPARED:]}
-    return a.view == b.view and _are_alike(makers, a.buffer, b.buffer)
-
-
-def _are_alike(makers: dict[Buffer, Node], a: Any, b: Any) -> bool:
-    if type(a) is not Buffer or type(b) is not Buffer:
-        return (
-            type(a) is type(b) and np.isscalar(a) and np.array(a).tobytes() == np.array(b).tobytes()
-        )
-    if a is b or (one := makers.get(a)) is None or (other := makers.get(b)) is None:
-        return a is b
-    pairs = zip(one.operands, other.operands, strict=False)
-    return one.op is other.op and all(_are_alike(makers, *pair) for pair in pairs)

@@ -30,9 +30,12 @@ from parallel_device._sharding.fusion.tasks import (
 from parallel_device._sharding.tiling import Tiling
 from parallel_device._sharding.views import NEW, StridedView
 
+# For each view of its target that a write reads: how many rows it reaches back, if it is a shift.
+_Lags = dict[tuple[int, StridedView], int | None]
+
 
 class Program:
-    """It depends on no buffer and no value, so nodes with the same outline run the same one.
+    """Each rank's tasks for an outline. It has no buffers or values, so like nodes share one.
 
     Attributes:
         inputs, outputs: The slots of the buffers that it takes and gives.
@@ -93,27 +96,15 @@ class Program:
         sources = tuple((self._kinds[slot].tiling, view) for _, slot, view in code.reads)
         division = divide(sources, op.tiling or op.result.tiling, op.into)
         outcome: Make | Write | Reduce
-        lags: dict[tuple[int, StridedView], int | None] = {}
+        lags: _Lags = {}
         if op.into is not None:
-            old = root.operands[-1]
-            if in_place := old in dying and old in self.private:
-                dying.remove(old)
-                shifted = (view for _, slot, view in code.reads if slot == old and view != op.into)
-                lags = {(old, view): _lag(view, op.into) for view in shifted}
-            outputs = [self._output(root.target, old if in_place else None)]
-            outcome = Write(outputs[0], old, max({*lags.values()} - {None}, default=None))  # type: ignore[type-var]
+            outcome, lags = self._write(root, op.into, code, dying)
         elif op.reduction is not None:
-            outputs, tiling = [self._output(root.target, None)], division.tiling
-            outcome = Reduce(
-                outputs[0], op.reduction, tiling.group(tiling.splitting(op.reduction.axes))
-            )
+            ranks = division.tiling.group(division.tiling.splitting(op.reduction.axes))
+            outcome = Reduce(self._output(root.target, None), op.reduction, ranks)
         else:
-            shifted_slots = {
-                slot for _, slot, view in code.reads if view != self._kinds[slot].whole
-            }
-            targets = [self._nodes[place].target for place in group.stored]
-            outputs = [self._output(t, self._spare(t, dying, shifted_slots)) for t in targets]
-            outcome = Make(outputs)
+            outcome = self._make(group, code, dying)
+        outputs = outcome.outputs if isinstance(outcome, Make) else [outcome.output]
         reads = [Read(at, slot, lags.get((slot, view), 0) is None) for at, slot, view in code.reads]
         reused = {output.reuses for output in outputs}
         in_place = any(read.slot in reused and not read.must_copy for read in reads)
@@ -123,6 +114,25 @@ class Program:
             code.name, lines, self._free(dying), *work, division.has_halos, in_place, outcome
         )
         return task, division.work
+
+    def _write(
+        self, root: Outline, into: StridedView, code: _Code, dying: list[int]
+    ) -> tuple[Write, _Lags]:
+        """Plan a write, in place if nothing else needs the old values."""
+        old = root.operands[-1]
+        if old not in dying or old not in self.private:
+            return Write(self._output(root.target, None), old, None), {}
+        dying.remove(old)
+        shifted = (view for _, slot, view in code.reads if slot == old and view != into)
+        lags = {(old, view): _lag(view, into) for view in shifted}
+        longest = max((lag for lag in lags.values() if lag is not None), default=None)
+        return Write(self._output(root.target, old), old, longest), lags
+
+    def _make(self, group: Group, code: _Code, dying: list[int]) -> Make:
+        """Plan a map, whose results take the memory of dying operands where they can."""
+        shifted = {slot for _, slot, view in code.reads if view != self._kinds[slot].whole}
+        targets = [self._nodes[place].target for place in group.stored]
+        return Make([self._output(slot, self._spare(slot, dying, shifted)) for slot in targets])
 
     def _spare(self, target: int, dying: list[int], shifted: set[int]) -> int | None:
         """Take an operand that the target can overwrite."""

@@ -53,7 +53,7 @@ def record_map(
     tiling: Tiling | None = None,
     origin: Origin | None = None,
 ) -> BufferView:
-    """A new array. An operand is a `BufferView`, a host array, a `Count` or a scalar."""
+    """Record a map. An operand is a `BufferView`, a host array, a `Count` or a scalar."""
     values, about = _prepare(tape, operands, shape, order)
     describe = _map_op if is_usual(dtype) else _map_op.__wrapped__
     op, view = describe(fn, about, shape, dtype, order, tiling, tape.mesh)
@@ -90,7 +90,7 @@ def record_reduction(
     reduction: Reduction,
     dtype: DType,
 ) -> BufferView:
-    """It goes through the first operand in the order in which that lies in memory."""
+    """Record a reduction of a map, which goes through the first operand in its memory order."""
     shape, order = operands[0].view.shape, operands[0].view.memory_order()
     values, about = _prepare(tape, operands, shape, order)
     describe = _reduce_op if is_usual(dtype) else _reduce_op.__wrapped__
@@ -101,7 +101,7 @@ def record_reduction(
 def record_call(
     tape: NodeTape, name: str, call: BlockCall, result: BufferType, is_fresh: bool
 ) -> Buffer:
-    """The call's arguments have buffers, in place of which it gets their blocks."""
+    """Record a call, which gets blocks in place of the buffers among its arguments."""
     sources: list[Buffer] = []
 
     def prepare(leaf: Any) -> Any:
@@ -119,7 +119,7 @@ def record_call(
 
 
 def check_fits_device(engine: Engine, shape: Shape, dtype: DType) -> None:
-    """Each rank could reserve its block, and the system would kill it for filling that."""
+    """Refuse an array that is too large. A rank could reserve its block, and die of filling it."""
     if (nbytes := math.prod(shape) * dtype.itemsize) > engine.backend.memory_bytes:
         raise ResourceExhaustedError(
             f"An array of shape {shape} and dtype {dtype} needs {show_bytes(nbytes)}, but the "
@@ -154,7 +154,7 @@ def in_order(items: Sequence[Any], order: Order) -> tuple[Any, ...]:
 
 
 def order_of(shape: Shape, strides: Sequence[int]) -> Order:
-    """None for row-major."""
+    """The order in memory of an array's axes, or None if it is row-major."""
     moving = [axis for axis, length in enumerate(shape) if strides[axis] and length > 1]
     by_stride = sorted(moving, key=lambda axis: -abs(strides[axis]))
     if by_stride == moving:

@@ -24,7 +24,7 @@ class RankWork(NamedTuple):
     box: Box | None
     target: BlockSlice | None  # If the pass writes to a view.
     slices: list[BlockSlice | None]  # For each source.
-    halos: list[list[Shape]]  # Likewise.
+    halos: list[list[Shape]]  # For each source.
     sends: dict[int, list[PieceIndex]]
     receives: dict[int, list[PieceIndex]]
     # Parts of the box in which each source is in one piece: in the whole, in the box, and where.

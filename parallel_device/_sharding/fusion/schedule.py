@@ -18,7 +18,7 @@ class Stage(NamedTuple):
 
 
 class Schedule:
-    """A batch is cut between the user's statements, so a loop's turns find the same programs.
+    """A batch as stages, cut between the user's statements so that a loop's turns share programs.
 
     Attributes:
         inputs, outputs: The buffers that the step takes and gives.

@@ -43,7 +43,7 @@ def store(
     lag: int | None,
     elements: int,
 ) -> Errors:
-    """With a `lag`, blocks wait until no operand reaches back to their rows."""
+    """Run a kernel into `targets`. With a `lag`, rows wait until no operand reaches back there."""
     component, errors = context.component, FloatErrors()
     if lag is None or not targets[0].ndim:
         for box, inputs in _blocks(context, cells, elements, targets[0].size):
@@ -71,7 +71,7 @@ def accumulate(
     reduction: Reduction,
     elements: int,
 ) -> Errors:
-    """The last instruction has the values to reduce, and perhaps a vector or a mask for them."""
+    """Reduce into `total`. The last instruction has the values, and perhaps a vector or a mask."""
     component, errors, (ufunc, axes, keepdims) = context.component, FloatErrors(), reduction
     total[...] = identity_of(ufunc, total.dtype)
     total = total if keepdims else np.expand_dims(total, axes)
@@ -100,7 +100,7 @@ def accumulate(
         elif ufunc is np.add and x.dtype == bool and total.dtype == np.intp and total.size == 1:
             partial = np.count_nonzero(x)  # Twenty times as fast as a sum.
         else:
-            partial = reduce_block(x, ufunc, axes, total.dtype)
+            partial = _reduce_block(x, ufunc, axes, total.dtype)
         ufunc(own, partial, out=own)
     return errors
 
@@ -117,8 +117,8 @@ def _terms(code: Code, inputs: list[Any], dtype: DType) -> tuple[Kernel, list[An
     return kernel_for((*before, last), (len(before),)), inputs
 
 
-def reduce_block(x: Block, ufunc: np.ufunc, axes: tuple[int, ...], dtype: DType) -> Any:
-    """By the methods that every array library has, which keep the axes."""
+def _reduce_block(x: Block, ufunc: np.ufunc, axes: tuple[int, ...], dtype: DType) -> Any:
+    """Reduce a block and keep its axes, by the methods that every array library has."""
     name = _METHODS[ufunc]
     options = {"dtype": dtype} if name in ("sum", "prod") else {}
     return getattr(x, name)(axis=axes, keepdims=True, **options)
@@ -152,11 +152,9 @@ def _blocks(
     if size <= elements and not (has_count or is_ordered):
         return cells
     each = [_blocks_of(context, cell, elements) for cell in cells]
-    return (
-        heapq.merge(*each, key=lambda cell: cell[0][0][0])
-        if len(each) > 1
-        else itertools.chain(*each)
-    )
+    if len(each) > 1:
+        return heapq.merge(*each, key=lambda cell: cell[0][0][0])
+    return itertools.chain(*each)
 
 
 def _blocks_of(context: StepContext, cell: Cell, elements: int) -> Iterator[Cell]:

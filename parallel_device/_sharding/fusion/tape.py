@@ -25,8 +25,8 @@ from parallel_device._rank.commands import RunProgram, Stream
 from parallel_device._rank.handles import record_of
 from parallel_device._sharding.fusion.buffers import Batch, Buffer, BufferView, State
 from parallel_device._sharding.fusion.execution import reserve, run_programs
-from parallel_device._sharding.fusion.grouping import are_alike, postponed
 from parallel_device._sharding.fusion.nodes import Node, Op, Origin
+from parallel_device._sharding.fusion.pending import are_alike, postponed
 from parallel_device._sharding.fusion.schedule import Schedule
 from parallel_device._sharding.fusion.tasks import Binding, Note
 from parallel_device._sharding.tiling import Tiling
@@ -46,7 +46,10 @@ _making = lock_across_forks()
 
 
 class NodeTape:
-    """Hold `lock` from looking at a buffer until the node that uses it is recorded."""
+    """Collects a device's nodes, and runs them in batches.
+
+    Hold `lock` from looking at a buffer until the node that uses it is recorded.
+    """
 
     def __init__(self, engine: Engine) -> None:
         self.engine, self.lock = engine, new_reentrant_lock()
@@ -72,14 +75,14 @@ class NodeTape:
             return cast(NodeTape, tape)
 
     def check_caller(self) -> None:
-        """Before taking the lock: a forked child or a signal handler could wait for ever."""
+        """Raise where taking the lock could hang: in a forked child, or in a signal handler."""
         self.engine.check_in_driver()
         if self._flusher == threading.get_ident():
             raise FailedPreconditionError("This thread is already in a step of this device.")
         self.engine.check_not_in_turn()
 
     def for_caller(self) -> NodeTape:
-        """Itself, unless this thread may not use a split array."""
+        """Give the tape, or raise if this thread may not use a split array."""
         if running.context is not None:  # The driver may hold the lock until this step ends.
             refuse_distributed()
         self.check_caller()
@@ -90,7 +93,7 @@ class NodeTape:
         if self._generation != self.engine.stepless_generation:
             self.engine.check_usable()
             if self._generation != self.engine.generation:
-                self._drop_batch("the death of a worker")
+                self._drop_after_death()
         # A batch should end between the user's lines, when no temporary is alive to be stored.
         if self._load > _MID_EXPRESSION and len(self._nodes) > _LONG_EXPRESSION:
             self.flush()
@@ -118,7 +121,7 @@ class NodeTape:
                     selection.settle()
 
     def before_closing(self, finishes_work: bool) -> None:
-        """Small results outlive their device."""
+        """Move small results off the device, so that they outlive it."""
         if finishes_work:
             with contextlib.suppress(ParallelDeviceError):
                 self.settle_selections()
@@ -131,7 +134,7 @@ class NodeTape:
         return a == b or are_alike(self._nodes, a, b)
 
     def finish(self, buffer: Buffer, spared: Buffer | None = None) -> Any:
-        """Its tensor, once it has been computed."""
+        """Compute a buffer if it is pending, and give its tensor."""
         if buffer.tensor is None:
             self.check_caller()
             with self.lock:
@@ -161,7 +164,7 @@ class NodeTape:
                 return
             self.engine.check_usable()
             if self._generation != self.engine.generation:
-                return self._drop_batch("the death of a worker")
+                return self._drop_after_death()
             nodes, batch = self._nodes, self.batch
             # A first Ctrl-C lets the batch finish, and a second abandons it.
             with HeldSignals(lets_repeats_through=True):
@@ -259,8 +262,8 @@ class NodeTape:
             shown.cached = 0, values
         return cast(Sequence[Note | None], notes)
 
-    def _drop_batch(self, failure: str) -> None:
-        self.batch.failure = failure
+    def _drop_after_death(self) -> None:
+        self.batch.failure = "the death of a worker"
         self._begin_batch()
 
     def _begin_batch(self) -> None:

@@ -16,13 +16,15 @@ from parallel_device._base import nests
 from parallel_device._base.arrays import Array, Hosted, Simulated
 from parallel_device._base.checks import axes_of
 from parallel_device._functions.description import Family, Function
-from parallel_device._functions.names import is_ufunc_method, named_arguments
+from parallel_device._functions.names import named_arguments
 from parallel_device._functions.operand import refuse_mutation
 from parallel_device._functions.registry import rule
 from parallel_device._rank.context import current
+from parallel_device._sharding.aligning import make_whole
+from parallel_device._sharding.arguments import has_sharded, place_beside
 from parallel_device._sharding.blocks import on_ranks
-from parallel_device._sharding.dispatch import unimplemented
-from parallel_device._sharding.tiled import Tiled, conform
+from parallel_device._sharding.dispatch import numpy_callable, unimplemented
+from parallel_device._sharding.tiled import Tiled
 from parallel_device._sharding.tiling import Axes, Tiling
 from parallel_device.collectives._entry import share_quietly
 from parallel_device.errors import InvalidArgumentError
@@ -34,7 +36,7 @@ _TAKE_VECTORS = {"axis", "kth", "q", "weights", "x"}
 
 @rule(Family.ALONG_AXIS, Family.FOURIER, Family.REDUCTION, Family.SCAN, Family.SORT)
 def along_axis(function: Function, x: Any, /, *args: Any, **kwargs: Any) -> Any:
-    fn = function.call if is_ufunc_method(function.call) else function.canonical
+    fn = numpy_callable(function)
     _, *others = named_arguments(fn, (x, *args), kwargs).items()
     given = {**dict(others), **dict(others).get("kwargs", {})}
     given.pop("kwargs", None)
@@ -46,7 +48,8 @@ def along_axis(function: Function, x: Any, /, *args: Any, **kwargs: Any) -> Any:
         refuse_mutation(f"{function.name} with out=")
     kwargs.pop("overwrite_input", None)  # That only permits it.
     if not x.size:  # NumPy has many special cases for this.
-        return _on_nothing(fn, x, args, kwargs)
+        results = fn(np.empty(x.shape, x.dtype), *args, **kwargs)
+        return nests.map_leaves(lambda result: place_beside(result, x), results)
     axes = axes_of(x.ndim, given.get("axis"))
     leading = np.ndim(given.get("q", 0))  # Quantiles put their axes first.
     return _run(function.name, x, _Call(fn, args, kwargs, axes, leading))
@@ -61,15 +64,8 @@ def _apply_along_axis(
     return _run(function.name, arr, _UsersCall(func1d, args, kwargs, axes, leading=0))
 
 
-def _on_nothing(fn: Any, x: Tiled, args: Any, kwargs: dict[str, Any]) -> Any:
-    def replicated(result: Any) -> Tiled:
-        return conform(x.engine, result, Tiling.of(x.engine.layout, np.shape(result), None))
-
-    return nests.map_leaves(replicated, fn(np.empty(x.shape, x.dtype), *args, **kwargs))
-
-
 def _run(name: str, x: Tiled, call: _Call) -> Any:
-    whole = made_whole(x, call.axes)
+    whole = make_whole(x, call.axes)
     if whole is None:
         unimplemented(f"{name} along every axis that could be split")
 
@@ -82,24 +78,8 @@ def _run(name: str, x: Tiled, call: _Call) -> Any:
     return nests.map_leaves(wrap, on_ranks(name, call, whole, whole.tiling))
 
 
-def made_whole(x: Tiled, axes: tuple[int, ...]) -> Tiled | None:
-    """`x` with the split of `axes` moved to its longest other axis, if it has one."""
-    splits, moved = x.tiling.axes, x.tiling.splitting(axes)
-    if not moved:
-        return x
-    hosts = [axis for axis in range(x.ndim) if axis not in axes and x.shape[axis] > 1]
-    if not hosts and x.tiling.count(moved) > 1 and x.size > 1:
-        return None
-    for axis in axes:
-        splits[axis] = ()
-    if hosts:
-        splits[max(hosts, key=lambda axis: x.shape[axis] / x.tiling.count(splits[axis]))] += moved
-    return x.split_as(splits)
-
-
 def _check_one_large(name: str, x: Any, others: Iterable[Any]) -> None:
-    has_more = any(isinstance(leaf, Tiled) for leaf in nests.leaves_of(list(others)))
-    if has_more or not isinstance(x, Tiled):
+    if has_sharded(list(others)) or not isinstance(x, Tiled):
         unimplemented(f"{name} with more than one large array")
 
 
@@ -153,14 +133,14 @@ class _UsersCall(_Call):
         if not is_plain:
             unimplemented("apply_along_axis of a function that gives a subclass of ndarray")
 
-        def fitted(row: Array) -> Array:
+        def apply_to_row(row: Array) -> Array:
             result = np.empty(shape, dtype)
             result[...] = pending.pop() if pending else self._apply(row)
             return result
 
         if note is None:
             return np.empty_like(block, dtype, shape=before + shape + after)
-        return np.apply_along_axis(fitted, axis, block)
+        return np.apply_along_axis(apply_to_row, axis, block)
 
     def _apply(self, row: Array) -> Array:
         return cast(Array, np.asanyarray(self.fn(row, *self.args, **self.kwargs)))

@@ -16,15 +16,11 @@ from parallel_device._functions.labels import Labels, einsum_labels, summed_axes
 from parallel_device._functions.registry import register, rule
 from parallel_device._rank.layout import GroupSpec
 from parallel_device._sharding.aligning import Alignment, Plan
-from parallel_device._sharding.blocks import (
-    LARGE_ELEMENTS,
-    as_operand,
-    as_strong_operand,
-    blockwise,
-    collectively,
-    dtype_from,
-)
+from parallel_device._sharding.arguments import as_operand, as_strong_operand
+from parallel_device._sharding.blocks import blockwise, collectively, dtype_from
+from parallel_device._sharding.composing import conjugated
 from parallel_device._sharding.dispatch import unimplemented
+from parallel_device._sharding.layouts import LARGE_ELEMENTS
 from parallel_device._sharding.tiled import Tiled
 from parallel_device._sharding.tiling import Cut
 from parallel_device.collectives import all_reduce
@@ -65,8 +61,7 @@ def _dot(function: Function, a: Any, b: Any) -> Any:
 
 @rule(np.vdot)
 def _vdot(function: Function, a: Any, b: Any) -> Any:
-    a = np.ravel(a)
-    return np.dot(a.conj() if a.dtype.kind == "c" else a, np.ravel(b))
+    return np.dot(conjugated(np.ravel(a)), np.ravel(b))
 
 
 @rule(np.tensordot)
@@ -96,23 +91,14 @@ def _einsum(function: Function, subscripts: Any, *operands: Any, **kwargs: Any) 
 def _contract(
     function: Function, alignment: Alignment, args: Any, options: Any, unsplit: Labels = ()
 ) -> Tiled:
-    """No rank gets much more than its share of the result, or of an operand."""
+    """Multiply, so that no rank gets much more than its share of the result or of an operand."""
     plan, tiling = alignment.plan, alignment.like.tiling
     used = {name for x, _ in alignment.sharded for name in x.tiling.used}
     share = math.prod(alignment.result_tiling(plan).shape) // tiling.count(tuple(used))
     room = 2 * max(share, LARGE_ELEMENTS, *(x.tiling.largest for x, _ in alignment.sharded))
     hosts = [label for label in alignment.output if label not in unsplit]
-    if (
-        (summed := alignment.summed(plan))
-        and hosts
-        and alignment.result_tiling(plan).largest > room
-    ):
-        host = max(hosts, key=lambda label: max(plan[label].lengths))
-        plan = {
-            k: c if k in alignment.output else Cut.whole(sum(c.lengths)) for k, c in plan.items()
-        }
-        plan[host] = tiling.even_cut(alignment.lengths[host], plan[host].axes + summed)
-
+    if hosts and alignment.summed(plan) and alignment.result_tiling(plan).largest > room:
+        plan = _plan_without_sums(alignment, hosts)
     labelled = alignment.labelled
     # NumPy too adds halves up in single precision. A simulated GPU does that at their own price.
     is_half = _gives_halves(labelled, options) and not alignment.like.engine.backend.is_simulated
@@ -121,6 +107,15 @@ def _contract(
         options = {name: value for name, value in options.items() if name != "dtype"}
     result = _Product(function, alignment, args, options, room).of(labelled, plan, [])
     return cast(Tiled, result.astype(np.float16)) if is_half else result
+
+
+def _plan_without_sums(alignment: Alignment, hosts: Labels) -> Plan:
+    """Move the splits of the summed labels to the one among `hosts` that has the longest blocks."""
+    old, lengths = alignment.plan, alignment.lengths
+    plan = {k: cut if k in alignment.output else Cut.whole(lengths[k]) for k, cut in old.items()}
+    host = max(hosts, key=lambda label: max(old[label].lengths))
+    names = old[host].axes + alignment.summed(old)
+    return plan | {host: alignment.like.tiling.even_cut(lengths[host], names)}
 
 
 def _gives_halves(labelled: list[tuple[Any, Labels]], options: Any) -> bool:
@@ -147,13 +142,12 @@ class _Product(NamedTuple):
                 return cast(Tiled, np.concatenate(list(parts), list(alignment.output).index(label)))
             return functools.reduce(operator.add, parts)
         operands = [alignment.conformed(x, own, plan) for x, own in labelled]
-        dtype, cut = (
-            dtype_from(function.call, *args, *operands, **options),
-            alignment.result_tiling(plan),
-        )
-        result = blockwise(function, (*args, *operands), cut, dtype, kwargs=options)
+        dtype = dtype_from(function.call, *args, *operands, **options)
+        tiling = alignment.result_tiling(plan)
+        result = blockwise(function, (*args, *operands), tiling, dtype, kwargs=options)
         if summed := alignment.summed(plan):
-            return collectively(function.name, _add_up, (result, cut.group(summed)), cut, dtype)
+            group = tiling.group(summed)
+            return collectively(function.name, _add_up, (result, group), tiling, dtype)
         return result
 
 
@@ -185,10 +179,8 @@ def _narrowed(
         index = [slice(*span) if k == label and n > 1 else slice(None) for k, n in axes]
         return x[tuple(index)] if label in own else x
 
-    return [(narrowed(x, own), own) for x, own in labelled], {
-        **plan,
-        label: Cut.whole(span[1] - span[0]),
-    }
+    operands = [(narrowed(x, own), own) for x, own in labelled]
+    return operands, plan | {label: Cut.whole(span[1] - span[0])}
 
 
 def _add_up(partial: Array, group: GroupSpec) -> Any:

@@ -8,7 +8,7 @@ import numpy as np
 from parallel_device._base.text import user_frame
 from parallel_device._functions.description import Function
 from parallel_device._functions.registry import composite
-from parallel_device._sharding.arguments import any_array
+from parallel_device._sharding.composing import arrayed, conjugated
 from parallel_device.errors import InvalidArgumentError
 
 
@@ -27,14 +27,12 @@ def _cov(
 ) -> Any:
     if ddof is not None and ddof != int(ddof):
         raise InvalidArgumentError("ddof must be an integer.")
-    x = _variables(any_array(m), None if y is None else any_array(y), rowvar, dtype)
+    x = _variables(arrayed(m), None if y is None else arrayed(y), rowvar, dtype)
     if not x.shape[0]:
         return np.empty((0, 0))
     count = x.shape[1]
-    fweights, aweights = (
-        _checked(fweights, "fweights", count),
-        _checked(aweights, "aweights", count),
-    )
+    fweights = _as_weights(fweights, "fweights", count)
+    aweights = _as_weights(aweights, "aweights", count)
     weights = fweights if aweights is None else aweights * (1 if fweights is None else fweights)
     mean = np.average(x, 1, weights, keepdims=True)
     x = x - mean.astype(x.dtype, casting="same_kind", copy=False)
@@ -45,7 +43,7 @@ def _cov(
         warnings.warn("Degrees of freedom <= 0 for slice", RuntimeWarning, user_frame()[1])
     other = x if weights is None else x * weights
     # BLAS does half the work when both operands show the same memory.
-    products = x @ (np.conj(other) if x.dtype.kind == "c" else other).T
+    products = x @ conjugated(other).T
     return np.squeeze(products * (np.inf if freedom <= 0 else 1 / freedom))
 
 
@@ -77,10 +75,10 @@ def _variables(m: Any, y: Any, rowvar: Any, dtype: Any) -> Any:
     return np.concatenate([rows, more[0] if rowvar or more[0].shape[0] == 1 else more[0].T])
 
 
-def _checked(weights: Any, name: str, count: int) -> Any:
+def _as_weights(weights: Any, name: str, count: int) -> Any:
     if weights is None:
         return None
-    weights = any_array(weights).astype(float)
+    weights = arrayed(weights).astype(float)
     if name == "fweights" and not np.all(weights == np.round(weights)):
         raise TypeError("fweights must be integers.")
     if weights.shape != (count,):

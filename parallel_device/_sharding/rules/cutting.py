@@ -10,8 +10,14 @@ from numpy.lib.array_utils import normalize_axis_index
 from parallel_device._base.arrays import along, cut, meta_array
 from parallel_device._functions.description import Function
 from parallel_device._functions.registry import composite
-from parallel_device._sharding.blocks import with_one_axis
-from parallel_device._sharding.composing import arrayed, part, small_argument, stretched, with_ndim
+from parallel_device._sharding.composing import (
+    arrayed,
+    part,
+    small_argument,
+    stretched,
+    with_ndim,
+    with_one_axis,
+)
 from parallel_device._sharding.dispatch import unimplemented
 from parallel_device.errors import InvalidArgumentError
 
@@ -20,10 +26,8 @@ _MOST_INSERTIONS = 256  # Each takes a few steps.
 
 @composite(np.split, np.array_split)
 def _split(function: Function, ary: Any, indices_or_sections: Any, axis: Any = 0) -> Any:
-    ary, where = (
-        arrayed(ary),
-        small_argument(indices_or_sections, f"{function.name} with positions"),
-    )
+    ary = arrayed(ary)
+    where = small_argument(indices_or_sections, f"{function.name} with positions")
     shapes = [x.shape for x in function.canonical(meta_array(ary.shape), where.tolist(), axis)]
     axis = normalize_axis_index(axis, ary.ndim)
     if not where.ndim:

@@ -10,7 +10,7 @@ from numpy.lib.array_utils import normalize_axis_tuple
 from parallel_device._base.arrays import Array, meta_array
 from parallel_device._functions.description import Function
 from parallel_device._functions.registry import composite, rule
-from parallel_device._sharding.blocks import each_with_its_own
+from parallel_device._sharding.blocks import blockwise, locally_per_rank
 from parallel_device._sharding.tiled import Tiled
 from parallel_device._sharding.tiling import Cut
 from parallel_device.errors import InvalidArgumentError
@@ -25,7 +25,7 @@ def _triangle(function: Function, m: Any, k: Any = 0) -> Tiled:
     if m.ndim == 1:
         m = np.broadcast_to(m, m.shape * 2)
     offsets = _offsets(m, operator.index(k), -2, -1)
-    return Tiled(each_with_its_own(function.name, function.canonical, m, offsets), m.tiling)
+    return blockwise(function.canonical, (m,), m.tiling, each=offsets)
 
 
 @rule(np.diagonal)
@@ -39,7 +39,7 @@ def _diagonal(
         splits[rows], splits[columns] = names, ()
         a = a.split_as(splits)
     fn = functools.partial(np.diagonal, axis1=rows, axis2=columns)
-    blocks = each_with_its_own("diagonal", fn, a, _offsets(a, int(offset), rows, columns))
+    blocks = locally_per_rank("diagonal", fn, a, _offsets(a, int(offset), rows, columns))
     return a.like(blocks, [*(s for i, s in enumerate(splits) if i not in (rows, columns)), names])
 
 
@@ -74,7 +74,7 @@ def _diagflat(function: Function, v: Any, k: Any = 0) -> Tiled:
     by_row = by_row.retiled(by_row.tiling.evened())
     own = [(start + k, by_row.size) for [(start, _)] in by_row.tiling.boxes()]
     tiling = by_row.tiling.with_cuts([*by_row.tiling.cuts, Cut.whole(by_row.size)])
-    return Tiled(each_with_its_own(function.name, _on_diagonal, by_row, own), tiling)
+    return blockwise(function.via(_on_diagonal), (by_row,), tiling, each=own)
 
 
 def _on_diagonal(values: Array, offset_and_width: tuple[int, int]) -> Array:

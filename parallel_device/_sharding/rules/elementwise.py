@@ -8,15 +8,9 @@ from parallel_device._base import nests
 from parallel_device._base.arrays import Array, DType, Shape
 from parallel_device._functions.description import Family, Function
 from parallel_device._functions.registry import rule
-from parallel_device._sharding.aligning import align
-from parallel_device._sharding.blocks import (
-    as_operand,
-    as_strong_operand,
-    blockwise,
-    dtype_from,
-    locally,
-    on_ranks,
-)
+from parallel_device._sharding.aligning import align_broadcast
+from parallel_device._sharding.arguments import as_operand, as_strong_operand
+from parallel_device._sharding.blocks import blockwise, dtype_from, locally, on_ranks
 from parallel_device._sharding.composing import without_extra_axes
 from parallel_device._sharding.dispatch import unimplemented
 from parallel_device._sharding.tiled import Tiled
@@ -37,13 +31,11 @@ def _elementwise(function: Function, /, *args: Any, **kwargs: Any) -> Any:
         if name in _FILLS:
             values[place] = _as_fill(values[place], np.shape(args[0]))
         elif name == "dtype" and values[place] is not None:
-            values[place] = _settled(function, args[0], np.dtype(values[place]))
+            values[place] = _resolve_dtype(function, args[0], np.dtype(values[place]))
         elif name not in ("sig", "signature"):
             values[place] = as_operand(values[place])
     places = [place for place, value in enumerate(values) if _is_array(value)]
-    # Broadcasting lines axes up from the right.
-    labels = [range(-values[place].ndim, 0) for place in places]
-    operands, tiling = align([values[place] for place in places], labels, max(labels, key=len))
+    operands, tiling = align_broadcast([values[place] for place in places])
     for place, operand in zip(places, operands, strict=True):
         values[place] = operand
     keywords = dict(zip(kwargs, values[len(args) :], strict=True))
@@ -80,14 +72,14 @@ def _as_fill(value: Any, shape: Shape) -> Any:
     return without_extra_axes(value, shape) if _is_array(value) else value
 
 
-def _settled(function: Function, x: Any, dtype: DType) -> DType:
+def _resolve_dtype(function: Function, x: Any, dtype: DType) -> DType:
     """The dtype that every rank is to make. Text decides the unit of dates that have none."""
     if dtype.shape:
         unimplemented(f"{function.name} with a dtype that adds axes")
     is_parsed = function.canonical is np.astype and x.dtype.kind in "SU" and dtype.kind == "M"
     if not is_parsed or np.datetime_data(dtype)[0] != "generic":
         return dtype
-    finest = x.like(on_ranks(function.name, _finest_unit, x), []).numpy()
+    finest = x.like(on_ranks(function.name, _finest_unit, x)).numpy()
     return np.dtype(f"{dtype.str}[{_UNITS[finest]}]") if finest else dtype
 
 

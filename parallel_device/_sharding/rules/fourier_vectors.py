@@ -27,22 +27,22 @@ def _transform(function: Function, a: Any, n: Any = None, axis: Any = -1, norm: 
     dtype = fn(miniature(a, 2), n and min(n, 2), axis, norm).dtype  # Checks the arguments.
     is_half = fn in (fft.irfft, fft.hfft)
     n = int(n or (2 * (a.size - 1) if is_half else a.size))
-    x = _fitted(a, n // 2 + 1 if is_half else n).astype(np.result_type(a.dtype, complex))
+    x = _pad_or_crop(a, n // 2 + 1 if is_half else n).astype(np.result_type(a.dtype, complex))
     if is_half:
         x = np.concatenate([x, np.conj(x[1 : (n + 1) // 2][::-1])])
     is_inverse = fn in (fft.ifft, fft.irfft, fft.ihfft)
-    x = _summed(x, 1 if is_inverse else -1)
+    x = _fourier_sums(x, 1 if is_inverse else -1)
     x = x[: n // 2 + 1] if fn in (fft.rfft, fft.ihfft) else x.real if is_half else x
     if norm == "ortho" or is_inverse != (norm == "forward"):
         x = x / (math.sqrt(n) if norm == "ortho" else n)
     return x.astype(dtype, copy=False)
 
 
-def _fitted(x: Any, length: int) -> Any:
+def _pad_or_crop(x: Any, length: int) -> Any:
     return x[:length] if length <= len(x) else np.pad(x, (0, length - len(x)))
 
 
-def _summed(x: Any, sign: int) -> Any:
+def _fourier_sums(x: Any, sign: int) -> Any:
     """The sums over j of `x[j] * exp(sign * 2πi * j * k / n)`, by Cooley and Tukey's identity."""
     n = len(x)
     fn: Any
@@ -50,7 +50,7 @@ def _summed(x: Any, sign: int) -> Any:
     if n < 2 or not x.tiling.used:
         return x if n < 2 else fn(x, None, 0, norm)
     rows = next(d for d in range(math.isqrt(n), 0, -1) if n % d == 0)
-    if rows < 2 or rows < min(4 * x.tiling.count(x.tiling.used), math.isqrt(n) // 2):
+    if rows < 2 or rows < min(4 * x.tiling.block_count, math.isqrt(n) // 2):
         return _by_convolution(x, sign)
     x = fn(x.reshape(rows, -1), None, 0, norm)
     return fn(_turned(x, np.multiply, sign * n), None, 1, norm).T.ravel()
@@ -61,9 +61,9 @@ def _by_convolution(x: Any, sign: int) -> Any:
     n = len(x)
     side = 1 << (2 * n).bit_length() // 2
     length = side * max(-(-2 * n // side), 2)
-    x = _fitted(_turned(x, np.square, sign * 2 * n), length)
+    x = _pad_or_crop(_turned(x, np.square, sign * 2 * n), length)
     chirp = _turned(np.ones_like(x), lambda j: np.minimum(j, length - j) ** 2, -sign * 2 * n)
-    x = _summed(_summed(x, -1) * _summed(chirp, -1), 1)
+    x = _fourier_sums(_fourier_sums(x, -1) * _fourier_sums(chirp, -1), 1)
     return _turned(x[:n] / length, np.square, sign * 2 * n)
 
 

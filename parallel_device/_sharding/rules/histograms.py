@@ -9,8 +9,8 @@ from parallel_device._functions.description import Function
 from parallel_device._functions.registry import composite, rule
 from parallel_device._rank.layout import GroupSpec
 from parallel_device._sharding.aligning import align
-from parallel_device._sharding.arguments import on_host
-from parallel_device._sharding.blocks import as_strong_operand, on_ranks
+from parallel_device._sharding.arguments import as_strong_operand, gather_options
+from parallel_device._sharding.blocks import on_ranks
 from parallel_device._sharding.dispatch import unimplemented
 from parallel_device._sharding.tiled import Tiled, conform
 from parallel_device.collectives import all_gather, all_reduce
@@ -23,7 +23,7 @@ def _bincount(function: Function, x: Any, /, weights: Any = None, minlength: int
         raise InvalidArgumentError(f"bincount needs a 1-D array, but got shape {np.shape(x)}.")
     x, weights = _with_weights(as_strong_operand(x), weights)
     weights = weights if x.size else None
-    return x.like(on_ranks("bincount", _counted, x, weights, minlength, x.tiling.holders), [()])
+    return x.like(on_ranks("bincount", _counted, x, weights, minlength, x.tiling.holders))
 
 
 def _counted(block: Array, weights: Array | None, minlength: int, group: GroupSpec) -> Any:
@@ -45,11 +45,13 @@ def _histogram(
     if isinstance(bins, str):
         unimplemented(f"histogram with bins={bins!r}", "Give a number of bins, or their edges.")
     if not isinstance(a, Tiled) and not isinstance(weights, Tiled):
-        return np.histogram(a, on_host(bins), on_host(range), density, weights)
+        return np.histogram(a, gather_options(bins), gather_options(range), density, weights)
     a, weights = _with_weights(a, weights)
     a = a.astype(np.uint8) if a.dtype == bool else a
-    results = on_ranks("histogram", _binned, a, weights, *on_host((bins, range)), a.tiling.holders)
-    counts, edges = (a.like(tensor, [()]) for tensor in results)
+    results = on_ranks(
+        "histogram", _binned, a, weights, *gather_options((bins, range)), a.tiling.holders
+    )
+    counts, edges = map(a.like, results)
     return (counts / np.diff(edges).astype(float) / counts.sum() if density else counts), edges
 
 
@@ -77,14 +79,14 @@ def _histogram2d(
     density: Any = None,
     weights: Any = None,
 ) -> Any:
-    (x, y), (bins, range) = map(as_strong_operand, (x, y)), on_host((bins, range))
+    (x, y), (bins, range) = map(as_strong_operand, (x, y)), gather_options((bins, range))
     if not any(isinstance(each, Tiled) for each in (x, y, weights)):
         return np.histogram2d(x, y, bins, range, density, weights)
     if x.ndim != 1 or x.shape != y.shape:
         raise InvalidArgumentError(f"x and y must be equally long vectors: {x.shape}, {y.shape}.")
     x, y, weights = _with_weights(x, y, weights)
     results = on_ranks("histogram2d", _binned2d, x, y, weights, bins, range, x.tiling.holders)
-    counts, rows, columns = (x.like(tensor, [()] * tensor.ndim) for tensor in results)
+    counts, rows, columns = map(x.like, results)
     if density:
         counts = counts / np.diff(rows)[:, None] / np.diff(columns) / counts.sum()
     return counts, rows, columns

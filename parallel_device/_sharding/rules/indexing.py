@@ -8,21 +8,22 @@ import numpy as np
 
 from parallel_device._base import nests
 from parallel_device._base.arrays import as_array, meta_array
-from parallel_device._base.boxes import shape_of
 from parallel_device._functions.description import Function
 from parallel_device._functions.registry import rule
-from parallel_device._sharding.arguments import placed
-from parallel_device._sharding.blocks import LARGE_ELEMENTS, blockwise, locally
-from parallel_device._sharding.rules.picking import masked, picked
-from parallel_device._sharding.rules.selections import (
+from parallel_device._sharding.arguments import place_beside
+from parallel_device._sharding.blocks import blockwise
+from parallel_device._sharding.layouts import LARGE_ELEMENTS, cut_of_slice
+from parallel_device._sharding.rules.index_parsing import (
     Basic,
     Points,
     is_array,
     items_of,
     names_fields,
-    select,
+    parse_index,
+    rising,
     within,
 )
+from parallel_device._sharding.rules.picking import pick_by_mask, pick_points
 from parallel_device._sharding.tiled import Tiled
 from parallel_device._sharding.tiling import Cut, Tiling
 
@@ -45,24 +46,23 @@ def indexed(x: Any, index: Any) -> Any:
             return x[index]
         x, like = as_array(x), sharded[0]
         is_small = x.size <= max(like.tiling.largest, LARGE_ELEMENTS)
-        x = placed(x, like, None if is_small else int(np.argmax(x.shape)))
+        x = place_beside(x, like, None if is_small else int(np.argmax(x.shape)))
     if names_fields(index):
-        tiling = tiling_of_fields(x, index)
-        return Tiled(locally(operator.getitem, x, index), tiling)
+        return blockwise(operator.getitem, (x, index), tiling_of_fields(x, index))
     items = items_of(index, x.shape)
-    selection = select(items, x.tiling, ints_are_points=any(map(is_array, items)))
-    x = _basic(x, selection.basic)
-    if not selection.arrays:
+    parsed = parse_index(items, x.tiling, ints_are_points=any(map(is_array, items)))
+    x = _basic(x, parsed.basic)
+    if not parsed.arrays:
         return x
-    if (lone := selection.lone_mask()) is not None:
+    if (lone := parsed.lone_mask()) is not None:
         axis, mask = lone
-        result = masked(x, mask, axis)
-        return result if axis == selection.place else np.moveaxis(result, axis, selection.place)
-    points = selection.points()
+        result = pick_by_mask(x, mask, axis)
+        return result if axis == parsed.place else np.moveaxis(result, axis, parsed.place)
+    points = parsed.points()
     if _is_one_per_row(x, points):
         columns = points.indices[1].reshape(-1, *[1] * (x.ndim - 1))
         return np.take_along_axis(x, columns, 1)[:, 0]
-    return picked(x, points)
+    return pick_points(x, points)
 
 
 def tiling_of_fields(x: Tiled, names: Any) -> Tiling:
@@ -97,14 +97,11 @@ def _basic(x: Tiled, items: list[Basic]) -> Tiled:
 def _sliced(x: Any, spans: list[range]) -> Tiled:
     """Each element stays on its rank unless its axis is reversed, so blocks may become uneven."""
     backwards = tuple(axis for axis, span in enumerate(spans) if span.step < 0)
-    spans = [span[::-1] if span.step < 0 else span for span in spans]
+    spans = list(map(rising, spans))
     if spans != list(map(range, x.shape)):
         slices = [tuple(map(within, spans, box)) for box in x.tiling.boxes()]
-        shapes = [
-            meta_array(shape_of(box))[own].shape
-            for box, own in zip(x.tiling.boxes(), slices, strict=True)
-        ]
-        tiling = x.tiling.measured(shapes, x.tiling.axes)
-        x = blockwise(operator.getitem, (x,), tiling, x.dtype, each=slices)
+        pairs = zip(x.tiling.cuts, spans, strict=True)
+        cuts = [cut_of_slice(cut, span.start, span.step, len(span)) for cut, span in pairs]
+        x = blockwise(operator.getitem, (x,), x.tiling.with_cuts(cuts), x.dtype, each=slices)
     sliced: Tiled = np.flip(x, backwards) if backwards else x
     return sliced

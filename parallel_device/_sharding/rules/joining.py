@@ -1,20 +1,20 @@
-"""Ops that put arrays, or parts of one, side by side. Only elements that change rank move."""
+"""Ops that put arrays side by side. Only elements that change rank move."""
 
 import itertools
 import operator
 from typing import Any
 
 import numpy as np
-from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
+from numpy.lib.array_utils import normalize_axis_index
 
 from parallel_device._base import nests
-from parallel_device._base.arrays import meta_array
-from parallel_device._base.boxes import Box, with_span
-from parallel_device._base.checks import axes_of, can_concatenate
+from parallel_device._base.boxes import with_span
+from parallel_device._base.checks import can_concatenate
 from parallel_device._functions.description import Function
 from parallel_device._functions.registry import composite, rule
-from parallel_device._sharding.blocks import as_operand, blockwise, dtype_from
-from parallel_device._sharding.composing import arrayed, miniature, part, with_ndim
+from parallel_device._sharding.arguments import as_operand
+from parallel_device._sharding.blocks import blockwise, dtype_from
+from parallel_device._sharding.composing import arrayed, with_ndim
 from parallel_device._sharding.tiled import Tiled
 from parallel_device._sharding.tiling import Cut, Tiling
 from parallel_device.errors import InvalidArgumentError
@@ -41,12 +41,7 @@ def _concatenate(function: Function, arrays: Any, /, axis: Any = 0, **options: A
         own = Cut(cut.axes, tuple(np.diff(edges.clip(start, stop)).tolist()))
         tiling = like.tiling.with_cut(axis, own)
         is_large = isinstance(x, Tiled) and x.tiling.largest > _COPIED_TWICE_ELEMENTS
-        if (
-            is_large
-            and not x.tape
-            and x.tiling != tiling
-            and x.tiling.with_cut(axis, own) == tiling
-        ):
+        if is_large and not x.tape and x.tiling != tiling == x.tiling.with_cut(axis, own):
             parts += _around_own(x, tiling, axis)
         else:
             parts.append(like.beside(x, tiling))
@@ -81,20 +76,16 @@ def _stack(function: Function, arrays: Any, axis: int = 0, **options: Any) -> An
     return np.concatenate([np.expand_dims(arrayed(x), axis) for x in arrays], axis, **options)
 
 
-@composite(np.vstack)
-def _vstack(function: Function, tup: Any, **options: Any) -> Any:
-    return np.concatenate([np.atleast_2d(arrayed(x)) for x in tup], **options)
+@composite(np.vstack, np.dstack)
+def _stack_one_way(function: Function, tup: Any, **options: Any) -> Any:
+    widen, axis = (np.atleast_2d, 0) if function.canonical is np.vstack else (np.atleast_3d, 2)
+    return np.concatenate([widen(arrayed(x)) for x in tup], axis, **options)
 
 
 @composite(np.hstack)
 def _hstack(function: Function, tup: Any, **options: Any) -> Any:
     arrays = [np.atleast_1d(arrayed(x)) for x in tup]
     return np.concatenate(arrays, 0 if arrays[0].ndim == 1 else 1, **options)
-
-
-@composite(np.dstack)
-def _dstack(function: Function, tup: Any) -> Any:
-    return np.concatenate([np.atleast_3d(arrayed(x)) for x in tup], 2)
 
 
 @composite(np.column_stack)
@@ -129,60 +120,3 @@ def _joined(nest: Any, depth: int, ndim: int) -> Any:
 @composite(np.append)
 def _append(function: Function, arr: Any, values: Any, axis: Any = None) -> Any:
     return np.concatenate([arrayed(arr), arrayed(values)], axis)
-
-
-@rule(np.flip)
-def _flip(function: Function, m: Tiled, axis: Any = None) -> Tiled:
-    axes, tiling = axes_of(m.ndim, axis), m.tiling
-
-    def mirrored(box: Box) -> Box:
-        return tuple(
-            (m.shape[a] - stop, m.shape[a] - start) if a in axes else (start, stop)
-            for a, (start, stop) in enumerate(box)
-        )
-
-    return blockwise(np.flip, (m, axes), tiling, m.dtype).moved(
-        list(map(mirrored, tiling.boxes())), tiling
-    )
-
-
-@rule(np.roll)
-def _roll(function: Function, a: Any, shift: Any, axis: Any = None) -> Any:
-    if axis is None:
-        return np.roll(a.ravel(), shift, 0).reshape(a.shape)
-    moves = np.broadcast(shift, normalize_axis_tuple(axis, a.ndim, allow_duplicate=True))
-    if moves.ndim > 1:
-        raise InvalidArgumentError("roll needs scalars or vectors for shift and axis.")
-    for steps, one in moves:
-        a = _rolled(a, int(steps), int(one))
-    return a
-
-
-def _rolled(x: Tiled, steps: int, axis: int) -> Any:
-    if not x.tiling.axes[axis] or not x.shape[axis]:
-        return blockwise(np.roll, (x, steps, axis), x.tiling, x.dtype, is_fresh=True)
-    edge = -steps % x.shape[axis]
-    return np.concatenate([part(x, axis, edge, None), part(x, axis, 0, edge)], axis)
-
-
-@composite(np.fliplr, np.flipud)
-def _flip_one_way(function: Function, m: Any) -> Any:
-    function.canonical(meta_array(m.shape))
-    return m[:, ::-1] if function.canonical is np.fliplr else m[::-1]
-
-
-@composite(np.rot90)
-def _rot90(function: Function, m: Any, k: Any = 1, axes: Any = (0, 1)) -> Any:
-    np.rot90(meta_array(m.shape), k, axes)
-    first, second = axes
-    flipped = {0: (), 1: (second,), 2: (first, second), 3: (first,)}[k % 4]
-    m = np.flip(m, flipped)
-    return np.swapaxes(m, first, second) if k % 2 else m
-
-
-@composite(np.fft.fftshift, np.fft.ifftshift)
-def _fftshift(function: Function, x: Any, axes: Any = None) -> Any:
-    function.canonical(miniature(x), axes)
-    axes = axes_of(x.ndim, axes, allow_duplicate=True)
-    sign = 1 if function.canonical is np.fft.fftshift else -1
-    return np.roll(x, [sign * (x.shape[axis] // 2) for axis in axes], axes)

@@ -8,10 +8,13 @@ import numpy as np
 from parallel_device._base.arrays import Array
 from parallel_device._functions.description import Function
 from parallel_device._functions.registry import rule
+from parallel_device._functions.table import describe
 from parallel_device._rank.layout import GroupSpec
-from parallel_device._sharding.arguments import on_host, placed, stand_in
-from parallel_device._sharding.blocks import LARGE_ELEMENTS, as_strong_operand, locally, on_ranks
+from parallel_device._sharding.arguments import as_strong_operand, gather_options, place_beside
+from parallel_device._sharding.blocks import blockwise, on_ranks
+from parallel_device._sharding.composing import miniature
 from parallel_device._sharding.dispatch import unimplemented
+from parallel_device._sharding.layouts import LARGE_ELEMENTS
 from parallel_device._sharding.tiled import Tiled
 from parallel_device.collectives import all_reduce
 from parallel_device.errors import InvalidArgumentError
@@ -22,7 +25,7 @@ def _searchsorted(
     function: Function, a: Any, v: Any, side: Any = "left", sorter: Any = None
 ) -> Any:
     a, v = as_strong_operand(a), as_strong_operand(v)
-    np.searchsorted(stand_in(a), stand_in(v), side)
+    np.searchsorted(miniature(a), miniature(v), side)
     if sorter is not None:
         return np.searchsorted(_in_order(a, as_strong_operand(sorter)), v, side)
     search = functools.partial(_places, side=side)
@@ -40,7 +43,7 @@ def _searchsorted(
 @rule(np.digitize)
 def _digitize(function: Function, x: Any, bins: Any, right: Any = False) -> Any:
     x, bins = as_strong_operand(x), as_strong_operand(bins)
-    np.digitize(stand_in(x), stand_in(bins), right)
+    np.digitize(miniature(x), miniature(bins), right)
     if _fits_beside(bins, x):
         return _with_tables(functools.partial(np.digitize, right=right), x, bins)
     side: Any = "left" if right else "right"
@@ -57,7 +60,7 @@ def _interp(function: Function, x: Any, xp: Any, fp: Any, *args: Any, **options:
     if any(_is_split(table) and not _fits_beside(table, x) for table in (xp, fp)):
         unimplemented("interp in a large table")
     options |= dict(zip(["left", "right", "period"], args, strict=False))
-    return _with_tables(functools.partial(np.interp, **on_host(options)), x, xp, fp)
+    return _with_tables(functools.partial(np.interp, **gather_options(options)), x, xp, fp)
 
 
 @rule(np.isin)
@@ -71,7 +74,7 @@ def _isin(
     kind: Any = None,
 ) -> Any:
     x, table = as_strong_operand(element), as_strong_operand(test_elements)
-    np.isin(stand_in(x), stand_in(table), kind=kind)
+    np.isin(miniature(x), miniature(table), kind=kind)
     if not _fits_beside(table, x) and not _fits_beside(x, table):
         table = np.unique(table)
     if _fits_beside(table, x):
@@ -93,7 +96,7 @@ def _in_order(a: Any, sorter: Any) -> Any:
     if sorter.shape != a.shape or (a.size and not 0 <= sorter.min() <= sorter.max() < a.size):
         raise InvalidArgumentError(f"sorter must hold the {a.size} indices of the array.")
     is_on_host = isinstance(sorter, Tiled) and not isinstance(a, Tiled)
-    return (placed(a, sorter, 0) if is_on_host else a)[sorter]
+    return (place_beside(a, sorter, 0) if is_on_host else a)[sorter]
 
 
 def _is_split(x: Any) -> bool:
@@ -104,7 +107,7 @@ def _fits_beside(table: Any, x: Any) -> bool:
     """Whether every rank has all of `table`, or can take it without much more memory."""
     if not _is_split(table) and (isinstance(table, Tiled) or not _is_split(x)):
         return True
-    share = x.size // x.tiling.count(x.tiling.used) if isinstance(x, Tiled) else 0
+    share = x.size // x.tiling.block_count if isinstance(x, Tiled) else 0
     return bool(table.size <= max(share, LARGE_ELEMENTS))
 
 
@@ -114,16 +117,16 @@ def _with_tables(fn: Any, x: Any, *tables: Any) -> Any:
     if like is None:
         return fn(x, *tables)
     if not isinstance(x, Tiled):
-        x = placed(x, like, int(np.argmax(x.shape)) if x.size > LARGE_ELEMENTS else None)
-    whole = [placed(table, like) if isinstance(table, Tiled) else table for table in tables]
-    return Tiled(locally(fn, x, *whole), x.tiling)
+        x = place_beside(x, like, int(np.argmax(x.shape)) if x.size > LARGE_ELEMENTS else None)
+    whole = [place_beside(table, like) if isinstance(table, Tiled) else table for table in tables]
+    return blockwise(describe(fn), (x, *whole), x.tiling)
 
 
 def _added_over_table(fn: Any, x: Any, table: Any) -> Any:
     """The sum of `fn(x, block)` over the blocks of `table`."""
     if not isinstance(table, Tiled):
-        table = placed(table, x, 0)
-    x = placed(x, table)
+        table = place_beside(table, x, 0)
+    x = place_beside(x, table)
     return Tiled(on_ranks("search", _added, table, x, fn, table.tiling.holders), x.tiling)
 
 

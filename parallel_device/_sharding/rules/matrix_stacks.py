@@ -11,11 +11,10 @@ from parallel_device._base import nests
 from parallel_device._base.arrays import Array
 from parallel_device._functions.description import Function
 from parallel_device._functions.registry import rule
-from parallel_device._sharding.aligning import align
-from parallel_device._sharding.blocks import locally
+from parallel_device._sharding.aligning import align, make_whole
+from parallel_device._sharding.blocks import blockwise, locally
 from parallel_device._sharding.composing import arrayed, miniature
 from parallel_device._sharding.dispatch import unimplemented
-from parallel_device._sharding.rules.along_axis import made_whole
 from parallel_device._sharding.tiled import Tiled
 
 
@@ -48,7 +47,7 @@ def of_one_matrix(*functions: object) -> Callable[[Callable[..., Any]], None]:
 
 def _with_whole(function: Function, x: Any, count: int) -> Any:
     """`x` with its last `count` axes whole."""
-    if isinstance(x, Tiled) and (x := made_whole(x, tuple(range(x.ndim))[-count:])) is None:
+    if isinstance(x, Tiled) and (x := make_whole(x, tuple(range(x.ndim))[-count:])) is None:
         unimplemented(f"{function.name} of a single matrix")
     return x
 
@@ -83,7 +82,7 @@ def _solve(function: Function, a: Any, b: Any) -> Any:
     right: list[Hashable] = [*range(2 - b.ndim, 0), "given", "column"]
     output = [*range(2 - max(a.ndim, b.ndim), 0), "given", "column"]
     operands, tiling = align([a, b], [left, right], output, ["equation", "unknown", "given"])
-    return Tiled(locally(function, *operands), tiling)
+    return blockwise(function, operands, tiling)
 
 
 @of_one_matrix(linalg.matrix_power)

@@ -7,8 +7,7 @@ import numpy as np
 from parallel_device._base.checks import axes_of
 from parallel_device._functions.description import Function
 from parallel_device._functions.registry import composite
-from parallel_device._sharding.arguments import stand_in
-from parallel_device._sharding.rules.statistics import squared
+from parallel_device._sharding.composing import miniature, squared
 from parallel_device.collectives._arithmetic import accumulator_for
 
 
@@ -38,7 +37,7 @@ def _norm(
 def _vector_norm(
     function: Function, x: Any, *, axis: Any = None, keepdims: bool = False, ord: Any = 2
 ) -> Any:
-    np.linalg.vector_norm(stand_in(x), axis=axis, keepdims=keepdims, ord=ord)
+    np.linalg.vector_norm(miniature(x), axis=axis, keepdims=keepdims, ord=ord)
     return _of_vectors(_inexact(x), 2 if ord is None else ord, _axes(x, axis), keepdims)
 
 

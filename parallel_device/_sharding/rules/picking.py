@@ -12,27 +12,30 @@ from parallel_device._base import masks
 from parallel_device._base.arrays import Array, along, has_data
 from parallel_device._functions.table import describe
 from parallel_device._sharding.aligning import align
-from parallel_device._sharding.blocks import LARGE_ELEMENTS, is_lopsided, locally
+from parallel_device._sharding.blocks import blockwise, locally
+from parallel_device._sharding.layouts import LARGE_ELEMENTS, is_lopsided
+from parallel_device._sharding.rules.index_parsing import Points
 from parallel_device._sharding.rules.routing import Route, broadcasting_step
-from parallel_device._sharding.rules.selections import Points
 from parallel_device._sharding.tiled import Tiled, conform
 from parallel_device._sharding.tiling import Axes, Cut, Tiling
 from parallel_device.collectives import all_gather, all_to_all
 
 
-def masked(x: Tiled, mask: Any, axis: int) -> Any:
+def pick_by_mask(x: Tiled, mask: Any, axis: int) -> Any:
     """Only the first masked axis is split, so that the blocks' elements follow in order."""
     end, splits = axis + mask.ndim, x.tiling.axes
     names = x.tiling.splitting(range(axis, end))
-    if mask.ndim > 1 and is_lopsided(x, x.shape[axis], names):
-        return masked(x.reshape(*x.shape[:axis], mask.size, *x.shape[end:]), mask.ravel(), axis)
+    if mask.ndim > 1 and is_lopsided(x.tiling, x.shape[axis], names):
+        return pick_by_mask(
+            x.reshape(*x.shape[:axis], mask.size, *x.shape[end:]), mask.ravel(), axis
+        )
     if not x.tiling.used and isinstance(mask, Tiled):
         names = mask.tiling.used
     splits[axis:end] = [names, *[()] * (mask.ndim - 1)]
     x = x.split_as(splits)
     mask = conform(x.engine, mask, x.tiling.with_cuts(x.tiling.cuts[axis:end]))
-    picked = locally(describe(operator.getitem).via(_under_mask), x, along(axis, mask))
-    return x.like(picked, splits[: axis + 1] + splits[end:])
+    blocks = locally(describe(operator.getitem).via(_under_mask), x, along(axis, mask))
+    return x.like(blocks, splits[: axis + 1] + splits[end:])
 
 
 def _under_mask(block: Any, index: Any) -> Any:
@@ -43,7 +46,7 @@ def _under_mask(block: Any, index: Any) -> Any:
     return block[index]
 
 
-def picked(x: Tiled, points: Points) -> Tiled:
+def pick_points(x: Tiled, points: Points) -> Tiled:
     split = [index for index in points.indices if isinstance(index, Tiled) and index.tiling.used]
     if x.tiling.splitting(points.axes) and not any(_is_small_table(x, index) for index in split):
         return _fetched(x, points, split)
@@ -51,11 +54,11 @@ def picked(x: Tiled, points: Points) -> Tiled:
     labels = [range(-index.ndim, 0) for index in points.indices]
     output = points.among(range(-len(points.shape), 0), own)
     operands, tiling = align([x, *points.indices], [own, *labels], output, unsplit=points.axes)
-    return Tiled(locally(_pick, points.axes, points.place, *operands), tiling)
+    return blockwise(_pick, (points.axes, points.place, *operands), tiling)
 
 
 def _is_small_table(x: Tiled, indices: Tiled) -> bool:
-    share = indices.size // indices.tiling.count(indices.tiling.used)
+    share = indices.size // indices.tiling.block_count
     return bool(x.size <= max(share, min(indices.size, LARGE_ELEMENTS)))
 
 
@@ -91,7 +94,7 @@ def _fetch(
         indices = tuple(map(_with_values, indices, (tiling.shape[axis] for axis in axes)))
     route = Route(tiling, axes, indices)
     result = how(route, np.moveaxis(block, axes, range(len(axes))))
-    return _placed(result.reshape(route.shape + result.shape[1:]), len(route.shape), place)
+    return _move_points_to(result.reshape(route.shape + result.shape[1:]), len(route.shape), place)
 
 
 def _with_values(index: Any, length: int) -> Any:
@@ -103,10 +106,10 @@ def _with_values(index: Any, length: int) -> Any:
 
 def _by_asking(route: Route, block: Array) -> Any:
     if (turns := route.turns(route.owners)) is None:
-        return _found(route, block, route.coordinates)
+        return _look_up(route, block, route.coordinates)
     result = _room_for(route, block)
     for places, sent, received in turns:
-        found = _found(route, block, all_to_all(route.at(places), counts=sent, group=route.group))
+        found = _look_up(route, block, all_to_all(route.at(places), counts=sent, group=route.group))
         result[places] = all_to_all(found, counts=received, group=route.group)
     return result
 
@@ -114,12 +117,12 @@ def _by_asking(route: Route, block: Array) -> Any:
 def _unasked(route: Route, block: Array) -> Any:
     """Every rank has all the points, so their owners know what to send."""
     result = _room_for(route, block)
-    found = _found(route, block, route.at(route.owned()))
+    found = _look_up(route, block, route.at(route.owned()))
     result[route.order()] = all_gather(found, group=route.group)
     return result
 
 
-def _found(route: Route, block: Array, coordinates: Sequence[Array]) -> Any:
+def _look_up(route: Route, block: Array, coordinates: Sequence[Array]) -> Any:
     return _pick(tuple(range(len(coordinates))), 0, block, *route.in_block(coordinates))
 
 
@@ -132,7 +135,7 @@ def _pick(axes: tuple[int, ...], place: int, block: Array, *indices: Array) -> A
     if axes == (place,) and _suits_take(block):
         return np.take(block, indices[0].astype(np.intp, copy=False), place)
     result = np.moveaxis(block, axes, range(len(axes)))[indices]
-    return _placed(result, max(index.ndim for index in indices), place)
+    return _move_points_to(result, max(index.ndim for index in indices), place)
 
 
 def _suits_take(block: Array) -> bool:
@@ -140,5 +143,5 @@ def _suits_take(block: Array) -> bool:
     return isinstance(block, np.ndarray) and block.flags.c_contiguous and block.size > 0
 
 
-def _placed(result: Array, count: int, place: int) -> Array:
+def _move_points_to(result: Array, count: int, place: int) -> Array:
     return np.moveaxis(result, range(count), range(place, place + count)) if place else result

@@ -7,8 +7,9 @@ import numpy as np
 from parallel_device._base.arrays import Array
 from parallel_device._functions.description import Function
 from parallel_device._functions.registry import composite, rule
-from parallel_device._sharding.aligning import align
-from parallel_device._sharding.blocks import as_strong_operand, each_with_its_own, locally
+from parallel_device._sharding.aligning import align, align_broadcast
+from parallel_device._sharding.arguments import as_strong_operand
+from parallel_device._sharding.blocks import blockwise, locally, locally_per_rank
 from parallel_device._sharding.tiled import Tiled
 
 
@@ -18,7 +19,7 @@ def _nonzero(function: Function, a: Tiled) -> Any:
     if a.tiling.axes[0] != names:  # The blocks' elements do not follow each other in order.
         return np.unravel_index(np.flatnonzero(a), a.shape)
     starts = [box[0][0] for box in a.tiling.boxes()]
-    found = each_with_its_own("nonzero", _nonzero_from, a, starts)
+    found = locally_per_rank("nonzero", _nonzero_from, a, starts)
     return tuple(a.like(tensor, [names]) for tensor in found)
 
 
@@ -53,8 +54,6 @@ def _ravel_multi_index(
         output = range(1, multi_index.ndim)
         [indices], tiling = align([multi_index], [[0, *output]], output, unsplit=[0])
     else:
-        indices = list(map(as_strong_operand, multi_index))
-        labels = [range(-index.ndim, 0) for index in indices]
-        indices, tiling = align(indices, labels, max(labels, key=len))
+        indices, tiling = align_broadcast(list(map(as_strong_operand, multi_index)))
     dims = np.asarray(dims).tolist()
-    return Tiled(locally(np.ravel_multi_index, indices, dims, mode, order), tiling)
+    return blockwise(np.ravel_multi_index, (indices, dims, mode, order), tiling)

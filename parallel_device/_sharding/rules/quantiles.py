@@ -10,10 +10,11 @@ from parallel_device._base.arrays import Array
 from parallel_device._base.checks import axes_of
 from parallel_device._functions.description import Function
 from parallel_device._functions.registry import rule
-from parallel_device._sharding.arguments import on_host, placed, stand_in
-from parallel_device._sharding.blocks import as_strong_operand
+from parallel_device._sharding.arguments import as_strong_operand, gather_options, place_beside
+from parallel_device._sharding.composing import miniature
 from parallel_device._sharding.rules.along_axis import along_axis
-from parallel_device._sharding.rules.ordering import has_enough_rows, sorted_unevenly
+from parallel_device._sharding.rules.ordering import has_enough_rows
+from parallel_device._sharding.rules.sample_sort import sorted_unevenly
 from parallel_device._sharding.tiled import Tiled
 
 _SKIP_NAN = np.nanmedian, np.nanquantile, np.nanpercentile
@@ -67,13 +68,13 @@ def _quantile(
     weights: Any = None,
     overwrite_input: Any = False,
 ) -> Any:
-    a, q, fn = as_strong_operand(a), on_host(q), function.canonical
+    a, q, fn = as_strong_operand(a), gather_options(q), function.canonical
     options = {"method": method, "keepdims": keepdims, "weights": weights}
     if not isinstance(a, Tiled):
-        return fn(a, q, axis, **on_host(options))
+        return fn(a, q, axis, **gather_options(options))
     if weights is not None or not a.size or (fn in _SKIP_NAN and np.ndim(q) > 1):
         return along_axis(function, a, q, axis, **options)
-    dtype = fn(stand_in(a), q, axis, method=method).dtype
+    dtype = fn(miniature(a), q, axis, method=method).dtype
     if has_enough_rows(a, axes := axes_of(a.ndim, axis)):
         if fn in _SKIP_NAN and a.dtype.kind == "f" and a.dtype != dtype:
             # NumPy's dtype depends on whether the first row is all NaN, and ranks must agree.
@@ -119,4 +120,4 @@ def _of_each_row(
             count = int(np.sum(row == row)) if function.canonical in _SKIP_NAN else 0
         results.append(of_sorted(row, count) if count else of_nan(last))
     kept = [length for i, length in enumerate(shape) if keepdims or i not in axes]
-    return placed(np.stack(results, -1).reshape((*np.shape(results[0]), *kept)), a)
+    return place_beside(np.stack(results, -1).reshape((*np.shape(results[0]), *kept)), a)

@@ -13,11 +13,11 @@ import numpy as np
 from parallel_device._base.arrays import Array, DType, Shape
 from parallel_device._base.checks import axes_of
 from parallel_device._functions.description import Function
-from parallel_device._functions.registry import rule
-from parallel_device._functions.table import describe
+from parallel_device._functions.registry import composite, rule
 from parallel_device._rank.context import own_position
-from parallel_device._sharding.arguments import as_mask, on_host, stand_in
-from parallel_device._sharding.blocks import as_strong_operand, on_ranks
+from parallel_device._sharding.arguments import as_strong_operand, gather_options
+from parallel_device._sharding.blocks import on_ranks
+from parallel_device._sharding.composing import as_mask, miniature
 from parallel_device._sharding.rules.along_axis import along_axis
 from parallel_device._sharding.tiled import Tiled
 from parallel_device._sharding.tiling import Tiling
@@ -87,10 +87,10 @@ def _reduced(
     where: Any = True,
     **options: Any,
 ) -> Any:
-    """Elements that `where` leaves out become neutral ones, and `initial` comes in at the end."""
-    fn, a, options = function.call, as_strong_operand(a), on_host(options)
+    """Reduce `a`. What `where` leaves out becomes neutral, and `initial` comes in at the end."""
+    fn, a, options = function.call, as_strong_operand(a), gather_options(options)
     mask = {} if where is True else {"where": np.ones((), bool)}
-    dtype = fn(stand_in(a), axis, keepdims=True, **mask, **options).dtype
+    dtype = fn(miniature(a), axis, keepdims=True, **mask, **options).dtype
     nothing, has_initial = np.empty(0, a.dtype), options.get("initial") is not None
     start = _start_of_blocks(ufunc, dtype, options)
     if mask:
@@ -156,7 +156,7 @@ def _position(function: Function, a: Any, axis: Any = None, *, keepdims: bool = 
     return plan.run(function, _position_of, a, function.canonical, axis)
 
 
-@rule(np.nanargmin, np.nanargmax)
+@composite(np.nanargmin, np.nanargmax)
 def _position_without_nan(
     function: Function, a: Any, axis: Any = None, *, keepdims: bool = False
 ) -> Any:
@@ -165,7 +165,7 @@ def _position_without_nan(
         if np.isnan(a).all(axis).any():
             raise InvalidArgumentError("All-NaN slice encountered")
         a = np.where(np.isnan(a), np.inf if is_min else -np.inf, a)
-    return _position(describe(np.argmin if is_min else np.argmax), a, axis, keepdims=keepdims)
+    return (np.argmin if is_min else np.argmax)(a, axis, keepdims=keepdims)
 
 
 def _position_of(block: Array, plan: _Plan, position: Any, axis: int | None) -> Any:

@@ -14,13 +14,9 @@ from parallel_device._functions.description import Function
 from parallel_device._functions.registry import composite, rule
 from parallel_device._rank.commands import Compute
 from parallel_device._sharding.aligning import align
-from parallel_device._sharding.blocks import (
-    LARGE_ELEMENTS,
-    each_with_its_own,
-    locally,
-    with_one_axis,
-)
-from parallel_device._sharding.composing import arrayed, small_argument, with_ndim
+from parallel_device._sharding.blocks import blockwise, locally, locally_per_rank
+from parallel_device._sharding.composing import arrayed, small_argument, with_ndim, with_one_axis
+from parallel_device._sharding.layouts import LARGE_ELEMENTS
 from parallel_device._sharding.tiled import Tiled
 from parallel_device._sharding.tiling import Cut
 from parallel_device.errors import InvalidArgumentError
@@ -80,7 +76,7 @@ def _is_fair(x: Tiled, axis: int, totals: list[int]) -> bool:
 
 def _repeated_in_place(x: Tiled, counts: Any, axis: int, totals: list[int]) -> Tiled:
     tiling = x.tiling.with_cut(axis, Cut(x.tiling.axes[axis], tuple(totals)))
-    return Tiled(locally(np.repeat, x, counts, axis), tiling)
+    return blockwise(np.repeat, (x, counts, axis), tiling)
 
 
 def _repeated_evenly(x: Tiled, counts: Any, axis: int, total: int) -> Tiled:
@@ -88,7 +84,7 @@ def _repeated_evenly(x: Tiled, counts: Any, axis: int, total: int) -> Tiled:
     cut = x.tiling.even_cut(total, x.tiling.axes[axis])
     tiling, ends = x.tiling.with_cut(axis, cut), cast(Tiled, np.cumsum(counts))
     edges = [np.cumsum([0, *cut.lengths])] * len(tiling.boxes())
-    found = each_with_its_own("repeat", _count_up_to, ends, edges)
+    found = locally_per_rank("repeat", _count_up_to, ends, edges)
     # The element that each block of the result begins with.
     firsts = ends.like(found, [*ends.tiling.axes, ()]).sum(0).tolist()
     places = [tiling.position(rank, cut.axes) for rank in range(len(edges))]

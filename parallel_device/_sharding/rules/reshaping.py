@@ -10,9 +10,10 @@ from parallel_device._base.arrays import Shape, along, meta_array
 from parallel_device._base.boxes import shape_of
 from parallel_device._functions.description import Family, Function
 from parallel_device._functions.registry import composite, rule
-from parallel_device._sharding.blocks import LARGE_ELEMENTS, blockwise, is_lopsided
+from parallel_device._sharding.blocks import blockwise
 from parallel_device._sharding.composing import arrayed
 from parallel_device._sharding.dispatch import unimplemented
+from parallel_device._sharding.layouts import LARGE_ELEMENTS, is_lopsided
 from parallel_device._sharding.tiled import Tiled
 from parallel_device._sharding.tiling import Axes, Cut, Tiling
 
@@ -45,7 +46,7 @@ def _broadcast_to(function: Function, array: Tiled, shape: Any) -> Tiled:
     x = array[(None,) * (len(shape) - array.ndim)]
     grown = [axis for axis, length in enumerate(shape) if length != x.shape[axis]]
     if math.prod(shape) > max(x.size, LARGE_ELEMENTS):
-        tiling = spread_out(x.tiling, shape)
+        tiling = _spread_out(x.tiling, shape)
     else:
         cuts = [Cut.whole(n) if a in grown else x.tiling.cuts[a] for a, n in enumerate(shape)]
         tiling = x.tiling.with_cuts(cuts)
@@ -53,7 +54,7 @@ def _broadcast_to(function: Function, array: Tiled, shape: Any) -> Tiled:
     return _with_block_shapes(x.retiled(tiling.with_cuts(cuts)), tiling, np.broadcast_to)
 
 
-def spread_out(like: Tiling, shape: Shape) -> Tiling:
+def _spread_out(like: Tiling, shape: Shape) -> Tiling:
     """An even tiling of `shape`. A split that would leave ranks idle goes to the longest axis."""
     splits = like.axes
     for axis, names in enumerate(like.axes):
@@ -119,10 +120,14 @@ def _reshaped_by_rows(x: Tiled, shape: Shape, runs: list[_Run]) -> Tiled | None:
     """Where a run begins with too short an axis to split, its rows stay split, one by one."""
     for old, new in runs:
         names = x.tiling.splitting(old)
-        if len(old) > 1 and not x.tiling.axes[old[0]] and is_lopsided(x, x.shape[old[0]], names):
+        if (
+            len(old) > 1
+            and not x.tiling.axes[old[0]]
+            and is_lopsided(x.tiling, x.shape[old[0]], names)
+        ):
             rows = [x[along(old[0], index)] for index in range(x.shape[old[0]])]
             return _reshaped(cast(Tiled, np.concatenate(rows, old[1] - 1)), shape)
-        if len(new) > 1 and is_lopsided(x, count := shape[new[0]], names):
+        if len(new) > 1 and is_lopsided(x.tiling, count := shape[new[0]], names):
             axis, length = new[1] - 1, shape[new[1]]
             joined = [n * count if a == new[1] else n for a, n in enumerate(shape) if a != new[0]]
             x = _reshaped(x, tuple(joined))

@@ -15,7 +15,7 @@ from parallel_device._sharding.tiled import Tiled, conform
 from parallel_device._sharding.tiling import Axes, Cut, Tiling
 from parallel_device.collectives._entry import share_quietly
 
-# A larger host array is placed by a step of its own, which can send it in instalments.
+# A larger host array is place_beside by a step of its own, which can send it in instalments.
 _MOST_BYTES_WITH_STEP = 8 * 1024 * 1024
 # Up to this many blocks, a pass over the points for each is quicker than searching or sorting.
 _FEW_BLOCKS = 4
@@ -71,10 +71,8 @@ class Route:
         cuts, box = [tiling.cuts[axis] for axis in axes], tiling.box(own_position())
         self._origins = [box[axis][0] for axis in axes]
         self._largest = math.prod(max(own.lengths) for own in cuts)
-        self._me, self._blocks = (
-            tiling.position(own_position(), self.owners),
-            tiling.count(self.owners),
-        )
+        self._me = tiling.position(own_position(), self.owners)
+        self._blocks = tiling.count(self.owners)
         self.group = tiling.group(self.owners)
         self.shape = np.broadcast_shapes(*(index.shape for index in indices))
         self.coordinates: list[Array] = []
@@ -136,7 +134,7 @@ class Route:
 
 
 def _from_start(index: Array, length: int, shape: Shape) -> Array:
-    """Checked, and with no negative values. As in NumPy, only if there are any points."""
+    """Check an index, and count it from the start. As in NumPy, only if there are any points."""
     index = index.astype(np.intp, copy=False)
     if 0 in shape:
         return index

@@ -8,8 +8,8 @@ from parallel_device._base.arrays import Array, along
 from parallel_device._functions.description import Function
 from parallel_device._functions.registry import composite, rule
 from parallel_device._rank.context import own_position
-from parallel_device._sharding.arguments import stand_in
-from parallel_device._sharding.blocks import blockwise, collectively, dtype_from, with_one_axis
+from parallel_device._sharding.blocks import blockwise, collectively, dtype_from
+from parallel_device._sharding.composing import miniature, with_one_axis
 from parallel_device._sharding.rules.along_axis import along_axis
 from parallel_device._sharding.rules.reductions import ASSOCIATIVE
 from parallel_device._sharding.tiled import Tiled
@@ -31,7 +31,7 @@ def _scan(function: Function, a: Any, axis: Any = None, dtype: Any = None) -> Ti
 def _accumulate(function: Function, array: Any, axis: Any = 0, dtype: Any = None) -> Any:
     if _ufunc_of(function) not in ASSOCIATIVE:
         return along_axis(function, array, axis, dtype)
-    function.call(stand_in(array), axis, dtype)
+    function.call(miniature(array), axis, dtype)
     [axis] = axis if isinstance(axis, tuple) else [axis or 0]
     return _scanned(function, *with_one_axis(array, axis), dtype)
 
@@ -40,7 +40,7 @@ def _accumulate(function: Function, array: Any, axis: Any = 0, dtype: Any = None
 def _cumulative(
     function: Function, x: Any, *, axis: Any = None, dtype: Any = None, include_initial: Any = False
 ) -> Any:
-    function.canonical(stand_in(x), axis=axis, dtype=dtype, include_initial=include_initial)
+    function.canonical(miniature(x), axis=axis, dtype=dtype, include_initial=include_initial)
     ufunc: Any = np.add if function.canonical is np.cumulative_sum else np.multiply
     totals = ufunc.accumulate(np.atleast_1d(x), axis, dtype)
     if not include_initial:

@@ -9,8 +9,9 @@ import numpy as np
 
 from parallel_device._base.arrays import Array, Shape, writable
 from parallel_device._rank.context import own_position
+from parallel_device._sharding.layouts import cut_of_slice
+from parallel_device._sharding.rules.index_parsing import Basic, Points, rising, within
 from parallel_device._sharding.rules.routing import Route
-from parallel_device._sharding.rules.selections import Basic, Points, within
 from parallel_device._sharding.tiling import Axes, Cut, Tiling
 from parallel_device.collectives import all_gather, all_to_all
 
@@ -35,8 +36,11 @@ class Target:
         old, cuts = iter(self.tiling.cuts), []
         for item in self.basic:
             cut = Cut.whole(1) if item is None else next(old)
-            if not isinstance(item, int):
-                cuts.append(cut if item in (None, slice(None)) else _sliced(cut, item))
+            if item in (None, slice(None)):
+                cuts.append(cut)
+            elif isinstance(item, slice):
+                span = rising(range(sum(cut.lengths))[item])
+                cuts.append(cut_of_slice(cut, span.start, span.step, len(span)))
         return self.tiling.with_cuts(cuts)
 
     @property
@@ -71,18 +75,9 @@ class Target:
             self.ufunc.at(view, index, *([value] if self.ufunc.nin > 1 else []))
 
 
-def _sliced(cut: Cut, item: Any) -> Cut:
-    length = sum(cut.lengths)
-    parts = [range(b - a)[_local(item, length, (a, b))] for a, b in cut.bounds()]
-    return Cut(cut.axes, tuple(map(len, parts)))
-
-
 def _local(item: int | slice, length: int, bounds: tuple[int, int]) -> Any:
-    """An int is on an axis that is whole."""
-    if isinstance(item, int):
-        return item
-    span = range(length)[item]
-    return within(span if span.step > 0 else span[::-1], bounds)
+    """An item of the index, for the block with these bounds. An int is on an axis that is whole."""
+    return item if isinstance(item, int) else within(rising(range(length)[item]), bounds)
 
 
 def write_masked(target: Target, in_place: bool, block: Array, value: Array, mask: Array) -> Array:

@@ -9,10 +9,11 @@ from parallel_device._base.arrays import Array
 from parallel_device._functions.description import Function
 from parallel_device._functions.registry import composite, rule
 from parallel_device._rank.context import own_position
-from parallel_device._sharding.arguments import any_array, placed
+from parallel_device._sharding.arguments import place_beside
 from parallel_device._sharding.blocks import locally, on_ranks
+from parallel_device._sharding.composing import arrayed
 from parallel_device._sharding.dispatch import unimplemented
-from parallel_device._sharding.rules.ordering import counts_between, splitters
+from parallel_device._sharding.rules.sample_sort import counts_between, splitters
 from parallel_device._sharding.tiling import Tiling
 from parallel_device.collectives import all_gather, all_reduce, all_to_all
 
@@ -36,7 +37,7 @@ def _unique(
     axis = None if axis is None else normalize_axis_index(axis, ar.ndim)
     is_by_rows = axis is not None and ar.ndim > 1
     flat = _as_records(np.moveaxis(ar, axis, 0)) if is_by_rows else ar.ravel()
-    flat = flat if flat.tiling.used else placed(flat, flat, 0)
+    flat = flat if flat.tiling.used else place_beside(flat, flat, 0)
     blocks = on_ranks("unique", _distinct, flat, flat.tiling, extras, bool(equal_nan))
     found = {name: flat.like(tensor, flat.tiling.axes) for name, tensor in blocks.items()}
     if is_by_rows:
@@ -62,7 +63,7 @@ def _unique_and_more(function: Function, x: Any) -> Any:
 
 @composite(np.union1d)
 def _union(function: Function, ar1: Any, ar2: Any) -> Any:
-    dtype = np.result_type(*(x if isinstance(x, int | float) else any_array(x) for x in (ar1, ar2)))
+    dtype = np.result_type(*(x if isinstance(x, int | float) else arrayed(x) for x in (ar1, ar2)))
     return np.unique(np.concatenate([ar1, ar2], axis=None, dtype=dtype, casting="unsafe"))
 
 
@@ -82,7 +83,7 @@ def _intersection(
 
 @composite(np.setdiff1d)
 def _difference(function: Function, ar1: Any, ar2: Any, assume_unique: Any = False) -> Any:
-    values = np.ravel(any_array(ar1)) if assume_unique else np.unique(ar1)
+    values = np.ravel(arrayed(ar1)) if assume_unique else np.unique(ar1)
     return values[np.isin(values, ar2, invert=True)]
 
 

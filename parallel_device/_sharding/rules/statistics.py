@@ -6,11 +6,10 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
-from parallel_device._base.arrays import along
 from parallel_device._base.checks import axes_of
 from parallel_device._functions.description import Function
 from parallel_device._functions.registry import composite
-from parallel_device._sharding.arguments import any_array, as_mask
+from parallel_device._sharding.composing import arrayed, as_mask, part, squared
 from parallel_device._sharding.dispatch import unimplemented
 from parallel_device.collectives._arithmetic import accumulator_for
 from parallel_device.errors import InvalidArgumentError
@@ -26,7 +25,7 @@ def _mean(
     keepdims: bool = False,
     where: Any = True,
 ) -> Any:
-    a = any_array(a)
+    a = arrayed(a)
     dtype = _result_dtype(function.canonical, a, dtype)
     skips_nan = function.canonical is np.nanmean and a.dtype.kind in "fc"
     where = _counted(a, where, skips_nan)
@@ -47,16 +46,13 @@ def _spread(
     mean: Any = None,
     correction: Any = None,
 ) -> Any:
-    a = any_array(a)
+    a = arrayed(a)
     if correction is not None and ddof != 0:
         raise InvalidArgumentError("ddof and correction cannot both be given.")
     skips_nan = function.canonical in (np.nanvar, np.nanstd) and a.dtype.kind in "fc"
     is_root = function.canonical in (np.std, np.nanstd)
-    if (
-        dtype is not None
-        and np.dtype(dtype).kind in "biu"
-        and (is_root or a.dtype.kind not in "iu")
-    ):
+    wants_integers = dtype is not None and np.dtype(dtype).kind in "biu"
+    if wants_integers and (is_root or a.dtype.kind not in "iu"):
         unimplemented(f"{function.name} with dtype={np.dtype(dtype)}")
     where = _counted(a, where, skips_nan)
     if mean is None:
@@ -65,7 +61,7 @@ def _spread(
         deviations = a - np.mean(a, axis, wide, keepdims=True, **where)
         dtype = _result_dtype(function.canonical, a, dtype)
     else:
-        mean = mean if np.isscalar(mean) else any_array(mean)
+        mean = mean if np.isscalar(mean) else arrayed(mean)
         if np.broadcast_shapes(a.shape, np.shape(mean)) != a.shape:
             unimplemented(f"{function.name} with a mean that is larger than the array")
         deviations = (a - mean).astype(a.dtype, copy=False) if skips_nan else a - mean
@@ -92,13 +88,13 @@ def _average(
     *,
     keepdims: bool = False,
 ) -> Any:
-    a = any_array(a)
+    a = arrayed(a)
     axes = axes_of(a.ndim, axis)
     if weights is None:
         average = np.mean(a, axes, keepdims=keepdims)
         total = average.dtype.type(a.size / average.size)
     else:
-        weights = any_array(weights)
+        weights = arrayed(weights)
         if weights.shape != a.shape:
             weights = _along_axes(weights, a.shape, None if axis is None else axes)
         dtype = np.result_type(a.dtype, weights.dtype, *[float] * (a.dtype.kind in "biu"))
@@ -121,15 +117,15 @@ def _along_axes(weights: Any, shape: tuple[int, ...], axes: tuple[int, ...] | No
 
 @composite(np.trapezoid)
 def _trapezoid(function: Function, y: Any, x: Any = None, dx: Any = 1.0, axis: Any = -1) -> Any:
-    y = any_array(y)
+    y = arrayed(y)
     own = normalize_axis_index(axis, y.ndim)
     if x is None:
-        widths = dx if np.isscalar(dx) else any_array(dx)
-    elif (x := any_array(x)).ndim == 1:
+        widths = dx if np.isscalar(dx) else arrayed(dx)
+    elif (x := arrayed(x)).ndim == 1:
         widths = np.diff(x)[(..., *[None] * (y.ndim - 1 - own))]
     else:
         widths = np.diff(x, axis=axis)
-    return np.sum(widths * (y[along(own, slice(1, None))] + y[along(own, slice(-1))]) / 2.0, axis)
+    return np.sum(widths * (part(y, own, 1, None) + part(y, own, 0, -1)) / 2.0, axis)
 
 
 @composite(np.count_nonzero)
@@ -142,19 +138,6 @@ def _count_nonzero(function: Function, a: Any, axis: Any = None, *, keepdims: bo
 @composite(np.ptp)
 def _ptp(function: Function, a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
     return np.subtract(np.max(a, axis, keepdims=keepdims), np.min(a, axis, keepdims=keepdims))
-
-
-@composite(np.allclose)
-def _allclose(function: Function, *args: Any, **kwargs: Any) -> Any:
-    return np.all(np.isclose(*args, **kwargs))
-
-
-@composite(np.array_equal)
-def _array_equal(function: Function, a1: Any, a2: Any, equal_nan: Any = False) -> Any:
-    a1, a2 = any_array(a1), any_array(a2)
-    if a1.shape != a2.shape:
-        return False
-    return np.all((a1 == a2) | ((a1 != a1) & (a2 != a2)) if equal_nan else a1 == a2)
 
 
 def _result_dtype(fn: Any, a: Any, dtype: Any) -> Any:
@@ -173,7 +156,3 @@ def _count(a: Any, axis: Any, keepdims: bool, where: Any = None) -> Any:
         return math.prod(a.shape[reduced] for reduced in axes_of(a.ndim, axis))
     whole = where if where.shape == a.shape else where | np.zeros_like(a, bool)
     return np.sum(whole, axis, keepdims=keepdims)
-
-
-def squared(x: Any) -> Any:
-    return np.real(x * np.conj(x)) if x.dtype.kind == "c" else x * x

@@ -9,10 +9,12 @@ from parallel_device._base.arrays import along
 from parallel_device._functions.description import Function
 from parallel_device._functions.registry import composite, rule
 from parallel_device._sharding.aligning import align
-from parallel_device._sharding.blocks import as_operand, as_strong_operand, locally, with_one_axis
+from parallel_device._sharding.arguments import as_operand, as_strong_operand, has_sharded
+from parallel_device._sharding.blocks import blockwise
+from parallel_device._sharding.composing import with_one_axis
 from parallel_device._sharding.dispatch import unimplemented
+from parallel_device._sharding.rules.index_parsing import is_array
 from parallel_device._sharding.rules.indexing import indexed
-from parallel_device._sharding.rules.selections import has_sharded, is_array
 from parallel_device._sharding.tiled import Tiled
 from parallel_device.errors import InvalidArgumentError
 
@@ -54,7 +56,7 @@ def _take_along_axis(function: Function, arr: Any, indices: Any, axis: Any = -1)
     except ValueError:
         raise IndexError(f"Indices of shape {indices.shape} do not fit {arr.shape}.") from None
     operands, tiling = align([arr, indices], [source, output], output, unsplit=["source"])
-    return Tiled(locally(function, *operands, axis), tiling)
+    return blockwise(function, (*operands, axis), tiling)
 
 
 @rule(np.compress)
@@ -90,7 +92,8 @@ def _choose(
         labels[1][:1] = ["choice"]
     output = range(-max(len(own) - ("choice" in own) for own in labels), 0)
     (a, *choices), tiling = align(values, labels, output, unsplit=["choice"])
-    return Tiled(locally(np.choose, a, choices[0] if is_stacked else choices, mode=mode), tiling)
+    args = a, choices[0] if is_stacked else choices
+    return blockwise(np.choose, args, tiling, kwargs={"mode": mode})
 
 
 def _with_an_axis(a: Any, axis: Any) -> tuple[Any, int]:

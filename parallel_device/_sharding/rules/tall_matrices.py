@@ -44,7 +44,7 @@ class _Condensed:
         self._rows = tall.tiling.evenly(tall.shape, [tall.tiling.used or tall.tiling.unused, ()])
         tall = tall.retiled(self._rows)
         small, *self._basis = on_ranks(function.name, _condense, tall, self._rows, expands)
-        small = tall.like(small, [(), ()])
+        small = tall.like(small)
         self.small: Any = _adjoint(small) if self.is_wide else small
 
     def expand(self, small: Any) -> Any:

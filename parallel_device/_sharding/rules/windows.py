@@ -15,9 +15,10 @@ from parallel_device._base.checks import axes_of
 from parallel_device._functions.description import Function
 from parallel_device._functions.registry import rule
 from parallel_device._rank.commands import Compute
-from parallel_device._sharding.blocks import LARGE_ELEMENTS
+from parallel_device._sharding.arguments import place_beside
 from parallel_device._sharding.composing import arrayed, conjugated, miniature
 from parallel_device._sharding.dispatch import unimplemented
+from parallel_device._sharding.layouts import LARGE_ELEMENTS
 from parallel_device._sharding.tiled import Tiled, conform
 from parallel_device._sharding.tiling import Tiling
 
@@ -79,7 +80,7 @@ def _convolve(function: Function, a: Any, v: Any, mode: Any = None) -> Any:
     if not isinstance(signal, Tiled):
         signal = conform(like.engine, signal, tiling.evenly(signal.shape, tiling.axes))
     # A long kernel comes a share at a time.
-    share = max(-(-len(signal) // tiling.count(tiling.used)), LARGE_ELEMENTS)
+    share = max(-(-len(signal) // tiling.block_count), LARGE_ELEMENTS)
     terms = (
         _convolved(signal, kernel[start : start + share], skipped - start, tiling)
         for start in range(0, len(kernel), share)
@@ -89,7 +90,7 @@ def _convolve(function: Function, a: Any, v: Any, mode: Any = None) -> Any:
 
 def _convolved(signal: Tiled, kernel: Any, skipped: int, tiling: Tiling) -> Tiled:
     """A stretch of the full convolution, which is taken to have zeros around it."""
-    kernel = conform(signal.engine, kernel, Tiling.of(signal.engine.layout, kernel.shape, None))
+    kernel = place_beside(kernel, signal)
     wanted = np.reshape(tiling.boxes(), (-1, 2)) + skipped
     needed = (wanted - [len(kernel) - 1, 0]).clip(0, len(signal))
     pieces = signal.stretches([((start, stop),) for start, stop in needed.tolist()])

@@ -10,19 +10,19 @@ import numpy as np
 
 from parallel_device._base.arrays import Array, Shape, as_array, meta_array
 from parallel_device._rank.commands import Compute, CopyOff, Run
-from parallel_device._sharding.blocks import LARGE_ELEMENTS, as_operand
-from parallel_device._sharding.rules.indexing import tiling_of_fields
-from parallel_device._sharding.rules.routing import broadcasting_step, check_bounds
-from parallel_device._sharding.rules.scattering import Target, write_masked, write_points
-from parallel_device._sharding.rules.selections import (
+from parallel_device._sharding.arguments import as_operand, has_sharded
+from parallel_device._sharding.layouts import LARGE_ELEMENTS
+from parallel_device._sharding.rules.index_parsing import (
+    ParsedIndex,
     Points,
-    Selection,
-    has_sharded,
     is_array,
     items_of,
     names_fields,
-    select,
+    parse_index,
 )
+from parallel_device._sharding.rules.indexing import tiling_of_fields
+from parallel_device._sharding.rules.routing import broadcasting_step, check_bounds
+from parallel_device._sharding.rules.scattering import Target, write_masked, write_points
 from parallel_device._sharding.tiled import Tiled, conform
 from parallel_device._sharding.tiling import Axes, Cut, Tiling
 from parallel_device.errors import InvalidArgumentError
@@ -40,14 +40,14 @@ def plan_write(x: Tiled, index: Any, value: Any, ufunc: np.ufunc | None = None) 
         fields, index = index, ...
         tiling, dtype = tiling_of_fields(x, fields), meta_array((), dtype)[fields].dtype
     items = items_of(index, tiling.shape)
-    selection = select(items, tiling, ints_are_points=True)
+    parsed = parse_index(items, tiling, ints_are_points=True)
     value = _assigned(value, dtype) if ufunc is None else _operand(ufunc, value, dtype)
     if ufunc is None:
         _check_axes(items, tiling.shape, value.ndim)
-    if not selection.arrays:  # Then it is all one point, on a new axis.
-        selection = Selection([None, *selection.basic], {0: np.array(0)}, 0)
-    target = Target(tiling, fields, selection.basic, ufunc)
-    return _plan_masked(x, target, selection, value) or _plan_points(x, target, selection, value)
+    if not parsed.arrays:  # Then it is all one point, on a new axis.
+        parsed = ParsedIndex([None, *parsed.basic], {0: np.array(0)}, 0)
+    target = Target(tiling, fields, parsed.basic, ufunc)
+    return _plan_masked(x, target, parsed, value) or _plan_points(x, target, parsed, value)
 
 
 def _assigned(value: Any, dtype: np.dtype[Any]) -> Any:
@@ -79,12 +79,12 @@ def _check_axes(items: list[Any], shape: Shape, ndim: int) -> None:
         raise TypeError(f"A boolean index takes a value of 0 or 1 axes, but got one of {ndim}.")
 
 
-def _plan_masked(x: Tiled, target: Target, selection: Selection, value: Any) -> Write | None:
+def _plan_masked(x: Tiled, target: Target, parsed: ParsedIndex, value: Any) -> Write | None:
     """With one mask, each rank finds its own points, if it can tell which values are theirs."""
-    if (lone := selection.lone_mask()) is None:
+    if (lone := parsed.lone_mask()) is None:
         return None
     (axis, mask), view = lone, target.view
-    points = Points(tuple(range(axis, axis + mask.ndim)), [], (1,), selection.place)
+    points = Points(tuple(range(axis, axis + mask.ndim)), [], (1,), parsed.place)
     varies = _varies(value, points, len(view.cuts))
     if varies and view.splitting(points.axes[1:]):
         return None
@@ -95,15 +95,15 @@ def _plan_masked(x: Tiled, target: Target, selection: Selection, value: Any) -> 
         [cut] = view.measured([(count,) for count in counts], [view.axes[axis]]).cuts
         points = points._replace(shape=(sum(cut.lengths),))
     values = view.with_cuts(points.among([cut], view.cuts))
-    operands = [(_fitted(value, target, points), values), (mask, tiling)]
+    operands = [(_fit_value(value, target, points), values), (mask, tiling)]
     step = broadcasting_step(target.name, x, operands, Compute)
     target = dataclasses.replace(target, points=points, varies=varies)
     return lambda in_place: Tiled(step(functools.partial(write_masked, target, in_place)), x.tiling)
 
 
-def _plan_points(x: Tiled, target: Target, selection: Selection, value: Any) -> Write:
-    points, view = selection.points(), target.view
-    value = _fitted(value, target, points)
+def _plan_points(x: Tiled, target: Target, parsed: ParsedIndex, value: Any) -> Write:
+    points, view = parsed.points(), target.view
+    value = _fit_value(value, target, points)
     _check_indices(x, points, view.shape)
     varies = _varies(value, points, len(view.cuts))
     senders = _senders(view, points, value if varies else np.zeros(()))
@@ -122,8 +122,8 @@ def _plan_points(x: Tiled, target: Target, selection: Selection, value: Any) -> 
     return lambda in_place: Tiled(step(functools.partial(write, in_place)), x.tiling)
 
 
-def _fitted(value: Any, target: Target, points: Points) -> Any:
-    """Checked against the selection's shape, and reversed where that is, since the view is not."""
+def _fit_value(value: Any, target: Target, points: Points) -> Any:
+    """Check a value against the selection's shape, and flip it where the index runs backwards."""
     shape = tuple(points.among(points.shape, target.view.shape))
     extra = value.ndim - len(shape)
     if extra > 0 and target.ufunc is None and math.prod(value.shape[extra:]) == value.size:

@@ -123,3 +123,7 @@ def choice(*options):
 
 def named(names, make):
     return dict.fromkeys(names.split(), make)
+
+
+def each(functions, parameters, make):
+    return {f"{f}.{p}": make for f in functions.split() for p in parameters.split()}

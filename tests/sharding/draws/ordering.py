@@ -4,15 +4,11 @@ import math
 
 import numpy as np
 
-from draws import Draw, Operand, choice, named
+from draws import Draw, Operand, choice, each, named
 
 METHODS = ["inverted_cdf", "averaged_inverted_cdf", "interpolated_inverted_cdf", "hazen", "weibull"]
 METHODS += ["closest_observation", "median_unbiased", "normal_unbiased"]
 METHODS += ["linear", "lower", "higher", "midpoint", "nearest"]
-
-
-def each(functions, parameters, make):
-    return {f"{f}.{p}": make for f in functions.split() for p in parameters.split()}
 
 
 def distinct(draw):

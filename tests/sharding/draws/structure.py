@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from . import Draw, Operand, choice, named
+from draws import Draw, Operand, choice, each, named
 
 PAD_MODES = ["constant", "edge", "wrap", "reflect", "symmetric", "linear_ramp", "maximum", "mean"]
 
@@ -64,10 +64,6 @@ def chain(draw):
 
 def linalg(names, parameter, make):
     return {f"linalg.{name}.{parameter}": make for name in names.split()}
-
-
-def each(names, parameters, make):
-    return {f"{name}.{p}": make for name in names.split() for p in parameters.split()}
 
 
 WINDOWS = "lib.stride_tricks.sliding_window_view"

@@ -6,11 +6,10 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from parallel_device._base import nests
 from parallel_device._base.arrays import Shape, meta_array
-from parallel_device._sharding.blocks import as_operand
-from parallel_device._sharding.tiled import Tiled
+from parallel_device._sharding.arguments import as_operand, has_sharded
 from parallel_device._sharding.tiling import Tiling
+from parallel_device._sharding.views import is_integer, span_within, with_plain_bounds
 
 T = TypeVar("T")
 Basic = int | slice | None
@@ -30,7 +29,7 @@ class Points(NamedTuple):
         return [*others[: self.place], *own, *others[self.place :]]
 
 
-class Selection(NamedTuple):
+class ParsedIndex(NamedTuple):
     basic: list[Basic]  # Makes the view. The axes that arrays index stay whole.
     arrays: dict[int, Any]  # By the axis of the view at which each begins.
     place: int
@@ -58,8 +57,8 @@ def items_of(index: Any, shape: Shape) -> list[Any]:
     return items
 
 
-def select(items: list[Any], tiling: Tiling, *, ints_are_points: bool) -> Selection:
-    """With `ints_are_points`, an int on a split axis is among the arrays, and not in the view."""
+def parse_index(items: list[Any], tiling: Tiling, *, ints_are_points: bool) -> ParsedIndex:
+    """Part the items into a view and arrays. An int on a split axis may count as an array."""
     basic: list[Basic] = []
     arrays: dict[int, Any] = {}
     shape, axis, view_axis = tiling.shape, 0, 0
@@ -75,14 +74,17 @@ def select(items: list[Any], tiling: Tiling, *, ints_are_points: bool) -> Select
             basic.append(item)
             view_axis += not isinstance(item, int)
         axis += taken
-    return Selection(basic, arrays, 0 if _is_scattered(items) else min(arrays, default=0))
+    return ParsedIndex(basic, arrays, 0 if _is_scattered(items) else min(arrays, default=0))
+
+
+def rising(span: range) -> range:
+    return span[::-1] if span.step < 0 else span
 
 
 def within(span: range, bounds: tuple[int, int]) -> slice:
     """The part of a rising `span` that lies in a block with these bounds, as a slice of that."""
     start, _ = bounds
-    first, last = (len(range(span.start, bound, span.step)) for bound in bounds)
-    inside = span[first:last]
+    inside = span[slice(*span_within(span.start, span.step, len(span), bounds))]
     return slice(inside[0] - start, inside[-1] - start + 1, span.step) if inside else slice(0)
 
 
@@ -95,17 +97,12 @@ def names_fields(index: Any) -> bool:
     return all(isinstance(name, str) for name in names)
 
 
-def has_sharded(nest: Any) -> bool:
-    return any(isinstance(leaf, Tiled) for leaf in nests.leaves_of(nest))
-
-
 def _item(item: Any) -> Any:
     if item is None or item is ... or type(item) is int:
         return item
     if isinstance(item, slice):
-        bounds = item.start, item.stop, item.step
-        return slice(*(None if bound is None else operator.index(bound) for bound in bounds))
-    if not is_array(item) and not isinstance(item, bool) and hasattr(item, "__index__"):
+        return with_plain_bounds(item)
+    if is_integer(item):
         return operator.index(item)
     array = as_operand(item) if has_sharded(item) else np.asarray(item)
     if not array.size and not is_array(item):

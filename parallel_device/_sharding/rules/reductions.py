@@ -120,7 +120,7 @@ def _start_of_blocks(ufunc: np.ufunc, dtype: DType, options: dict[str, Any]) -> 
     if ufunc is not np.add or dtype.kind not in "fc" or "initial" not in options:
         return {}
     zero = -dtype.type(0)
-    start = np.asarray(zero if options["initial"] is None else options["initial"], dtype)
+    start = np.add.reduce(np.full(1, zero), initial=options["initial"])
     has_negative_zero = any(part == 0 and np.signbit(part) for part in (start.real, start.imag))
     return {"initial": zero} if has_negative_zero else {}
 

@@ -66,7 +66,7 @@ def is_numpys_elementwise(fn: object) -> bool:
 def power_shortcut(dtype: DType, exponent: object) -> np.ufunc | None:
     """The ufunc of one operand that `x ** exponent` is in NumPy, for an `x` of that dtype."""
     ufunc = _POWERS.get((type(exponent), exponent)) if type(exponent) in WEAK_TYPES else None  # type: ignore[arg-type]
-    return ufunc if dtype.kind in ("iufc" if ufunc is np.square else "fc") else None
+    return ufunc if dtype.kind in ("biufc" if ufunc is np.square else "fc") else None
 
 
 def as_strong(number: Any, dtype: DType) -> Any:

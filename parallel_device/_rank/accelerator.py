@@ -44,7 +44,9 @@ _DLPACK_HOST = 1, 3  # Ordinary and pinned memory.
 
 
 class Accelerator(Component, ABC):
-    """A subclass gives `xp`, the copies, the launches, and `synchronize` if it queues its work.
+    """A component whose blocks NumPy cannot reach.
+
+    A subclass gives `xp`, the copies, the launches, and `synchronize` if it queues its work.
 
     What a step gets for a block depends on its command. The user's code gets a copy, since blocks
     have no read-only flag and a failed step must change nothing. Our own code gets an `Adapter`.
@@ -55,11 +57,11 @@ class Accelerator(Component, ABC):
 
     @abstractmethod
     def upload(self, array: Array) -> Block:
-        """A new block with these values, whose dtype is supported. From any thread."""
+        """Copy an array, whose dtype is supported, to a new block. Any thread may call this."""
 
     @abstractmethod
     def download(self, block: Block) -> Array:
-        """A new NumPy array with the block's values. From any thread."""
+        """Copy a block to a new NumPy array. Any thread may call this."""
 
     @abstractmethod
     def transfer(self, source: Adapter, target: Block) -> None:
@@ -84,7 +86,7 @@ class Accelerator(Component, ABC):
         return contextlib.nullcontext()
 
     def take_over(self, value: Any) -> Block:
-        """A block for one of the library's arrays or one that has DLPack, wherever it lies."""
+        """Make a block of one of the library's arrays or one that has DLPack, wherever it lies."""
         return value if self._is_block(value) else self.xp.from_dlpack(value)  # type: ignore[no-any-return]
 
     def await_users_work(self) -> None:
@@ -143,7 +145,7 @@ class Accelerator(Component, ABC):
         return self._reduce_in_parts(kernel, operands, shape, ufunc, axes)
 
     def note_fallback(self, name: str, nbytes: int) -> None:
-        """Hear that a call on this many bytes is about to run on the host."""
+        """Warn, if the array is large, that a call on a block of `nbytes` will run on the host."""
         context = running.context
         if context is not None and nbytes * context.layout.size >= QUIET_BYTES:
             message = (
@@ -163,10 +165,11 @@ class Accelerator(Component, ABC):
         value = value_of(value)
         if isinstance(value, np.ndarray | np.generic | Proxy):
             return value
-        if not self._is_block(value) and not hasattr(type(value), "__dlpack_device__"):
-            return value
-        if not self._is_block(value) and value.__dlpack_device__()[0] in _DLPACK_HOST:
-            return np.from_dlpack(value)
+        if not self._is_block(value):
+            if not hasattr(type(value), "__dlpack_device__"):
+                return value
+            if value.__dlpack_device__()[0] in _DLPACK_HOST:
+                return np.from_dlpack(value)
         block = self.take_over(value)
         return Adapter(self, block) if self.supports(block.dtype) else self.download(block)
 
@@ -193,10 +196,11 @@ class Accelerator(Component, ABC):
         return result
 
     def as_input(self, holdings: Holdings, leaf: Any) -> Any:
-        given, leaf = leaf, super().as_input(holdings, leaf)
-        if not self._is_block(leaf):
-            return leaf
-        own = Adapter(self, self.take_over(leaf) if leaf is given else leaf)
+        value = super().as_input(holdings, leaf)
+        if not self._is_block(value):
+            return value
+        # An array that the driver passed as it is may lie on another card.
+        own = Adapter(self, self.take_over(value) if value is leaf else value)
         own = own.copy(order="K") if holdings.runs_users_code else own
         return own.block if holdings.wants_bare_blocks else own
 
@@ -211,7 +215,7 @@ class Accelerator(Component, ABC):
     def _prepare(
         self, kernel: Kernel, inputs: Sequence[Any], reduction: np.ufunc | None
     ) -> tuple[Kernel, list[Any]] | None:
-        """The plain kernel and its inputs, or None."""
+        """Lower a kernel and convert its inputs for a launch. None if only the host can run it."""
         if (lowered := lower(kernel)) is None or not self.can_launch(lowered[0], reduction):
             return None
         (plain, positions), operands = lowered, list[Any]()
@@ -233,6 +237,7 @@ class Accelerator(Component, ABC):
     def _reduce_in_parts(
         self, kernel: Kernel, operands: list[Any], shape: Shape, ufunc: np.ufunc, axes: Shape
     ) -> Any:
+        """Reduce in one launch or, if that would leave the card idle, in parts and then those."""
         length, axis = math.prod(shape[a] for a in axes), max(axes, key=shape.__getitem__)
         adjacent = 1 if len(shape) - 1 in axes else min(shape[-1], _ADJACENT_RESULTS)
         wanted = _BUSY_GROUPS * adjacent * length // math.prod(shape)
@@ -249,9 +254,8 @@ class Accelerator(Component, ABC):
             last = self.launch_reduction(kernel, tails, ufunc, axes)
             partials = self.xp.concatenate([partials, last], axis)
         code = Instruction(None, (), partials.dtype), Instruction(cast, (0,), partials.dtype)
-        return Adapter(
-            self, self.launch_reduction(kernel_for(code, (1,)), [partials], ufunc, (axis,))
-        )
+        total = self.launch_reduction(kernel_for(code, (1,)), [partials], ufunc, (axis,))
+        return Adapter(self, total)
 
     def _map_blocks(self, function: Callable[[Any], Any], operands: list[Any]) -> list[Any]:
         return [function(x) if self._is_block(x) else x for x in operands]
@@ -260,7 +264,7 @@ class Accelerator(Component, ABC):
         return isinstance(value, self.xp.ndarray)
 
     def _as_output(self, leaf: Any) -> Any:
-        """A host array goes straight to the card, and so needs no copy on the host."""
+        """Adapt a step's result. A host array goes straight to the card, with no copy first."""
         return adapted(self, leaf) if type(leaf) is np.ndarray else self.adapt(leaf)
 
     def _fetch(self, leaf: Any) -> Any:
@@ -268,7 +272,7 @@ class Accelerator(Component, ABC):
 
 
 class _WaitingMeter(Meter):
-    """It waits for the kernels before it reads the clock, so that their time goes to their line."""
+    """A meter that waits for the kernels before it reads the clock, so their line gets the time."""
 
     def __init__(self, waits: Waits, name: str, synchronize: Callable[[], None]) -> None:
         self._synchronize = synchronize

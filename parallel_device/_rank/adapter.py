@@ -71,12 +71,15 @@ def decline() -> NoReturn:
 
 
 def is_basic(index: Any) -> bool:
-    """Whether it is sure to give a view."""
+    """Whether an index is sure to give a view."""
     return _BASIC_ITEMS.issuperset(map(type, index if type(index) is tuple else (index,)))
 
 
 def adapted(on: Card, leaf: Any) -> Any:
-    """Any array as an adapter of that card. Other values pass, and so do dtypes that it lacks."""
+    """Wrap any array as an adapter of that card, and copy it there if it lies elsewhere.
+
+    Other values pass, and so do arrays of a dtype that the card lacks.
+    """
     if type(leaf) is Adapter:
         if leaf.card is on:
             return leaf
@@ -89,7 +92,7 @@ def adapted(on: Card, leaf: Any) -> Any:
 
 
 def bare(leaf: Any) -> Any:
-    """The library's own array, for an adapter. Other values pass."""
+    """Unwrap an adapter to the library's own array. Other values pass."""
     return leaf.block if type(leaf) is Adapter else leaf
 
 
@@ -97,7 +100,7 @@ def _of_block(name: str) -> Any:
     return property(operator.attrgetter(f"block.{name}"))
 
 
-def _part(name: str) -> Any:
+def _complex_part(name: str) -> Any:
     def get(self: Adapter) -> Any:
         return self._call(f".{name}", operator.attrgetter(name), self)
 
@@ -111,7 +114,7 @@ class Adapter(Adapted, NDArrayOperatorsMixin):
 
     shape, dtype, ndim, size = map(_of_block, ["shape", "dtype", "ndim", "size"])
     nbytes, itemsize, strides, flags = map(_of_block, ["nbytes", "itemsize", "strides", "flags"])
-    real, imag = map(_part, ["real", "imag"])
+    real, imag = map(_complex_part, ["real", "imag"])
 
     def __init__(self, card: Card, block: Block) -> None:
         self.card, self.block = card, block
@@ -150,9 +153,8 @@ class Adapter(Adapted, NDArrayOperatorsMixin):
     def reshape(self, *shape: Any, **options: Any) -> Any:
         if len(shape) == 1 and type(shape[0]) is tuple and shape[0] == self.shape and not options:
             return self
-        return self._call(
-            ".reshape", functools.partial(_method, "reshape"), self, *shape, **options
-        )
+        on_host = functools.partial(_method, "reshape")
+        return self._call(".reshape", on_host, self, *shape, **options)
 
     def __setitem__(self, index: Any, value: Any) -> None:
         is_foreign = type(value) is Adapter and value.card is not self.card
@@ -162,7 +164,7 @@ class Adapter(Adapted, NDArrayOperatorsMixin):
             self._call("setitem", operator.setitem, self, index, value)
 
     def setflags(self, write: bool) -> None:
-        """Blocks have no such flag."""
+        """Do nothing, since blocks have no read-only flag."""
 
     # With these operators NumPy does more than call the ufunc.
     def __eq__(self, other: Any) -> Any:
@@ -217,40 +219,49 @@ class Adapter(Adapted, NDArrayOperatorsMixin):
         return self._dispatch(name, WAYS.get(name), fn, args, kwargs)
 
     def _dispatch(self, name: str, own: Any, fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """Make a call by its `own` way if that takes it, and otherwise by `fn` on the host."""
         on = self.card
         targets = nests.leaves_of((kwargs.get("out"), args[0] if name in _MUTATORS else None))
         leaves, structure = nests.flatten_arguments(args, kwargs)
-
-        def call_with(function: Callable[..., Any], convert: Callable[[Any], Any]) -> Any:
-            own_args, own_kwargs = nests.unflatten_arguments(list(map(convert, leaves)), structure)
-            return function(*own_args, **own_kwargs)
-
         are_targets_here = all(type(x) is Adapter and x.card is on for x in targets)
         if own is not None and are_targets_here and not any(map(self._needs_host, leaves)):
             with on.activated(), contextlib.suppress(*_REFUSALS):
-                return call_with(functools.partial(own, on), functools.partial(adapted, on))
-        blocks = {id(x): Adapter(on, x) for x in leaves if isinstance(x, on.xp.ndarray)}
-        blocks |= {id(x): x for x in leaves if type(x) is Adapter}
-        on.note_fallback(name.removeprefix("."), sum(block.nbytes for block in blocks.values()))
-        copies = {key: np.asarray(block) for key, block in blocks.items()}
-        result, outs = call_with(fn, lambda leaf: copies.get(id(leaf), leaf)), {}
-        for target in targets:
-            outs[id(copies.get(id(target), target))] = target
-            if id(target) in copies:
-                blocks[id(target)][...] = copies[id(target)]
-
-        def as_result(leaf: Any) -> Any:
-            if id(leaf) in outs:
-                return outs[id(leaf)]
-            is_array = type(leaf) is np.ndarray or isinstance(leaf, np.number)
-            return adapted(on, np.asarray(leaf)) if is_array and on.supports(leaf.dtype) else leaf
-
-        return nests.map_leaves(as_result, result)
+                on_card = [adapted(on, leaf) for leaf in leaves]
+                args, kwargs = nests.unflatten_arguments(on_card, structure)
+                return own(on, *args, **kwargs)
+        return _call_on_host(on, name.removeprefix("."), fn, leaves, structure, targets)
 
     def _needs_host(self, leaf: Any) -> bool:
         if isinstance(leaf, np.ndarray | np.generic):
             return not self.card.supports(leaf.dtype)
         return callable(leaf) and not isinstance(leaf, type)  # A callback expects NumPy's arrays.
+
+
+def _call_on_host(
+    on: Card, name: str, fn: Any, leaves: list[Any], structure: Any, targets: Sequence[Any]
+) -> Any:
+    """Call NumPy on host copies of the blocks, and copy back those that it wrote to."""
+    blocks = {id(x): Adapter(on, x) for x in leaves if isinstance(x, on.xp.ndarray)}
+    blocks |= {id(x): x for x in leaves if type(x) is Adapter}
+    on.note_fallback(name, sum(block.nbytes for block in blocks.values()))
+    copies = {key: np.asarray(block) for key, block in blocks.items()}
+    args, kwargs = nests.unflatten_arguments([copies.get(id(x), x) for x in leaves], structure)
+    result = fn(*args, **kwargs)
+    # NumPy returns what it wrote to, which shows an `out` by position, or `copy=False`.
+    returned = set(map(id, nests.leaves_of(result)))
+    originals = {id(copy): blocks[key] for key, copy in copies.items() if id(copy) in returned}
+    originals |= {id(copies.get(id(target), target)): target for target in targets}
+    for key, copy in copies.items():
+        if id(copy) in originals:
+            blocks[key][...] = copy
+
+    def as_result(leaf: Any) -> Any:
+        if id(leaf) in originals:
+            return originals[id(leaf)]
+        is_array = type(leaf) is np.ndarray or isinstance(leaf, np.number)
+        return adapted(on, np.asarray(leaf)) if is_array and on.supports(leaf.dtype) else leaf
+
+    return nests.map_leaves(as_result, result)
 
 
 def _is_traced(value: Any) -> bool:

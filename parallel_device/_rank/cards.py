@@ -8,7 +8,7 @@ _NO_DEVICE = 100  # CUDA's `cudaErrorNoDevice`.
 
 
 def cupy_for(card: int, name: str) -> Any:
-    """The module `cupy`, once it is known to see that card. The component has that `name`."""
+    """Import `cupy`, and check that it sees that card. Errors call the component `name`."""
     try:
         import cupy
     except ImportError as error:

@@ -25,7 +25,7 @@ _THREADS_IN_GROUP = 256
 
 
 class GpuComponent(Accelerator):
-    """Ranks that share a card have one of these each."""
+    """One rank's use of a card. Ranks that share a card have a stream each."""
 
     def __init__(self, card: int, name: str) -> None:
         self.xp, self._name = cupy_for(card, name), name
@@ -49,7 +49,7 @@ class GpuComponent(Accelerator):
         self._device.synchronize()
 
     def upload(self, array: Array) -> Block:
-        """Not by `cupy.array`, which pins a copy of the whole, and makes a 0-d -0.0 into 0.0."""
+        # `cupy.array` would pin a copy of the whole, and make a 0-d -0.0 into 0.0.
         with self.activated():
             block = self.xp.empty(array.shape, array.dtype, "F" if array.flags.fnc else "C")
             if array.size:

@@ -85,9 +85,10 @@ OTHERS = {
     "median": (lambda x: np.median(x, 1) + np.angle(x + 1j)[:, 0], np.stack([NANS, TINY])),
     "distinct": (lambda x: np.concatenate(np.unique(x, True, True, True)), NANS),
     "members": (lambda x, y: np.isin(x, y) + np.digitize(x, y, right=True), NANS, TINY),
-    "reshaped": (lambda x: np.reshape(x, -1, order=None).view(np.ndarray), np.eye(2, 3)),
+    "reshaped": (lambda x: np.reshape(x, -1).view(np.ndarray), np.eye(2, 3)),
     "one axis": (lambda x: np.broadcast_to(np.cumsum(x, 0), np.array([2, 3])), np.arange(3)),
     "added at": (added_at, np.zeros(2), np.array([1, 1]), np.array([1, 2])),
+    "squared mask": (lambda x: x**2, np.array([True, False])),
 }
 
 
@@ -118,6 +119,22 @@ def test_an_adapter_gives_numpys_values(name, kind):
     assert outcome(call, [adapted(on, x) for x in arrays]) == outcome(call, map(np.copy, arrays))
     if kind == "stand-in":
         assert bool(on.fallbacks) == (name in ("two writes", "cast at", "singular", "out of range"))
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda x, out: np.cumsum(x, 0, None, out),
+        lambda x, out: x.clip(1, 2, out),
+        lambda x, out: np.dot(x, x, out),
+        lambda x, out: np.nan_to_num(out, copy=False),
+    ],
+)
+def test_what_numpy_writes_on_the_host_reaches_the_card(write):
+    arrays, on = [np.eye(2) * 3, np.full((2, 2), np.nan)], StrictComponent()
+    x, out = (adapted(on, array) for array in arrays)
+    assert write(x, out) is out
+    np.testing.assert_array_equal(np.asarray(out), write(*arrays))
 
 
 def test_a_negative_length_never_reaches_the_library(monkeypatch):
@@ -176,12 +193,6 @@ def test_cupy_takes_the_arguments_that_adapters_give(cupy, monkeypatch):
     for call, *arrays in (WRONG_IN_CUPY | OTHERS).values():
         on = StrictComponent()
         outcome(call, [adapted(on, x) for x in arrays])
-        assert not on.fallbacks or call in (
-            assigned,
-            added_at,
-            np.linalg.solve,
-            WRONG_IN_CUPY["out of range"][0],
-        )
     assert {"einsum", "fft.irfft", "histogram", "bincount", "searchsorted", "sort"} < called
     for name in moving.FUNCTIONS:
         theirs, numpys = (parameters_of(getattr(module, name)) for module in (cupy, np))

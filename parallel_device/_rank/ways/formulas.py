@@ -5,10 +5,48 @@ from __future__ import annotations
 from typing import Any
 
 import numpy as np
+from numpy.lib.array_utils import normalize_axis_index
 
 from parallel_device._base.arrays import along
 from parallel_device._rank.adapter import Adapter, Card, decline, way
 from parallel_device._rank.ways.arithmetic import as_adapter, as_operand
+
+
+@way(np.divmod)
+def _divmod(on: Card, a: Any, b: Any) -> Any:
+    return np.floor_divide(a, b), np.remainder(a, b)
+
+
+@way("outer")
+def _outer_ufunc(on: Card, ufunc: np.ufunc, a: Any, b: Any) -> Any:
+    a, b = as_adapter(on, a), as_adapter(on, b)
+    return ufunc(a[(..., *[None] * b.ndim)], b)
+
+
+@way(np.outer)
+def _outer(on: Card, a: Any, b: Any, *, out: Any = None) -> Any:
+    return np.multiply(as_adapter(on, a).ravel()[:, None], as_adapter(on, b).ravel(), out=out)
+
+
+way(".conj", ".conjugate")(lambda on, x: np.conjugate(x) if x.dtype.kind == "c" else x)
+
+
+@way(np.round, np.around, ".round")
+def _round(on: Card, a: Adapter, decimals: int = 0, out: None = None) -> Any:
+    if out is not None or a.dtype.kind != "f" or not 0 <= decimals <= 22:
+        decline()
+    return np.rint(a * 10.0**decimals) / 10.0**decimals if decimals else np.rint(a)
+
+
+@way(np.diff)
+def _diff(on: Card, a: Adapter, n: int = 1, axis: int = -1) -> Any:
+    if n < 0:
+        decline()
+    axis = normalize_axis_index(axis, a.ndim)
+    subtract = np.not_equal if a.dtype == bool else np.subtract
+    for _ in range(n):
+        a = subtract(a[along(axis, slice(1, None))], a[along(axis, slice(-1))])
+    return a
 
 
 @way(np.isclose)
@@ -31,9 +69,8 @@ def _nan_to_num(
     largest = np.finfo(x.dtype).max
     fills = nan, largest if posinf is None else posinf, -largest if neginf is None else neginf
     for is_chosen, fill in zip((np.isnan(x), x == np.inf, x == -np.inf), fills, strict=True):
-        result = np.where(
-            is_chosen, as_adapter(on, fill).astype(x.dtype, casting="same_kind"), result
-        )
+        fill = as_adapter(on, fill).astype(x.dtype, casting="same_kind")
+        result = np.where(is_chosen, fill, result)
     return result
 
 
@@ -44,11 +81,10 @@ way(np.angle)(lambda on, z: np.arctan2(z.imag, z.real) if z.dtype.kind in "fc" e
 def _median(on: Card, a: Adapter, axis: Any = None, *, keepdims: bool = False) -> Any:
     if axis is None or a.dtype.kind == "c":
         decline()
-    axis = range(a.ndim)[axis]
+    axis = normalize_axis_index(axis, a.ndim)
     values, length = np.sort(a, axis), a.shape[axis]
-    middle = values[along(axis, slice((length - 1) // 2, length // 2 + 1))].mean(
-        axis, keepdims=True
-    )
+    middle = values[along(axis, slice((length - 1) // 2, length // 2 + 1))]
+    middle = middle.mean(axis, keepdims=True)
     middle = np.where(np.isnan(values[along(axis, slice(-1, None))]), np.nan, middle)
     return middle if keepdims else middle.squeeze(axis)
 
@@ -90,7 +126,7 @@ def _isin(on: Card, element: Any, test_elements: Any, *, invert: bool = False) -
 
 @way(np.digitize)
 def _digitize(on: Card, x: Any, bins: Any, right: bool = False) -> Any:
-    bins = as_adapter(on, bins)
-    if bins.ndim != 1 or not np.all(bins[1:] >= bins[:-1]):
+    x, bins = as_adapter(on, x), as_adapter(on, bins)
+    if x.dtype.kind == "c" or bins.ndim != 1 or not np.all(bins[1:] >= bins[:-1]):
         decline()
-    return np.searchsorted(bins, as_adapter(on, x), "left" if right else "right")
+    return np.searchsorted(bins, x, "left" if right else "right")

@@ -20,8 +20,8 @@ from parallel_device._rank.ways.moving import call_library
 _LARGEST_EDGE = 2.0**52
 
 
-def _alike(on: Card, operands: Any, dtypes: str) -> list[Any]:
-    """Arrays of one dtype, which is among those, and that are not empty."""
+def _in_common_dtype(on: Card, operands: Any, dtypes: str) -> list[Any]:
+    """Cast the operands to one dtype. Decline if it is not in `dtypes`, or one is empty."""
     arrays = [as_adapter(on, x) for x in operands]
     dtype = np.result_type(*(x.dtype for x in arrays))
     if dtype.char not in dtypes or not all(x.size for x in arrays):
@@ -34,7 +34,7 @@ def _widened(dtype: DType) -> DType:
 
 
 def _product(name: str, on: Card, a: Any, b: Any, /, *args: Any, **kwargs: Any) -> Any:
-    a, b = _alike(on, [a, b], "ilqfdFD")
+    a, b = _in_common_dtype(on, [a, b], "ilqfdFD")
     if not a.ndim or not b.ndim or (name != "tensordot" and (args or kwargs)):
         decline()
     return call_library(on, getattr(on.xp, name), a, b, *args, **kwargs)
@@ -49,7 +49,7 @@ way(".dot")(functools.partial(_product, "dot"))
 def _einsum(on: Card, subscripts: Any, *operands: Any, optimize: Any = False) -> Any:
     if not isinstance(subscripts, str):
         decline()
-    return call_library(on, on.xp.einsum, subscripts, *_alike(on, operands, "fdFD"))
+    return call_library(on, on.xp.einsum, subscripts, *_in_common_dtype(on, operands, "fdFD"))
 
 
 def _transform(
@@ -65,11 +65,11 @@ def _transform(
     if is_refused or out is not None or not a.ndim or not a.size or (n is not None and n < 1):
         decline()
     if name == "irfft":  # NumPy ignores these imaginary parts, and cuFFT may not.
-        a, before = a.astype(np.result_type(a.dtype, 1j)), range(a.ndim)[axis]
+        a, axis = a.astype(np.result_type(a.dtype, 1j)), range(a.ndim)[axis]
         if (n := 2 * (a.shape[axis] - 1) if n is None else n) < 2:
             decline()
         for place in [0] if n % 2 else [0, n // 2]:
-            a.imag[along(before, slice(place, place + 1))] = 0
+            a.imag[along(axis, slice(place, place + 1))] = 0
     return call_library(on, getattr(on.xp.fft, name), a, n, axis, norm)
 
 
@@ -77,7 +77,7 @@ for _name in "fft", "ifft", "rfft", "irfft":
     way(getattr(np.fft, _name))(functools.partial(_transform, _name))
 
 
-def _sorted(
+def _sort(
     name: str,
     on: Card,
     a: Adapter,
@@ -87,31 +87,31 @@ def _sorted(
     *,
     stable: Any = None,
 ) -> Any:
-    """CuPy's sort is always stable."""
+    # NumPy checks the options, which then do not matter, since CuPy's sort is always stable.
     np.sort(np.empty(0), kind=kind, order=order, stable=stable)
     if not a.ndim or not a.size:
         decline()
     return call_library(on, getattr(on.xp, name), a, axis)
 
 
-def _partitioned(name: str, on: Card, a: Adapter, kth: Any, axis: Any = -1) -> Any:
-    """CuPy's own does not put NaN last. What is sorted is also partitioned."""
+def _partition(name: str, on: Card, a: Adapter, kth: Any, axis: Any = -1) -> Any:
+    """Sort, which also partitions. CuPy's own partition does not put NaN last."""
     length, places = a.size if axis is None else a.shape[axis], np.asarray(kth)
     if places.dtype.kind not in "iu" or ((places < -length) | (places >= length)).any():
         decline()
-    return _sorted(name, on, a, axis)
+    return _sort(name, on, a, axis)
 
 
-way(np.sort)(functools.partial(_sorted, "sort"))
-way(np.argsort, ".argsort")(functools.partial(_sorted, "argsort"))
-way(np.partition)(functools.partial(_partitioned, "sort"))
-way(np.argpartition, ".argpartition")(functools.partial(_partitioned, "argsort"))
+way(np.sort)(functools.partial(_sort, "sort"))
+way(np.argsort, ".argsort")(functools.partial(_sort, "argsort"))
+way(np.partition)(functools.partial(_partition, "sort"))
+way(np.argpartition, ".argpartition")(functools.partial(_partition, "argsort"))
 
 
 @way(np.searchsorted, ".searchsorted")
 def _searchsorted(on: Card, a: Any, v: Any, side: str = "left", sorter: None = None) -> Any:
-    """CuPy's takes any `side`, compares as C does, and is not trusted with a NaN in the table."""
-    a, v = _alike(on, [a, v], "bhilqBHILQefd")
+    """Guard CuPy's search, which takes any `side`, and is not trusted with a NaN in the table."""
+    a, v = _in_common_dtype(on, [a, v], "bhilqBHILQefd")
     if side not in ("left", "right") or sorter is not None or a.ndim != 1 or np.isnan(a[-1]):
         decline()
     a, v = (as_adapter(on, x, _widened(a.dtype)) for x in (a, v))
@@ -159,7 +159,10 @@ def _histogram(
     density: Any = None,
     weights: Any = None,
 ) -> Any:
-    """NumPy makes the edges, since CuPy's differ in the last bit. CuPy's would also count NaN."""
+    """Count between edges that NumPy makes, since CuPy's differ in the last bit.
+
+    NaNs become infinities first, or CuPy would count them.
+    """
     if density or isinstance(bins, str) or a.dtype.kind not in "iuf" or not a.size:
         decline()
     if weights is not None and (weights := as_adapter(on, weights)).dtype.char not in "fd":

@@ -27,21 +27,16 @@ def call_library(on: Card, function: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _function(name: str, on: Card, x: Any, /, *args: Any, **kwargs: Any) -> Any:
-    function, args = getattr(on.xp, name), _listed(name, args)
-    return call_library(on, function, as_adapter(on, x), *args, **_with_order(kwargs))
+    function, args = getattr(on.xp, name), _arrays_as_lists(name, args)
+    return call_library(on, function, as_adapter(on, x), *args, **kwargs)
 
 
 def _method(name: str, on: Card, x: Adapter, /, *args: Any, **kwargs: Any) -> Any:
-    return call_library(on, getattr(x.block, name), *_listed(name, args), **_with_order(kwargs))
+    return call_library(on, getattr(x.block, name), *_arrays_as_lists(name, args), **kwargs)
 
 
-def _with_order(kwargs: dict[str, Any]) -> dict[str, Any]:
-    """The library refuses `order=None`, which autograd's rules give for the default."""
-    return {key: value for key, value in kwargs.items() if key != "order" or value is not None}
-
-
-def _listed(name: str, args: Any) -> Any:
-    """The library takes no array for a shape or for axes."""
+def _arrays_as_lists(name: str, args: Any) -> Any:
+    """Turn arrays that give a shape or axes into lists, which is all that the library takes."""
     takes_arrays = name in ("repeat", "atleast_1d", "atleast_2d")
     return [x.tolist() if type(x) is Adapter and not takes_arrays else x for x in args]
 
@@ -73,14 +68,14 @@ way(".tolist")(lambda on, x: np.asarray(x).tolist())
 
 @way(np.broadcast_to)
 def _broadcast_to(on: Card, array: Any, shape: Any) -> Any:
-    """CuPy's takes a negative length, and the next kernel on that array cannot be started."""
-    [shape] = _listed("broadcast_to", [shape])
+    """Check the shape first: CuPy takes a negative length, and the next kernel cannot start."""
+    [shape] = _arrays_as_lists("broadcast_to", [shape])
     return call_library(on, on.xp.broadcast_to, as_adapter(on, array), meta_array(shape).shape)
 
 
 @way(".view")
 def _view(on: Card, x: Adapter, dtype: Any = None) -> Any:
-    """A wider dtype may not be aligned, and a GPU does not survive such a read."""
+    """Decline a wider dtype, which may not be aligned. A GPU does not survive such a read."""
     dtype = x.dtype if dtype is None or dtype is np.ndarray else np.dtype(dtype)
     if not on.supports(dtype) or dtype.itemsize > x.itemsize:
         decline()
@@ -100,9 +95,8 @@ def _concatenate(
 
 @way(np.stack)
 def _stack(on: Card, arrays: Any, axis: int = 0, **options: Any) -> Any:
-    return _concatenate(
-        on, [np.expand_dims(as_adapter(on, x), axis) for x in arrays], axis, **options
-    )
+    layers = [np.expand_dims(as_adapter(on, x), axis) for x in arrays]
+    return _concatenate(on, layers, axis, **options)
 
 
 @way(np.empty_like)

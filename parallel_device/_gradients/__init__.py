@@ -58,11 +58,11 @@ def jvp(fn: Callable[..., Any], primals: Sequence[Any], tangents: Sequence[Any])
     if not isinstance(primals, tuple | list) or not isinstance(tangents, tuple | list):
         raise InvalidArgumentError("jvp needs tuples of primals and tangents, one per argument.")
     _check_differentiable(primals)
-    return _on_each_rank(_Forward(fn), tuple(primals), tuple(tangents))
+    return _dispatch(_Forward(fn), tuple(primals), tuple(tangents))
 
 
 class _Transform:
-    """Calling `here` differentiates in this thread."""
+    """A derivative of `fn`, which can travel to the ranks. `differentiate` works in this thread."""
 
     def __init__(self, fn: Callable[..., Any]) -> None:
         if not callable(fn):
@@ -72,9 +72,9 @@ class _Transform:
         self.__module__ = getattr(fn, "__module__", None) or __name__  # It decides how fn travels.
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self.here(*args, **kwargs)
+        return self.differentiate(*args, **kwargs)
 
-    def here(self, *args: Any, **kwargs: Any) -> Any:
+    def differentiate(self, *args: Any, **kwargs: Any) -> Any:
         raise NotImplementedError
 
 
@@ -91,9 +91,9 @@ class _Gradient(_Transform):
         if not all(-len(args) <= number < len(args) for number in self._argnums):
             raise InvalidArgumentError(f"argnum is {self._argnums}, but got {len(args)} arguments.")
         _check_differentiable([args[number] for number in self._argnums])
-        return _on_each_rank(self, *args, **kwargs)
+        return _dispatch(self, *args, **kwargs)
 
-    def here(self, *args: Any, **kwargs: Any) -> Any:
+    def differentiate(self, *args: Any, **kwargs: Any) -> Any:
         from parallel_device._gradients.tracing import reverse
 
         def of_chosen(chosen: Sequence[Any]) -> Any:
@@ -111,15 +111,16 @@ class _Gradient(_Transform):
 
 
 class _Forward(_Transform):
-    def here(self, *args: Any, **kwargs: Any) -> Any:
+    def differentiate(self, *args: Any, **kwargs: Any) -> Any:
         from parallel_device._gradients.tracing import forward
 
         return forward(lambda primals: self._fn(*primals), *args)
 
 
-def _on_each_rank(transform: _Transform, *args: Any, **kwargs: Any) -> Any:
+def _dispatch(transform: _Transform, *args: Any, **kwargs: Any) -> Any:
+    """Differentiate on the ranks if an argument is a tensor, and otherwise in this thread."""
     if running.context is not None:
-        return transform.here(*args, **kwargs)
+        return transform.differentiate(*args, **kwargs)
     leaves = nests.leaves_of((args, kwargs))
     is_global = any(isinstance(leaf, Distributed) for leaf in leaves)
     for leaf in leaves:
@@ -129,7 +130,7 @@ def _on_each_rank(transform: _Transform, *args: Any, **kwargs: Any) -> Any:
             engine = engine_of(leaf.handle if isinstance(leaf, Variable) else leaf)
             return engine.run(UsersRun(transform.__name__, transform, args, kwargs))
     try:
-        return transform.here(*args, **kwargs)
+        return transform.differentiate(*args, **kwargs)
     except (ParallelDeviceError, TypeError, ValueError) as error:
         if any(sign in str(error) for sign in _SIGNS_OF_A_WRITE):
             add_note(error, _NO_WRITES)

@@ -9,7 +9,6 @@ from autograd.core import JVPNode, VJPNode
 from autograd.extend import VSpace
 from autograd.numpy.numpy_boxes import ArrayBox
 from autograd.numpy.numpy_vspaces import ArrayVSpace, ComplexArrayVSpace
-from autograd.tracer import notrace_primitives
 
 from parallel_device._base.running import running
 from parallel_device._rank.adapter import Adapter, adapted, bare
@@ -21,13 +20,13 @@ def is_on_card() -> bool:
 
 
 def to_card(leaf: Any) -> Any:
-    """Any array as an adapter. Other values pass."""
+    """Wrap any array as an adapter of this rank's card. Other values pass."""
     return adapted(running.context.component, leaf)
 
 
 @contextlib.contextmanager
 def adapting() -> Iterator[Callable[[Any], Any]]:
-    """Within this, collectives and variables give adapters. It yields the way back."""
+    """Make collectives and variables give adapters. Yields what converts one for the caller."""
     if not is_on_card():
         yield identity
         return
@@ -40,7 +39,7 @@ def adapting() -> Iterator[Callable[[Any], Any]]:
 
 
 class CardVJPNode(VJPNode):  # type: ignore[misc]
-    """An operand that is not traced may be a bare block, and a rule may give a host array."""
+    """A node whose rule sees only adapters, though an operand or a rule's result may be none."""
 
     vjp: Callable[[Any], Any]
 
@@ -59,7 +58,7 @@ def _adapt_blocks(args: Any) -> tuple[Any, ...]:
     return tuple(x if isinstance(x, np.ndarray) else to_card(x) for x in args)
 
 
-class _Space(ArrayVSpace):  # type: ignore[misc]
+class _CardSpace(ArrayVSpace):  # type: ignore[misc]
     def __init__(self, value: Adapter) -> None:
         self.shape, self.dtype, self._card = value.shape, value.dtype, value.card
 
@@ -72,12 +71,9 @@ class _Space(ArrayVSpace):  # type: ignore[misc]
         return adapted(self._card, super().ones())
 
 
-class _ComplexSpace(_Space, ComplexArrayVSpace):  # type: ignore[misc]
+class _ComplexCardSpace(_CardSpace, ComplexArrayVSpace):  # type: ignore[misc]
     pass
 
 
-# autograd lists the functions that have no derivative, such as comparisons, by the node's type.
-notrace_primitives[CardVJPNode] = notrace_primitives[VJPNode]
-notrace_primitives[CardJVPNode] = notrace_primitives[JVPNode]
 ArrayBox.register(Adapter)
-VSpace.register(Adapter, lambda x: (_ComplexSpace if x.dtype.kind == "c" else _Space)(x))
+VSpace.register(Adapter, lambda x: (_ComplexCardSpace if x.dtype.kind == "c" else _CardSpace)(x))

@@ -14,6 +14,7 @@ import numpy as np
 from autograd import tracer
 from autograd.core import JVPNode, VJPNode, backward_pass, vspace
 
+import parallel_device._gradients.corrections  # noqa: F401
 from parallel_device._base import nests
 from parallel_device._base.arrays import as_array
 from parallel_device._base.lifetime import this_process
@@ -23,20 +24,21 @@ from parallel_device._driver.distributed import WholeArray
 from parallel_device._driver.policy import placement_policy
 from parallel_device._gradients import on_cards
 from parallel_device._gradients.bundles import Cotangents, bundle, items
-from parallel_device._gradients.rules import Tape, is_inexact
+from parallel_device._gradients.dtypes import cast_like, is_inexact
+from parallel_device._gradients.tape import CollectiveTape
 from parallel_device._gradients.whole.boxes import innermost
 from parallel_device._gradients.whole.calls import call
-from parallel_device._gradients.whole.mapping import shard_map
+from parallel_device._gradients.whole.mapping import Differentiators, shard_map
 from parallel_device._gradients.whole.nodes import ForwardNode, ReverseNode
-from parallel_device._gradients.whole.spaces import fitted, is_ours, laid_out_like, space_of
+from parallel_device._gradients.whole.spaces import fit_to_space, is_ours, lay_out_like, space_of
 from parallel_device.errors import InvalidArgumentError
 
 
 class _Levels:
-    """autograd counts trace levels up and down in one global, which threads corrupt.
+    """A counter of trace levels that replaces autograd's own, which threads corrupt.
 
-    All that it needs is for an inner trace to have a higher level, so ours only count up.
-    Replacing its counter is the only way to give it other levels.
+    autograd counts up and down in one global. All that it needs is for an inner trace to have a
+    higher level, so ours only count up.
     """
 
     def __init__(self, start: int) -> None:
@@ -55,25 +57,28 @@ class _Levels:
             tracing.under_way.discard(level)
 
 
-class _Tracer:
+class _DriversTracer:
     call = staticmethod(call)
 
     def sees(self, *nest: Any) -> bool:
         return any(map(tracer.isbox, nests.leaves_of(nest)))
 
     def shard_map(self, mapped: Any, fn: Any, args: Any, kwargs: Any, tilers: Any) -> Any:
-        return shard_map(mapped, fn, args, kwargs, tilers, (reverse, forward))
+        return shard_map(mapped, fn, args, kwargs, tilers, Differentiators(reverse, forward))
 
 
+# autograd lists the functions that have no derivative, such as comparisons, by the node's type.
+for _node in ReverseNode, ForwardNode, on_cards.CardVJPNode, on_cards.CardJVPNode:
+    tracer.notrace_primitives[_node] = tracer.notrace_primitives[_node.__base__]
 tracer.trace_stack = _Levels(start=1000)  # Above any trace that is already under way.
-tracing.tracer = _Tracer()
+tracing.tracer = _DriversTracer()
 
 
 def reverse(fn: Callable[[Any], Any], primals: Any, has_aux: bool = False) -> tuple[Any, Any, Any]:
-    """The value of `fn`, its auxiliary result or None, and its gradient."""
-    leaves, structure = _differentiable(primals)
+    """Differentiate in reverse mode. Gives `fn`'s value, its `aux` or None, and its gradient."""
+    leaves, structure = _flatten_differentiable(primals)
     with _tape() as tape, on_cards.adapting() as for_caller:
-        traced = _Traced(fn, structure, tape, has_aux)
+        traced = _FlatFunction(fn, structure, tape, has_aux)
         in_step = on_cards.CardVJPNode if on_cards.is_on_card() else VJPNode
         root = (ReverseNode if running.context is None else in_step).new_root()
         result, end = tracer.trace(root, traced, (tape.token, *leaves))
@@ -88,38 +93,41 @@ def reverse(fn: Callable[[Any], Any], primals: Any, has_aux: bool = False) -> tu
         with _own_placements():
             found = backward_pass(Cotangents({0: 0.0, 1: vspace(values[0]).ones()}), end)
     gradients = [found.of(index, leaf) for index, leaf in enumerate(leaves, start=1)]
-    gradient = structure.unflatten(map(for_caller, map(_like, gradients, leaves)))
+    gradient = structure.unflatten(map(for_caller, map(_as_result, gradients, leaves)))
     return for_caller(values[0]), nests.map_leaves(for_caller, traced.aux), gradient
 
 
 def forward(fn: Callable[[Any], Any], primals: Any, tangents: Any) -> tuple[Any, Any]:
-    leaves, structure = _differentiable(primals)
-    directions, like = _differentiable(tangents)
+    """Differentiate in forward mode. Gives `fn`'s value, and its change along the tangents."""
+    leaves, structure = _flatten_differentiable(primals)
+    directions, like = _flatten_differentiable(tangents)
     if like != structure or list(map(_shape, directions)) != list(map(_shape, leaves)):
         raise InvalidArgumentError("jvp needs tangents of the same nest and shapes as the primals.")
     with _tape() as tape, on_cards.adapting() as for_caller:
-        traced = _Traced(fn, structure, tape)
+        traced = _FlatFunction(fn, structure, tape)
         if running.context is None:
-            root = ForwardNode.new_root((0.0, *map(fitted, directions, map(space_of, leaves))))
+            root = ForwardNode.new_root(
+                (0.0, *map(fit_to_space, directions, map(space_of, leaves)))
+            )
         else:
             in_step = on_cards.CardJVPNode if on_cards.is_on_card() else JVPNode
             root = in_step.new_root((0.0, *directions))
         result, end = tracer.trace(root, traced, (tape.token, *leaves))
         tape.token, *values = items(result)
     pairs = zip(items(end.g)[1:], values, strict=True)
-    changes = [_like(change, value) if is_ours(value) else change for change, value in pairs]
+    changes = [_as_result(change, value) if is_ours(value) else change for change, value in pairs]
     values, changes = (list(map(for_caller, own)) for own in (values, changes))
     return traced.result.unflatten(values), traced.result.unflatten(changes)
 
 
-class _Traced:
+class _FlatFunction:
     """`fn` over flat tuples that begin with the token."""
 
     def __init__(
         self,
         fn: Callable[[Any], Any],
         structure: nests.Structure,
-        tape: Tape,
+        tape: CollectiveTape,
         has_aux: bool = False,
     ) -> None:
         self._fn, self._structure, self._tape, self._has_aux = fn, structure, tape, has_aux
@@ -134,28 +142,28 @@ class _Traced:
             if not isinstance(result, tuple | list) or len(result) != 2:
                 raise InvalidArgumentError("With has_aux, fn must return a pair: (loss, aux).")
             result, aux = result
-            self.aux = nests.map_leaves(lambda leaf: _out_of(packed._trace, leaf), aux)
+            self.aux = nests.map_leaves(lambda leaf: _untrace(packed._trace, leaf), aux)
         outputs, self.result = nests.flatten(result)
         return bundle(self._tape.token, *map(_as_float, outputs))
 
 
-def _out_of(level: int, leaf: Any) -> Any:
-    """Outer derivatives go on tracing it."""
+def _untrace(level: int, leaf: Any) -> Any:
+    """Take a value out of the trace at this level. Outer derivatives go on tracing it."""
     return leaf._value if tracer.isbox(leaf) and leaf._trace == level else leaf  # noqa: SLF001
 
 
 def _own_placements() -> contextlib.AbstractContextManager[Any]:
-    """The user's policy has already had its say about the host arrays that the function used."""
+    """Silence the placement policy, which has already judged the function's own host arrays."""
     return placement_policy("silent") if running.context is None else contextlib.nullcontext()
 
 
 @contextlib.contextmanager
-def _tape() -> Iterator[Tape]:
-    """Nested derivatives share their rank's tape."""
+def _tape() -> Iterator[CollectiveTape]:
+    """Intercept the rank's collectives within this. Nested derivatives share one tape."""
     context = running.context
     if context is None:
-        yield Tape()
-    elif isinstance(context.interceptor, Tape):
+        yield CollectiveTape()
+    elif isinstance(context.interceptor, CollectiveTape):
         token = context.interceptor.token
         try:
             yield context.interceptor
@@ -163,14 +171,14 @@ def _tape() -> Iterator[Tape]:
             context.interceptor.token = token
             raise
     else:
-        context.interceptor = tape = Tape()
+        outer, context.interceptor = context.interceptor, (tape := CollectiveTape())
         try:
             yield tape
         finally:
-            context.interceptor = None
+            context.interceptor = outer
 
 
-def _differentiable(nest: Any) -> tuple[list[Any], nests.Structure]:
+def _flatten_differentiable(nest: Any) -> tuple[list[Any], nests.Structure]:
     leaves, structure = nests.flatten(nest)
     leaves = list(map(_as_value, leaves))
     for leaf in leaves:
@@ -195,15 +203,14 @@ def _shape(value: Any) -> Any:
 
 
 def _as_float(value: Any) -> Any:
-    """A rank with no loss of its own may well return 0."""
+    """Make an output floating-point, since a rank with no loss of its own may well return 0."""
     if tracer.isbox(value):
         return value
     array = _as_value(value)
     return array if is_inexact(array) else array.astype(float)
 
 
-def _like(gradient: Any, leaf: Any) -> Any:
-    """autograd widens some gradients and not others, but the ranks' results need one dtype."""
-    dtype = np.result_type(tracer.getval(leaf))
-    gradient = gradient if gradient.dtype == dtype else gradient.astype(dtype)
-    return laid_out_like(gradient, leaf) if is_ours(leaf) else gradient
+def _as_result(gradient: Any, leaf: Any) -> Any:
+    """Give a derivative the dtype of its value and, on the driver, the layout."""
+    gradient = cast_like(gradient, leaf)
+    return lay_out_like(gradient, leaf) if is_ours(leaf) else gradient

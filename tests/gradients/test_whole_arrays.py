@@ -196,6 +196,48 @@ def test_functions_that_autograd_lacks(devices):
         assert pdev.jvp(loss, (pnp.asarray(x),), (x,))[1] == pytest.approx(np.vdot(wanted, x))
 
 
+LESS_USUAL = {
+    "vecdot": lambda x: pnp.vecdot(x[:, :3], x[:, 0], axis=0),
+    "take": lambda x: pnp.take(x, [True, False, True], 0) + pnp.take(x, (0, 1, 1, 5)),
+    "repeat": lambda x: pnp.repeat(x, 2, -1),
+    "tile": lambda x: pnp.tile(x.reshape(2, 6), 2),
+    "einsum": lambda x: pnp.einsum("ij,k->k", x[:, :1], x[0]),
+    "average": lambda x: pnp.average(pnp.stack([x, x * x]), (2, 1), x.T**2),
+    "norm": lambda x: pnp.linalg.vector_norm(x, axis=(0,), ord=3),
+    "std": lambda x: pnp.std(x, 1, ddof=1),
+}
+
+
+@pytest.mark.parametrize("name", LESS_USUAL)
+def test_less_usual_arguments(devices, name):
+    def loss(x):
+        y = LESS_USUAL[name](x).ravel()
+        return pnp.sum(pnp.sin(y + np.arange(y.size)))
+
+    x, direction = np.random.default_rng(0).normal(size=(2, 3, 4))
+    slope = (loss(x + 1e-6 * direction) - loss(x - 1e-6 * direction)) / 2e-6
+    with pdev.default_device(devices("threads", 2), min_shard_bytes=0):
+        for own in x, pnp.array(x):
+            assert np.vdot(host(pdev.grad(loss)(own)), direction) == pytest.approx(slope)
+            assert pdev.jvp(loss, (own,), (direction,))[1] == pytest.approx(slope)
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda x: pnp.max(x, None, None, False, 9),
+        lambda x: pnp.sum(x, None, None, None, False, 0, np.eye(2, dtype=bool)),
+        lambda x: pnp.diff(x, prepend=1).sum(),
+        lambda x: pnp.reshape(x.T, -1, order="A")[1],
+    ],
+)
+def test_arguments_that_no_rule_knows_are_refused(loss):
+    x = pnp.ones((2, 2))
+    for derivative in pdev.grad(loss), lambda x: pdev.jvp(loss, (x,), (x,)):
+        with pytest.raises(errors.UnimplementedError, match="no derivative"):
+            derivative(x)
+
+
 def test_has_aux(dev):
     def loss(x):
         return anp.sum(x**2), {"twice": 2 * x}

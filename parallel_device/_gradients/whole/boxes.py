@@ -15,7 +15,7 @@ import parallel_device.numpy as pnp
 from parallel_device._base.arrays import Hosted
 from parallel_device._functions.in_place import check_fits
 from parallel_device._gradients.whole.calls import call, refuse_write
-from parallel_device._gradients.whole.spaces import converted, on_driver
+from parallel_device._gradients.whole.spaces import on_driver, relocate
 from parallel_device._sharding.array import ShardedArray
 from parallel_device.errors import UnimplementedError
 from parallel_device.numpy._placing import OURS, SplitBase
@@ -68,10 +68,10 @@ class TracedArray(ArrayBox):  # type: ignore[misc]
         return anp.ravel(self, order).copy()
 
     def reshard(self, spec: Any) -> Any:
-        return converted(self, lambda x: x.reshard(spec))
+        return relocate(self, lambda x: x.reshard(spec))
 
     def numpy(self) -> Any:
-        return converted(self, on_driver)
+        return relocate(self, on_driver)
 
     @property
     def local(self) -> NoReturn:
@@ -80,7 +80,7 @@ class TracedArray(ArrayBox):  # type: ignore[misc]
     def __array__(self, dtype: Any = None, copy: Any = None) -> NoReturn:
         raise UnimplementedError(
             "A traced array would lose its derivative if it were written to another array, or "
-            "converted by another library. Use parallel_device.numpy or autograd.numpy on it, or "
+            "relocate by another library. Use parallel_device.numpy or autograd.numpy on it, or "
             "take autograd.tracer.getval of it."
         )
 
@@ -94,7 +94,7 @@ class TracedArray(ArrayBox):  # type: ignore[misc]
         return pnp
 
     def _update(self, ufunc: np.ufunc, other: Any) -> Any:
-        """The box comes to hold the result, so aliases see it. The graph keeps the old array."""
+        """Do an in-place operator. The box takes the result, so that aliases see it."""
         result, old = call(ufunc, (self, other), {}), getval(self)
         check_fits(ufunc.__name__, result, old)
         result = result if result.dtype == old.dtype else result.astype(old.dtype)
@@ -104,7 +104,7 @@ class TracedArray(ArrayBox):  # type: ignore[misc]
             refuse_write("to a traced view, or to an array that has one")
         if self._trace != innermost.get():
             refuse_write("to an array of an outer derivative")
-        result = result if isinstance(getval(result), OURS) else converted(result, pnp.asarray)
+        result = result if isinstance(getval(result), OURS) else relocate(result, pnp.asarray)
         self._value, self._node = result._value, result._node  # noqa: SLF001
         return self
 

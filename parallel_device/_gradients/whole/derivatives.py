@@ -18,14 +18,16 @@ from autograd.extend import defjvp, defvjp, primitive
 from autograd.numpy.numpy_boxes import ArrayBox
 from autograd.numpy.numpy_vjps import unbroadcast_f
 from autograd.tracer import getval, trace_primitives_map
-from numpy.lib.array_utils import normalize_axis_tuple
 
 from parallel_device._base import nests
 from parallel_device._base.arrays import meta_array
+from parallel_device._base.checks import axes_of
+from parallel_device._functions.names import signature_of
 from parallel_device._functions.table import describe
 from parallel_device._gradients.bundles import Cotangents, item
-from parallel_device._gradients.whole.calls import along_axis_index, check_arguments
-from parallel_device._gradients.whole.spaces import Space, is_ours, on_driver, space_of
+from parallel_device._gradients.whole.calls import check_arguments
+from parallel_device._gradients.whole.formulas import along_axis_index
+from parallel_device._gradients.whole.spaces import HostSpace, is_ours, on_driver, space_of
 from parallel_device.errors import UnimplementedError
 from parallel_device.numpy._calls import as_ours
 from parallel_device.numpy._placing import is_split
@@ -37,17 +39,20 @@ VJPS: dict[Any, Rule] = {}
 JVPS: dict[Any, Rule] = {}
 
 
-def _numpys(fun: Any) -> Any:
+def _numpy_function(fun: Any) -> Any:
     """The NumPy function that a primitive stands for."""
     return describe(fun.fun).canonical
 
 
 def _vjp(fun: Any) -> Callable[[Rule], Rule]:
-    """A rule takes the argument's number, the result and the arguments. None asks autograd."""
+    """Register a reverse rule, which takes the argument's number, the result and the arguments.
+
+    A rule that returns None leaves the call to autograd's own.
+    """
 
     def add(rule: Rule) -> Rule:
         def of_all(argnums: Any, ans: Any, args: Any, kwargs: Any) -> Any:
-            check_arguments(rule, _numpys(fun), args, kwargs, leading=2)
+            check_arguments(rule, _numpy_function(fun), args, kwargs, leading=2)
             each = [rule(number, ans, *args, **kwargs) for number in argnums]
             if None in each:
                 return primitive_vjps[fun](argnums, ans, args, kwargs)
@@ -60,11 +65,11 @@ def _vjp(fun: Any) -> Callable[[Rule], Rule]:
 
 
 def _jvp(fun: Any) -> Callable[[Rule], Rule]:
-    """Likewise, with the argument's tangent after its number."""
+    """Register a forward rule. It is like a reverse one, but takes a tangent after the number."""
 
     def add(rule: Rule) -> Rule:
         def of_all(argnums: Any, gs: Any, ans: Any, args: Any, kwargs: Any) -> Any:
-            check_arguments(rule, _numpys(fun), args, kwargs, leading=3)
+            check_arguments(rule, _numpy_function(fun), args, kwargs, leading=3)
             each = [rule(n, g, ans, *args, **kwargs) for n, g in zip(argnums, gs, strict=True)]
             if any(part is None for part in each):
                 return primitive_jvps[fun](argnums, gs, ans, args, kwargs)
@@ -87,7 +92,7 @@ _vjp(anp.broadcast_to)(lambda number, ans, x, shape: unbroadcast_f(x, lambda g: 
 
 
 def _elementwise(fun: Any) -> Callable[[Rule], Rule]:
-    """A rule gives the function that scales a derivative, which serves in both directions."""
+    """Register a rule for both directions, which gives the function that scales a derivative."""
 
     def add(rule: Rule) -> Rule:
         @_vjp(fun)
@@ -109,7 +114,7 @@ def _where(number: int, condition: Any, x: Any, y: Any) -> Any:
 
 @_elementwise(anp.power)
 def _power(number: int, x: Any, y: Any) -> Any:
-    """autograd makes an array of the exponent, which widens the result and slows a square."""
+    """Handle a constant exponent, of which autograd would make an array that widens the result."""
     if number or type(y) not in (int, float) or not y:
         return None
     return lambda g: g * y * (x if y == 2 else x ** (y - 1))
@@ -129,28 +134,34 @@ def _clip(number: int, x: Any, low: Any, high: Any) -> Any:
 
 
 class _Reduced:
+    """The axes of a reduction, and how many elements go into each result."""
+
     def __init__(self, x: Any, axis: Any) -> None:
         shape = anp.shape(x)
-        self.axes = normalize_axis_tuple(range(len(shape)) if axis is None else axis, len(shape))
+        self.axes = axes_of(len(shape), axis)
         self.count = math.prod(shape[axis] for axis in self.axes)
         self._kept = tuple(1 if axis in self.axes else n for axis, n in enumerate(shape))
 
     def kept(self, result: Any) -> Any:
-        """With the axes that let it broadcast against the operand."""
+        """Restore the reduced axes, so that a result broadcasts against the operand."""
         return anp.reshape(result, self._kept) if anp.ndim(result) else result
 
 
-def _reduction(*functions: Any, axis_at: int = 0) -> Callable[[Rule], Rule]:
-    """A rule gives a function for the derivative of the result by each element of the operand."""
+def _reduction(*functions: Any) -> Callable[[Rule], Rule]:
+    """Register a rule that gives a function for the result's derivative by each element.
+
+    It takes the `_Reduced`, the result, the operand, and NumPy's other arguments by name.
+    """
 
     def add(rule: Rule) -> Rule:
         def prepare(ans: Any, x: Any, args: Any, kwargs: Any) -> tuple[_Reduced, Any]:
-            if not kwargs.keys().isdisjoint(("where", "initial", "mean")):
+            options = dict(zip(names, args, strict=False), **kwargs)
+            if not options.keys().isdisjoint(("where", "initial", "mean")):
                 raise UnimplementedError(
                     "A reduction with where, initial or mean has no derivative."
                 )
-            over = _Reduced(x, args[axis_at] if len(args) > axis_at else kwargs.get("axis"))
-            return over, rule(over, ans, x, *args, **kwargs)
+            over = _Reduced(x, options.get("axis"))
+            return over, rule(over, ans, x, **options)
 
         def backward(number: int, ans: Any, x: Any, *args: Any, **kwargs: Any) -> Any:
             over, weights = prepare(ans, x, args, kwargs)
@@ -161,6 +172,7 @@ def _reduction(*functions: Any, axis_at: int = 0) -> Callable[[Rule], Rule]:
             keepdims = anp.ndim(ans) == anp.ndim(x)
             return weights and anp.sum(g * weights(), axis=over.axes, keepdims=keepdims)
 
+        _, *names = signature_of(functions[0]).parameters
         for function in functions:
             _vjp(trace_primitives_map[function])(backward)
             _jvp(trace_primitives_map[function])(forward)
@@ -169,13 +181,13 @@ def _reduction(*functions: Any, axis_at: int = 0) -> Callable[[Rule], Rule]:
     return add
 
 
-_reduction(np.sum)(lambda over, *args, **kwargs: lambda: 1)
-_reduction(np.mean)(lambda over, *args, **kwargs: lambda: 1 / max(over.count, 1))
-_reduction(np.prod)(lambda over, ans, x, *args, **kwargs: lambda: over.kept(ans) / x)
+_reduction(np.sum)(lambda over, ans, x, **options: lambda: 1)
+_reduction(np.mean)(lambda over, ans, x, **options: lambda: 1 / max(over.count, 1))
+_reduction(np.prod)(lambda over, ans, x, **options: lambda: over.kept(ans) / x)
 
 
 @_reduction(np.max, np.min, np.amax, np.amin)
-def _extreme(over: _Reduced, ans: Any, x: Any, *args: Any, **kwargs: Any) -> Any:
+def _extreme(over: _Reduced, ans: Any, x: Any, **options: Any) -> Any:
     def weights() -> Any:
         wins = (getval(x) == over.kept(getval(ans))).astype(ans.dtype)
         return wins / wins.sum(over.axes, keepdims=True)
@@ -184,19 +196,19 @@ def _extreme(over: _Reduced, ans: Any, x: Any, *args: Any, **kwargs: Any) -> Any
 
 
 @_reduction(np.var)
-def _var(over: _Reduced, ans: Any, x: Any, *args: Any, ddof: Any = 0, **kwargs: Any) -> Any:
-    freedom = over.count - (args[3] if len(args) > 3 else kwargs.get("correction", ddof))
+def _var(over: _Reduced, ans: Any, x: Any, ddof: Any = 0, **options: Any) -> Any:
+    freedom = over.count - options.get("correction", ddof)
     return lambda: anp.conj(x - anp.mean(x, axis=over.axes, keepdims=True)) * 2 / freedom
 
 
 @_reduction(np.std)
-def _std(over: _Reduced, ans: Any, x: Any, *args: Any, **kwargs: Any) -> Any:
-    of_var = _var(over, ans, x, *args, **kwargs)
+def _std(over: _Reduced, ans: Any, x: Any, **options: Any) -> Any:
+    of_var = _var(over, ans, x, **options)
     return lambda: of_var() / (2 * over.kept(ans)) if over.count > 1 else 0
 
 
-@_reduction(np.linalg.norm, axis_at=1)
-def _norm(over: _Reduced, ans: Any, x: Any, ord: Any = None, *args: Any, **kwargs: Any) -> Any:
+@_reduction(np.linalg.norm)
+def _norm(over: _Reduced, ans: Any, x: Any, ord: Any = None, **options: Any) -> Any:
     if ord in (None, "fro") or (ord == 2 and len(over.axes) == 1):
         return lambda: anp.conj(x) / over.kept(ans)
     if len(over.axes) > 1 and ord == 2:  # autograd would take it for the Frobenius norm.
@@ -232,8 +244,8 @@ VJPS[anp.dot] = _dot
 @_vjp(anp.einsum)
 def _einsum(number: int, ans: Any, *args: Any, **kwargs: Any) -> Any:
     places = range(1, len(args)) if isinstance(args[0], str) else range(0, len(args) - 1, 2)
-    ghosts = [meta_array(anp.shape(x)) if at in places else x for at, x in enumerate(args)]
-    inputs, output, _ = anp.parse_einsum_input(*ghosts)
+    metas = [meta_array(anp.shape(x)) if at in places else x for at, x in enumerate(args)]
+    inputs, output, _ = anp.parse_einsum_input(*metas)
     terms = dict(zip(places, inputs.split(","), strict=True))
     own, others = terms.pop(number), [args[at] for at in terms]
     if len(set(own)) < len(own):
@@ -244,7 +256,9 @@ def _einsum(number: int, ans: Any, *args: Any, **kwargs: Any) -> Any:
 
     def vjp(g: Any) -> Any:
         found = anp.einsum(f"{given}->{wanted}", g, *others)
-        return found[summed_alone] if wanted and wanted != own else found
+        if wanted == own:
+            return found
+        return found[summed_alone] if wanted else anp.reshape(found, (1,) * len(own))
 
     return unbroadcast_f(args[number], vjp)
 
@@ -253,8 +267,8 @@ def _einsum(number: int, ans: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 @primitive  # type: ignore[untyped-decorator]
-def _scattered(g: Any, index: Any, space: Space) -> Any:
-    """Zeros, with `g` added at `index`."""
+def _scatter_add(g: Any, index: Any, space: HostSpace) -> Any:
+    """Make zeros in `space`, and add `g` to them at `index`."""
     total, g, index = nests.map_leaves(as_ours, (space.zeros(), g, index))
     if not is_ours(total):
         g, index = nests.map_leaves(on_driver, (g, index))
@@ -274,7 +288,7 @@ def _may_repeat(entry: Any) -> bool:
 @_vjp(ArrayBox.__getitem__)
 def _getitem(number: int, ans: Any, x: Any, index: Any) -> Any:
     space = space_of(x)
-    return lambda g: _scattered(g, index, space)
+    return lambda g: _scatter_add(g, index, space)
 
 
 def _sorting_index(x: Any, axis: Any = -1, *args: Any, **options: Any) -> Any:
@@ -290,5 +304,5 @@ def _sorting_index(x: Any, axis: Any = -1, *args: Any, **options: Any) -> Any:
 # autograd's own rules know only vectors, and neither `stable` nor `descending`.
 defvjp(anp.sort, lambda ans, x, *args, **kw: _getitem(0, ans, x, _sorting_index(x, *args, **kw)))
 defjvp(anp.sort, lambda g, ans, x, *args, **kw: g[_sorting_index(x, *args, **kw)])
-defvjp(_scattered, lambda ans, g, index, space: lambda of_total: of_total[index])
-defjvp(_scattered, "same")
+defvjp(_scatter_add, lambda ans, g, index, space: lambda of_total: of_total[index])
+defjvp(_scatter_add, "same")

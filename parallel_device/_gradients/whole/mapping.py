@@ -8,7 +8,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import autograd.numpy as anp
 import numpy as np
@@ -20,7 +20,7 @@ from parallel_device._base import nests
 from parallel_device._driver.distributed import Distributed
 from parallel_device._driver.engine import Engine
 from parallel_device._gradients.bundles import item, items
-from parallel_device._gradients.rules import is_inexact
+from parallel_device._gradients.dtypes import is_inexact
 from parallel_device._gradients.whole.spaces import tiled_as
 from parallel_device._rank.commands import Run
 from parallel_device._sharding.array import ShardedArray, tiled_of
@@ -28,19 +28,24 @@ from parallel_device._sharding.tiled import Tiled
 from parallel_device._sharding.tiling import Tiling
 from parallel_device.errors import InvalidArgumentError
 
-Modes = tuple[Callable[..., Any], Callable[..., Any]]  # `reverse` and `forward`, for use in a step.
+
+class Differentiators(NamedTuple):
+    """The functions of `tracing.py`, which lies above this file."""
+
+    reverse: Callable[..., Any]
+    forward: Callable[..., Any]
 
 
-class _Step:
+class _OnBlocks:
     """A function from a rank's blocks to a list of blocks."""
 
-    def __init__(self, fn: Any, modes: Modes) -> None:
+    def __init__(self, fn: Any, modes: Differentiators) -> None:
         self.fn, self.modes = fn, modes
         self.__module__ = getattr(fn, "__module__", None) or __name__  # It decides how fn travels.
 
 
-class _Body(_Step):
-    def __init__(self, fn: Any, modes: Modes, structure: nests.Structure) -> None:
+class _UsersFunction(_OnBlocks):
+    def __init__(self, fn: Any, modes: Differentiators, structure: nests.Structure) -> None:
         super().__init__(fn, modes)
         self._structure = structure
 
@@ -49,8 +54,8 @@ class _Body(_Step):
         return nests.flatten(self.fn(*args, **kwargs))[0]
 
 
-class _Derivative(_Step):
-    """It takes the inputs of `fn`, then the outputs that those gave, then derivatives."""
+class _Derivative(_OnBlocks):
+    """A derivative of `fn`. It takes the inputs of `fn`, then its outputs, then derivatives."""
 
     def __init__(self, of: _Map, chosen: Sequence[int], outputs: dict[int, Tiling]) -> None:
         super().__init__(of.step, of.step.modes)
@@ -67,30 +72,30 @@ class _Derivative(_Step):
                 _check_same(getval(result), getval(before))
             return results
 
-        return self.of(again, [blocks[at] for at in self.chosen], list(blocks[end:]))
+        return self.differentiate(again, [blocks[at] for at in self.chosen], list(blocks[end:]))
 
-    def of(self, fn: Any, primals: list[Any], gs: list[Any]) -> list[Any]:
+    def differentiate(self, fn: Any, primals: list[Any], gs: list[Any]) -> list[Any]:
         raise NotImplementedError
 
 
 class _Pullback(_Derivative):
-    def of(self, fn: Any, primals: list[Any], gs: list[Any]) -> list[Any]:
+    def differentiate(self, fn: Any, primals: list[Any], gs: list[Any]) -> list[Any]:
         def paired(chosen: Any) -> Any:
             """Summed over the ranks, it counts each element of the whole outputs once."""
             terms = zip(fn(chosen), gs, self.outputs.values(), strict=True)
             return sum(anp.real(anp.sum(y * g)) / t.count(t.unused) for y, g, t in terms)
 
-        *_, gradients = self.modes[0](paired, primals)
-        return list(map(_over_copies, gradients, (self.inputs[at] for at in self.chosen)))
+        *_, gradients = self.modes.reverse(paired, primals)
+        return list(map(_sum_over_copies, gradients, (self.inputs[at] for at in self.chosen)))
 
 
 class _Pushforward(_Derivative):
-    def of(self, fn: Any, primals: list[Any], gs: list[Any]) -> list[Any]:
-        values, changes = self.modes[1](fn, primals, gs)
+    def differentiate(self, fn: Any, primals: list[Any], gs: list[Any]) -> list[Any]:
+        values, changes = self.modes.forward(fn, primals, gs)
         return [anp.astype(g, y.dtype) for g, y in zip(changes, values, strict=True)]
 
 
-def _over_copies(g: Any, tiling: Any) -> Any:
+def _sum_over_copies(g: Any, tiling: Any) -> Any:
     return collectives.all_reduce(g, group=tiling.group(tiling.unused)) if tiling.unused else g
 
 
@@ -127,7 +132,7 @@ def _mapped(of: _Map, run: Callable[[Any], Any], *leaves: Any) -> tuple[Any, ...
 def _derive(
     of: _Map, step: _Derivative, ans: Any, leaves: Any, gs: Any, given: Any, results: Any
 ) -> list[Any]:
-    """`gs` are to be tiled as `given`, and what comes of them is tiled as `results`."""
+    """Run a derivative's step, in the trace. `given` tiles `gs`, and `results` the outputs."""
     derived = _Map(of.engine, step, [*of.tilings, *step.outputs.values(), *given])
     before = [getval(ans)[at] for at in step.outputs]
     return items(_mapped(derived, lambda xs: derived.run(xs, results), *leaves, *before, *gs))
@@ -157,7 +162,10 @@ defvjp_argnums(_mapped, _mapped_vjp)
 defjvp_argnums(_mapped, _mapped_jvp)
 
 
-def shard_map(mapped: Any, fn: Any, args: Any, kwargs: Any, tilers: Any, modes: Modes) -> Any:
+def shard_map(
+    mapped: Any, fn: Any, args: Any, kwargs: Any, tilers: Any, modes: Differentiators
+) -> Any:
+    """Call `mapped`, the `shard_map` of `fn`, on traced arguments."""
     leaves, structure = nests.flatten((args, kwargs))
     args, kwargs = structure.unflatten(map(getval, leaves))
     outputs, result = nests.flatten(mapped(*args, **kwargs))
@@ -173,7 +181,7 @@ def shard_map(mapped: Any, fn: Any, args: Any, kwargs: Any, tilers: Any, modes: 
         return Tiling.of(engine.layout, np.shape(getval(leaf)), None) if is_array else None
 
     tilings = [tiling(*pair) for pair in itertools.zip_longest(leaves, nests.flatten(tilers)[0])]
-    of = _Map(engine, _Body(fn, modes, structure), tilings)
+    of = _Map(engine, _UsersFunction(fn, modes, structure), tilings)
     traced = _mapped(of, lambda _: outputs, *leaves)
     return result.unflatten(
         item(traced, at) if is_inexact(y) else y for at, y in enumerate(outputs)

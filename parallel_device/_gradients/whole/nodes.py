@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 from autograd.core import JVPNode, SparseObject, VJPNode, primitive_jvps, primitive_vjps
-from autograd.tracer import getval, notrace_primitives
+from autograd.tracer import getval
 
 from parallel_device._driver.distributed import Distributed
 from parallel_device._driver.policy import placement_policy
 from parallel_device._gradients.whole.derivatives import JVPS, VJPS
-from parallel_device._gradients.whole.spaces import fitted, is_ours, space_of
+from parallel_device._gradients.whole.spaces import fit_to_space, is_ours, space_of
 from parallel_device.errors import UnimplementedError
 
 
@@ -26,7 +26,7 @@ class ReverseNode(VJPNode):  # type: ignore[misc]
             return
         vjp = _rule(fun, VJPS, primitive_vjps)(argnums, value, args, kwargs)
         spaces = [_space_if_array(args[number]) for number in argnums]
-        self.parents, self.vjp = parents, lambda g: map(_fitted_if_array, vjp(g), spaces)
+        self.parents, self.vjp = parents, lambda g: map(_fit_if_array, vjp(g), spaces)
 
 
 class ForwardNode(JVPNode):  # type: ignore[misc]
@@ -39,11 +39,7 @@ class ForwardNode(JVPNode):  # type: ignore[misc]
         jvp = _rule(fun, JVPS, primitive_jvps)
         with placement_policy("silent"):
             g = jvp(argnums, [parent.g for parent in parents], value, args, kwargs)
-            self.g = _fitted_if_array(g, _space_if_array(value))
-
-
-notrace_primitives[ReverseNode] = notrace_primitives[VJPNode]
-notrace_primitives[ForwardNode] = notrace_primitives[JVPNode]
+            self.g = _fit_if_array(g, _space_if_array(value))
 
 
 def _rule(fun: Any, ours: dict[Any, Any], autograds: dict[Any, Any]) -> Any:
@@ -57,5 +53,5 @@ def _space_if_array(value: Any) -> Any:
     return space_of(value) if is_array else None
 
 
-def _fitted_if_array(g: Any, space: Any) -> Any:
-    return g if space is None or type(getval(g)) is SparseObject else fitted(g, space)
+def _fit_if_array(g: Any, space: Any) -> Any:
+    return g if space is None or type(getval(g)) is SparseObject else fit_to_space(g, space)

@@ -34,8 +34,8 @@ from parallel_device.numpy._placing import (
 )
 
 
-class Space(VSpace):  # type: ignore[misc]
-    """That of a host array or scalar. It does not keep the array alive."""
+class HostSpace(VSpace):  # type: ignore[misc]
+    """The vector space of a plain array or a scalar. It does not keep the array alive."""
 
     def __init__(self, value: Any) -> None:
         self.shape, self.dtype = np.shape(value), np.result_type(value)
@@ -48,23 +48,28 @@ class Space(VSpace):  # type: ignore[misc]
         return self.zeros() + self.dtype.type(1)
 
     def holds(self, x: Any) -> bool:
+        """Whether `x` is already the kind of array that this space has."""
         return not isinstance(x, WholeArray)
 
     def take(self, x: Any) -> Any:
-        """An array of this shape, as one of this kind."""
+        """Convert an array of this shape to the kind that this space has."""
         return on_driver(x)
 
     def _mut_add(self, x: Any, y: Any) -> Any:
         return x + y
 
 
-class _OfNdarray(Space):
+class _OurArraySpace(HostSpace):
+    """The space of an array of `parallel_device.numpy`, whether it is split or not."""
+
     def __init__(self, value: Any) -> None:
         super().__init__(value)
-        self.home = placement_among([value])
+        self.placement = placement_among([value])
 
     def zeros(self) -> Any:
-        return pnp.zeros_like(as_host_array(np.empty(0, self.dtype), self.home), shape=self.shape)
+        return pnp.zeros_like(
+            as_host_array(np.empty(0, self.dtype), self.placement), shape=self.shape
+        )
 
     def holds(self, x: Any) -> bool:
         return isinstance(x, (*OURS, np.generic))
@@ -72,10 +77,10 @@ class _OfNdarray(Space):
     def take(self, x: Any) -> Any:
         if isinstance(x, ShardedArray):
             return as_ours(x)
-        return x if isinstance(x, OURS) else copied(np.asarray(x), self.home)
+        return x if isinstance(x, OURS) else copied(np.asarray(x), self.placement)
 
 
-class _OfSharded(Space):
+class _ShardedSpace(HostSpace):
     def __init__(self, value: Any) -> None:
         super().__init__(value)
         self.engine, self.tiling = tiled_of(value).engine, tiled_of(value).tiling
@@ -93,38 +98,39 @@ class _OfSharded(Space):
         return ShardedArray(tiled_as(x, self.engine, self.tiling))
 
 
-class _LikeSplit(_OfNdarray):
-    """It knows the array's very blocks, and asking for those finishes its deferred work."""
+class _SameBlocksSpace(_OurArraySpace):
+    """The space of a split array's very tiling. Asking for that finishes its deferred work."""
 
     def __init__(self, value: Any) -> None:
         super().__init__(value)
         self.tiling = snapshot(value, may_be_kept=False).tiling
 
     def take(self, x: Any) -> Any:
-        return from_tiled(tiled_as(x, self.home.engine, self.tiling), self.home)
+        return from_tiled(tiled_as(x, self.placement.engine, self.tiling), self.placement)
 
 
-class _LikeSmall(_OfNdarray):
+class _SmallArraySpace(_OurArraySpace):
     def take(self, x: Any) -> Any:
-        return as_host_array(np.array(on_driver(x)), self.home)
+        return as_host_array(np.array(on_driver(x)), self.placement)
 
 
 def _space_of_array(value: Any, numpys: Any = VSpace.mappings[np.ndarray]) -> Any:
-    return _OfNdarray(value) if isinstance(value, Hosted) else numpys(value)
+    return _OurArraySpace(value) if isinstance(value, Hosted) else numpys(value)
 
 
 # As a key, the class of our host arrays is the same as NumPy's.
 VSpace.register(np.ndarray, _space_of_array)
-_OfNdarray.register(SplitArray)
-_OfSharded.register(ShardedArray)
+_OurArraySpace.register(SplitArray)
+_ShardedSpace.register(ShardedArray)
 
 
 def is_ours(value: Any) -> bool:
+    """Whether it is one of our whole arrays, or a trace of one."""
     return isinstance(getval(value), WholeArray)
 
 
 def space_of(value: Any) -> Any:
-    return vspace(value) if is_ours(value) else Space(getval(value))
+    return vspace(value) if is_ours(value) else HostSpace(getval(value))
 
 
 def on_driver(x: Any) -> Any:
@@ -137,32 +143,32 @@ def tiled_as(x: Any, engine: Engine, tiling: Tiling) -> Tiled:
 
 
 @primitive  # type: ignore[untyped-decorator]
-def converted(x: Any, convert: Any) -> Any:
-    """`convert` changes where the values are, and nothing else."""
+def relocate(x: Any, convert: Any) -> Any:
+    """Apply `convert`, which changes where the values are and nothing else, within the trace."""
     return convert(x)
 
 
-def _converted_vjp(ans: Any, x: Any, convert: Any) -> Any:
+def _relocate_vjp(ans: Any, x: Any, convert: Any) -> Any:
     take = space_of(x).take
-    return lambda g: converted(g, take)
+    return lambda g: relocate(g, take)
 
 
-defvjp(converted, _converted_vjp)
-defjvp(converted, lambda g, ans, x, convert: converted(g, space_of(ans).take))
+defvjp(relocate, _relocate_vjp)
+defjvp(relocate, lambda g, ans, x, convert: relocate(g, space_of(ans).take))
 
 
-def fitted(g: Any, space: Space) -> Any:
-    """A derivative as a member of `space`, to whose shape it broadcasts."""
+def fit_to_space(g: Any, space: HostSpace) -> Any:
+    """Make a derivative a member of `space`, to whose shape it broadcasts."""
     if anp.iscomplexobj(g) and not space.iscomplex:
         g = anp.real(g)
     if anp.shape(g) != space.shape:
         g = space.zeros() + g
-    return g if space.holds(getval(g)) else converted(g, space.take)
+    return g if space.holds(getval(g)) else relocate(g, space.take)
 
 
-def laid_out_like(g: Any, like: Any) -> Any:
-    """As the user gets it: the same kind of array, in the same blocks, and shared with no other."""
+def lay_out_like(g: Any, like: Any) -> Any:
+    """Give a derivative the kind and the blocks of `like`, in memory that no other shares."""
     like = getval(like)
     if isinstance(like, ShardedArray):
-        return converted(g, _OfSharded(like).take)
-    return converted(g, (_LikeSplit if is_split(like) else _LikeSmall)(like).take)
+        return relocate(g, _ShardedSpace(like).take)
+    return relocate(g, (_SameBlocksSpace if is_split(like) else _SmallArraySpace)(like).take)

@@ -16,15 +16,17 @@ _SPIN_SECONDS = 0.1
 
 
 class _Lender:
+    """Lends OpenBLAS's threads to a compiled job, for as long as they are spinning anyway."""
+
     def __init__(self) -> None:
         self._spins_until = 0.0
 
     def note_product(self) -> None:
-        """For after a call that may have woken them."""
+        """Record that a call may just have woken the threads."""
         self._spins_until = time.monotonic() + _SPIN_SECONDS
 
     def run(self, function: int, job: int, shares: int) -> bool:
-        """Have each call `function` with the job and a share. False if they are not to be had."""
+        """Have the threads call `function` with the job and a share each. False if they cannot."""
         # With no other thread, nothing can fork or change their number meanwhile.
         if time.monotonic() > self._spins_until or not is_only_thread():
             return False
@@ -41,7 +43,7 @@ blas_lender = _Lender()
 
 @functools.cache
 def _numpys_openblas() -> Any:
-    """The one in NumPy's wheels, which is known to have that function."""
+    """Find the OpenBLAS of NumPy's wheels, which is known to have `gotoblas_pthread`."""
     found = ThreadpoolController().select(internal_api="openblas").lib_controllers
     for library in found:
         is_known = "numpy.libs" in library.filepath and library.threading_layer == "pthreads"

@@ -37,7 +37,7 @@ def store(key: str, code: bytes) -> None:
 
 
 def _folder() -> Path:
-    """Whoever can write to it can run code as this user, so it must be the user's alone."""
+    """Make and check the cache folder. Whoever can write to it can run code as this user."""
     root = os.environ.get("XDG_CACHE_HOME", "")
     folder = Path(
         root if os.path.isabs(root) else os.path.expanduser("~/.cache"), "parallel-device"

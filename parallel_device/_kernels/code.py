@@ -48,7 +48,7 @@ def where(condition: Any, x: Any, y: Any, out: Array) -> Array:
 
 
 def is_usual(dtype: DType) -> bool:
-    """Whether it may be a key in a cache: any other dtype of numbers may equal one of these."""
+    """Whether a dtype is safe as a cache's key. An unusual one may compare equal to a usual one."""
     return dtype.type in USUAL_TYPES and dtype.metadata is None
 
 
@@ -139,4 +139,5 @@ class _Spy:
         return ufunc
 
 
-CLIP: Any = np.empty(0).clip(_Spy(), _Spy())  # type: ignore[call-overload]  # It has no public name.
+# The ufunc behind `np.clip` has no public name, so an operand catches it.
+CLIP: Any = np.empty(0).clip(_Spy(), _Spy())  # type: ignore[call-overload]

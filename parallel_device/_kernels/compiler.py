@@ -13,6 +13,8 @@ from parallel_device._base.lifetime import lock_across_forks
 
 
 class _Compiler:
+    """A queue of LLVM modules to compile or load, and the functions of those that are ready."""
+
     def __init__(self) -> None:
         self.version = 0  # It grows whenever a module becomes ready.
         self._ready: dict[str, dict[str, int]] = {}
@@ -22,6 +24,7 @@ class _Compiler:
         self.forget_thread()
 
     def forget_thread(self) -> None:
+        """Drop the requests, as a forked child must, since it has no compiling thread."""
         self._asked: set[tuple[str, bool]] = set()
         self._queue: collections.deque[tuple[str, bool]] = collections.deque()
 
@@ -48,6 +51,7 @@ class _Compiler:
                 return
 
     def stop(self) -> None:
+        """Take no more requests, and wait for the one under way."""
         self._is_stopped = True
         with self._busy:
             pass

@@ -40,13 +40,13 @@ _TYPES = {
 }
 
 
-def _own(kinds: str, names: str) -> dict[Any, dict[str, str]]:
+def _from_header(kinds: str, names: str) -> dict[Any, dict[str, str]]:
     """Ufuncs for which `cuda.cuh` has a function of the same name."""
     return {getattr(np, name): {kinds: f"pd::{name}({{all}})"} for name in names.split()}
 
 
 def _in_double(expression: str) -> dict[str, str]:
-    """CUDA's functions of floats would lose the smallest numbers, and more than the last bit."""
+    """Compute an expression in doubles. CUDA's functions of floats would lose small numbers."""
     wide = expression.format("pd::to<double>({0})", "pd::to<double>({1})")
     return {"f": f"pd::to<{{t}}>({wide})"}
 
@@ -56,13 +56,13 @@ _INVERSES = "sin cos tan sinh cosh tanh"
 # For each op: its text, by the kinds of dtype that it is right for. The fields are the operands,
 # all of them, and the result's type.
 _OPS: dict[Any, dict[str, str]] = {
-    **_own("biufc", "add multiply equal not_equal absolute isnan isinf isfinite"),
-    **_own("iufc", "subtract negative"),
-    **_own("biuf", "less less_equal maximum minimum fmax fmin"),
-    **_own("iuf", "floor_divide remainder fmod power sign"),
-    **_own("iu", "left_shift right_shift"),
-    **_own("fc", "divide exp"),
-    **_own("f", "sqrt heaviside"),
+    **_from_header("biufc", "add multiply equal not_equal absolute isnan isinf isfinite"),
+    **_from_header("iufc", "subtract negative"),
+    **_from_header("biuf", "less less_equal maximum minimum fmax fmin"),
+    **_from_header("iuf", "floor_divide remainder fmod power sign"),
+    **_from_header("iu", "left_shift right_shift"),
+    **_from_header("fc", "divide exp"),
+    **_from_header("f", "sqrt heaviside"),
     **{getattr(np, name): _in_double(f"::{name}({{0}})") for name in _FROM_LIBRARY.split()},
     **{getattr(np, f"arc{name}"): _in_double(f"::a{name}({{0}})") for name in _INVERSES.split()},
     **{

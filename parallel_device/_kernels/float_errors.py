@@ -23,9 +23,9 @@ Modes = Mapping[str, Any]  # As `np.geterr` gives them.
 
 
 def mild_modes() -> Modes | None:
-    """The modes in force, unless an error could raise or call the user's code.
+    """The error modes in force, or None if an error could raise or call the user's code.
 
-    No kernel looks for underflow, so that must be ignored.
+    No kernel looks for underflow, so it is also None unless that is ignored.
     """
     modes: Modes = np.geterr()
     if modes["under"] != "ignore" or not _MILD.issuperset(modes.values()):

@@ -14,7 +14,7 @@ _EXPORTED = re.compile(r"^define (?!internal)[^@]*@(\w+)", re.MULTILINE)
 
 
 class Jit:
-    """Only one thread may use it at a time."""
+    """Compiles modules and loads their code. Only one thread may use it at a time."""
 
     def __init__(self) -> None:
         llvm.initialize_native_target()
@@ -28,7 +28,7 @@ class Jit:
         self._engine = llvm.create_mcjit_compiler(empty, self._machine)
 
     def functions_of(self, text: str, may_compile: bool) -> dict[str, int] | None:
-        """The addresses of a module's functions. None if that would take compiling, and may not."""
+        """The addresses of a module's functions. None if it is not cached and may not compile."""
         key = hashlib.sha256((self._identity + text).encode()).hexdigest()
         symbols = {name: f"{name}_{key}" for name in _EXPORTED.findall(text)}
         if (code := cache.load(key)) is None:

@@ -18,7 +18,10 @@ FloatErrors = set[tuple[int, str]]
 
 
 class Kernel:
-    """Code, and the places of the instructions whose values it stores. See `kernel_for`."""
+    """Code, and the places of the instructions whose values it stores.
+
+    Make one with `kernel_for`, so that equal kernels share their plans and their time.
+    """
 
     def __init__(self, code: Code, results: tuple[int, ...]) -> None:
         self.code, self.results = code, results
@@ -58,7 +61,7 @@ class Interpreter:
 
     @np.errstate(all="log", under="ignore", call=_log)
     def run(self, inputs: Sequence[Any], outs: Sequence[Array]) -> None:
-        """An output may be an input, so only the last instruction writes straight to one."""
+        """Compute one block. An output may be an input, so only the last op writes to one."""
         kernel, shape = self._kernel, outs[0].shape
         values = dict(zip(kernel.inputs, inputs, strict=True))
         targets = dict(zip(kernel.results, outs, strict=True))

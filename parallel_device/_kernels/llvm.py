@@ -24,14 +24,14 @@ class Access(enum.Enum):
     STRIDED = enum.auto()
 
 
-def _same(opcode: str) -> str:
+def _binary(opcode: str) -> str:
     return f"{{r}} = {opcode} {{t}} {{0}}, {{1}}"
 
 
 def _comparison(of_floats: str, of_integers: str) -> dict[str, str]:
     signs = ("", "") if of_integers in ("eq", "ne") else ("s", "u")
-    signed, unsigned = (_same(f"icmp {sign}{of_integers}") for sign in signs)
-    return {"f": _same(f"fcmp {of_floats}"), "i": signed, "bu": unsigned}
+    signed, unsigned = (_binary(f"icmp {sign}{of_integers}") for sign in signs)
+    return {"f": _binary(f"fcmp {of_floats}"), "i": signed, "bu": unsigned}
 
 
 def _extreme(order: str) -> dict[str, str]:
@@ -51,10 +51,10 @@ def _extreme(order: str) -> dict[str, str]:
 # For each ufunc: its text, by the kinds of dtype that it is right for. The fields are the result,
 # the operands' type, and the operands.
 _OPS: dict[Any, dict[str, str]] = {
-    np.add: {"fc": _same("fadd"), "iu": _same("add"), "b": _same("or")},
-    np.subtract: {"fc": _same("fsub"), "iu": _same("sub")},
-    np.multiply: {"f": _same("fmul"), "iu": _same("mul"), "b": _same("and")},
-    np.divide: {"f": _same("fdiv")},
+    np.add: {"fc": _binary("fadd"), "iu": _binary("add"), "b": _binary("or")},
+    np.subtract: {"fc": _binary("fsub"), "iu": _binary("sub")},
+    np.multiply: {"f": _binary("fmul"), "iu": _binary("mul"), "b": _binary("and")},
+    np.divide: {"f": _binary("fdiv")},
     np.square: {"f": "{r} = fmul {t} {0}, {0}", "iu": "{r} = mul {t} {0}, {0}"},
     np.reciprocal: {"f": "{r} = fdiv {t} 1.0, {0}"},
     np.negative: {"fc": "{r} = fneg {t} {0}", "iu": "{r} = sub {t} 0, {0}"},
@@ -72,13 +72,13 @@ _OPS: dict[Any, dict[str, str]] = {
     np.greater_equal: _comparison("oge", "ge"),
     np.equal: _comparison("oeq", "eq"),
     np.not_equal: _comparison("une", "ne"),
-    np.bitwise_and: {"biu": _same("and")},
-    np.bitwise_or: {"biu": _same("or")},
-    np.bitwise_xor: {"biu": _same("xor")},
+    np.bitwise_and: {"biu": _binary("and")},
+    np.bitwise_or: {"biu": _binary("or")},
+    np.bitwise_xor: {"biu": _binary("xor")},
     np.invert: {"biu": "{r} = xor {t} {0}, -1"},
-    np.logical_and: {"b": _same("and")},
-    np.logical_or: {"b": _same("or")},
-    np.logical_xor: {"b": _same("xor")},
+    np.logical_and: {"b": _binary("and")},
+    np.logical_or: {"b": _binary("or")},
+    np.logical_xor: {"b": _binary("xor")},
     np.logical_not: {"b": "{r} = xor i1 {0}, true"},
 }
 CHEAP_OPS = frozenset({*_OPS, cast, where})
@@ -112,7 +112,7 @@ def can_render(code: Code, place: int) -> bool:
 
 @functools.lru_cache(maxsize=1024)
 def render(code: Code, results: tuple[int, ...], accesses: tuple[Access, ...]) -> str:
-    """A module whose `loop` takes the code's inputs and then its results, in those ways."""
+    """Write a module whose `loop` takes the code's inputs, then its results, by `accesses`."""
     inputs = [place for place, instruction in enumerate(code) if instruction.fn is None]
     before: list[str] = []
     inside: list[str] = []
@@ -155,7 +155,7 @@ def _text_of(code: Code, place: int) -> str | None:
 
 
 def _cast(source: DType, target: DType) -> str | None:
-    """None where NumPy's result depends on the processor, as from a float to an integer."""
+    """The text of a cast. None where NumPy's depends on the processor, as from float to integer."""
     kinds, kind = source.kind + target.kind, _type_of(target)
     if kinds in ("fi", "fu") or (source.kind == "c" != target.kind):
         return None

@@ -78,6 +78,7 @@ class Lowering:
         return result if dtype is None else self.cast(result, dtype)
 
     def cast(self, value: Value, dtype: DType) -> int:
+        """The place of a value in that dtype. An instruction is added only if one is needed."""
         if isinstance(value, WeakInput):
             return self._input(value.position, dtype)
         return value if self.code[value].dtype == dtype else self.append(cast, [value], dtype)

@@ -41,8 +41,8 @@ def merge_axes(shape: Shape, strides: Sequence[Strides]) -> tuple[Shape, list[St
     return (1,) * missing + tuple(lengths[::-1]), list(zip(*steps[::-1], strict=True))
 
 
-class _Step(NamedTuple):
-    """A stage, or without one a copy. A negative value `~n` is the array numbered `n` itself."""
+class _TileStep(NamedTuple):
+    """One call on a tile: a stage or, without one, a copy. The value `~n` is array `n` itself."""
 
     reads: tuple[int, ...]
     makes: tuple[int, ...]
@@ -50,10 +50,11 @@ class _Step(NamedTuple):
 
 
 class Plan:
-    """`address` is 0 while a loop that it cannot do without has yet to be compiled.
+    """The tables for one kernel on arrays of one layout.
 
     The arrays are the kernel's inputs and then its outputs. With `in_place`, an output may be one
-    of the inputs.
+    of the inputs. `address` is 0 while a loop that the plan needs has yet to be compiled, and
+    `is_final` says that the fused loops are there too.
     """
 
     def __init__(
@@ -79,11 +80,13 @@ class Plan:
         scratch_bytes = self.tile * max(sum(widths) for _, widths in buffers)
         self.address = single and self._header(scratch_bytes, fused or single, single)
 
-    def _steps(self, stages: list[Stage]) -> list[_Step]:
+    def _steps(self, stages: list[Stage]) -> list[_TileStep]:
         """The stages, with the copies that bring values to buffers and take them to the outputs."""
         names = {n: ~n for n in range(self._inputs) if self._is_flat(n)}
         read = {value for stage in stages for value in stage.reads}
-        before = [_Step((~n,), (n,), None) for n in range(self._inputs) if n in read - names.keys()]
+        before = [
+            _TileStep((~n,), (n,), None) for n in range(self._inputs) if n in read - names.keys()
+        ]
         last, after = stages[-1], []
         for number, value in enumerate(self._stages.results, start=self._inputs):
             # The inputs must stay intact for as long as a later step, or a second try, needs them.
@@ -91,38 +94,37 @@ class Plan:
             if is_safe and self._is_flat(number):
                 names[value] = ~number
             else:
-                after.append(_Step((value,), (~number,), None))
+                after.append(_TileStep((value,), (~number,), None))
 
         def named(values: tuple[int, ...]) -> tuple[int, ...]:
             return tuple([names.get(value, value) for value in values])
 
-        return before + [_Step(named(s.reads), named(s.makes), s) for s in stages] + after
+        return before + [_TileStep(named(s.reads), named(s.makes), s) for s in stages] + after
 
     def _is_flat(self, number: int) -> bool:
         """Whether one stride leads through all of that array's elements in a tile."""
         *_, row, column = self._strides[number]
         return not self._is_narrow or row == column * self._shape[-1]
 
-    def _buffers(self, steps: list[_Step]) -> tuple[dict[int, int], list[int]]:
+    def _buffers(self, steps: list[_TileStep]) -> tuple[dict[int, int], list[int]]:
         values = [value for step in steps for value in step.makes if value >= 0]
         sizes = {value: self._stages.code[value].dtype.itemsize for value in values}
         return assign_buffers([step[:2] for step in steps], sizes)
 
-    def _link(self, steps: list[_Step], buffers: dict[int, int], widths: list[int]) -> int:
-        """The address of the first step's table, or 0 if a loop is missing."""
+    def _link(self, steps: list[_TileStep], buffers: dict[int, int], widths: list[int]) -> int:
+        """Chain the steps' tables, and return the first's address, or 0 if a loop is missing."""
         following, is_whole = 0, True
         for reads, makes, stage in reversed(steps):
             values = reads + makes
             arguments = [~v if v < 0 else ~(self.tile * sum(widths[: buffers[v]])) for v in values]
             strides = [self._strides[~v][-1] if v < 0 else widths[buffers[v]] for v in values]
             if stage is None or self._is_copy(stage):
-                size = self._stages.code[
-                    max(values) if stage is None else stage.makes[0]
-                ].dtype.itemsize
+                copied = max(values) if stage is None else stage.makes[0]
+                size = self._stages.code[copied].dtype.itemsize
                 strides += [*(self._row_stride(value, size) for value in values), size]
                 loop: Loop | None = self._copy
             else:
-                loop = stage.loop or self._rendered(stage, strides)
+                loop = stage.loop or self._compiled_loop(stage, strides)
             is_whole &= loop is not None and len(values) <= MOST_ARGUMENTS
             if loop is not None:
                 tables = self._table(arguments), self._table(strides)
@@ -137,7 +139,7 @@ class Plan:
     def _row_stride(self, value: int, size: int) -> int:
         return self._strides[~value][-2] if value < 0 else size * self._shape[-1]
 
-    def _rendered(self, stage: Stage, strides: list[int]) -> Loop | None:
+    def _compiled_loop(self, stage: Stage, strides: list[int]) -> Loop | None:
         places = [*range(len(stage.reads)), *stage.results]
         accesses = tuple(
             Access.ADJACENT
@@ -150,6 +152,7 @@ class Plan:
         return None if functions is None else Loop(functions["loop"])
 
     def _header(self, scratch_bytes: int, fused: int, single: int) -> int:
+        """Write the `%Plan` of runtime.ll, and return its address."""
         *outer, rows, columns = self._shape
         tile_rows, tile_columns = self.tile // columns if self._is_narrow else 1, self.tile
         # Tiles are numbered along the columns first, then the rows, then the other axes.

@@ -92,14 +92,14 @@ def _interpret(
     out = outs[0]
     axes = sorted(range(out.ndim), key=lambda axis: -abs(out.strides[axis]))
 
-    def lined_up(x: Any) -> Any:
+    def line_up(x: Any) -> Any:
         if getattr(x, "shape", None) != out.shape:
             if not getattr(x, "ndim", 0):
                 return x
             x = np.broadcast_to(x, out.shape)
         return x.transpose(axes)
 
-    inputs, outs = list(map(lined_up, inputs)), list(map(lined_up, outs))
+    inputs, outs = list(map(line_up, inputs)), list(map(line_up, outs))
     blocks = list(blocks_of(outs[0].shape, max(BLOCK_BYTES // kernel.widest, 1)))
 
     def make_task() -> Task:
@@ -136,7 +136,7 @@ class _Runtime:
         modes: Modes,
         errors: FloatErrors,
     ) -> bool:
-        """False if the kernel is not ready to run in this way."""
+        """Run the kernel compiled, and add to `errors`. False if its code is not ready."""
         if (self._copy is None and not self._load()) or not (size := outs[0].size):
             return False
         arrays = [*map(np.asarray, inputs), *outs]
@@ -146,6 +146,7 @@ class _Runtime:
         shares = max(min(threads, pool.cores), 1)
         claim = min(max(size // (8 * shares), _SHORTEST_CLAIM), _LONGEST_CLAIM)
         watched = _watched_flags(modes["divide"], modes["over"], modes["invalid"])
+        # This is the `%Job` of runtime.ll, with a counter for each share before it.
         header = plan.address, shares, -(-claim * plan.tiles // size), shares - 1, watched
         job = array.array("q", [*[0] * shares, *header, *map(id, arrays), *[0] * len(kernel.code)])
         address = job.buffer_info()[0] + shares * job.itemsize
@@ -155,11 +156,7 @@ class _Runtime:
             pool.send_to_board(self._serve, shares - 1)
             self._launch(pool.board, address)
         if any(raised := job[-len(kernel.code) :]):
-            for (place, flags), (words, flag) in itertools.product(
-                enumerate(raised), status_flags().items()
-            ):
-                if flags & flag:
-                    errors.add((place, f"{words} encountered in {kernel.code[place].fn.__name__}"))  # type: ignore[union-attr]
+            errors.update(_errors_for(kernel, raised))
         return True
 
     def _load(self) -> bool:
@@ -177,7 +174,7 @@ class _Runtime:
         return True
 
     def _plan(self, kernel: Kernel, arrays: list[Array], in_place: bool) -> Plan | None:
-        """A plan that lacks a loop is made anew whenever that may have changed."""
+        """Find the plan for these arrays. One that lacks a loop is made anew after a change."""
         key = kernel, in_place, *map(_layout_of, arrays)
         plan, made_when = self._plans.get(key) or (None, None)
         if plan is not None and plan.is_final:
@@ -197,9 +194,19 @@ _runtime = _Runtime()
 
 
 def _strides_within(shape: Shape, x: Array) -> Strides:
-    """Those of `x` once it is broadcast."""
+    """The strides of `x` once it is broadcast to `shape`."""
     own = (0 if length == 1 else stride for length, stride in zip(x.shape, x.strides, strict=True))
     return (0,) * (len(shape) - x.ndim) + tuple(own)
+
+
+def _errors_for(kernel: Kernel, raised: Sequence[int]) -> FloatErrors:
+    """Turn the processor's flags, one word for each instruction, into NumPy's messages."""
+    return {
+        (place, f"{words} encountered in {fn.__name__}")
+        for place, (fn, _, _) in enumerate(kernel.code)
+        for words, flag in status_flags().items()
+        if fn is not None and raised[place] & flag
+    }
 
 
 @functools.cache
@@ -209,6 +216,6 @@ def _watched_flags(*modes: str) -> int:
 
 @functools.cache
 def _runtime_text() -> str:
-    """An array object has the address of its data right after Python's own header."""
     text = string.Template(Path(__file__).with_name("runtime.ll").read_text())
+    # An array object has the address of its data right after Python's own header.
     return text.substitute(data_offset=object.__basicsize__, most_arguments=MOST_ARGUMENTS)

@@ -34,6 +34,8 @@ class Loop(NamedTuple):
 
 
 class Stage(NamedTuple):
+    """One call of a loop, which reads some of a kernel's values and makes others."""
+
     reads: tuple[int, ...]
     makes: tuple[int, ...]
     blame: int  # The place, in the kernel's code, of the instruction that can raise an error.
@@ -98,14 +100,14 @@ class Stages:
         return Stage(tuple(reads), makes, blame, None, tuple(own), tuple(map(place_of, makes)))
 
     def _can_raise(self, value: int) -> bool:
-        """A comparison counts, because in a rendered loop a NaN makes it raise a flag."""
+        """Whether an instruction can set an error flag, as even a comparison of a NaN does."""
         fn, operands, _ = self.code[value]
         return fn is not where and self.code[operands[0]].dtype.kind in "fc"
 
 
 @functools.lru_cache(maxsize=1024)
 def stages_of(kernel: Kernel) -> Stages | None:
-    """None if only the interpreter can run the kernel."""
+    """Divide a kernel into stages. None if only the interpreter can run it."""
     try:
         return Stages(kernel)
     except NotImplementedError:
@@ -127,7 +129,7 @@ _open_capsule = ctypes.PYFUNCTYPE(ctypes.POINTER(_CallInfo), ctypes.py_object, c
 
 @functools.cache
 def _numpys_loop(ufunc: Any, dtypes: tuple[DType, ...]) -> Loop:
-    """NumPy documents this way to its loops as experimental. Without it, ufuncs do the work."""
+    """Fetch NumPy's own loop, by a way that it calls experimental and so may take away."""
     try:
         _, capsule = ufunc._resolve_dtypes_and_context((*dtypes, None))  # noqa: SLF001
         ufunc._get_strided_loop(capsule)  # noqa: SLF001

@@ -29,6 +29,8 @@ class Board(ctypes.Structure):
 
 
 class _Pool:
+    """The threads, which take calls from a queue. For compiled jobs they go to the `Board`."""
+
     def __init__(self) -> None:
         wanted = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
         self.cores = core_count()

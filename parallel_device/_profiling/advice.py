@@ -26,7 +26,7 @@ _PRODUCTS = operator.__matmul__, np.ndarray.__rmatmul__, np.ndarray.__imatmul__
 
 
 def advice_for(outcome: Outcome, args: tuple[Any, ...]) -> str:
-    """For a call of NumPy's, `args` begins with the function and its arguments."""
+    """Say why an op was not sped up. For NumPy's own, `args` are the function and its operands."""
     if outcome is not Outcome.NUMPYS:
         return _GATHERED if outcome is Outcome.GATHERED else ""
     fn, operands, *_ = args

@@ -32,7 +32,7 @@ _Place = tuple[str, int]
 
 
 class Line(NamedTuple):
-    """`ways` has the seconds spent in each. `advice` is for the costliest part not sped up."""
+    """One source line's time, in all and by way, with advice on its costliest part not sped up."""
 
     source: str
     seconds: float
@@ -41,7 +41,7 @@ class Line(NamedTuple):
 
 
 class LineReport:
-    """It is filled in when the block ends.
+    """Where a program's time went, line by line. It is filled in when the block ends.
 
     Attributes:
         seconds: The length of the block.
@@ -76,7 +76,7 @@ class LineReport:
             words = (way if len(shares) == 1 else f"{way} {own:.0%}" for way, own in shares.items())
             share = f"{seconds / self.seconds:.0%}"
             table.append([source, ", ".join(words), show_seconds(seconds), share])
-        return tables.noting_the_rest(table, len(self.lines))
+        return tables.note_the_rest(table, len(self.lines))
 
     def _advice(self) -> list[str]:
         costly = (
@@ -85,8 +85,8 @@ class LineReport:
         return [f"{line.source}: {line.advice}" for line in costly if line.advice][:_MOST_ADVISED]
 
 
-class _Recorder:
-    """It follows the thread that made it."""
+class _LineRecorder:
+    """Times the array ops of the thread that made it, and samples that thread's other lines."""
 
     def __init__(self) -> None:
         self._thread, self._has_ended = threading.get_ident(), threading.Event()
@@ -97,8 +97,9 @@ class _Recorder:
         self._sampled = collections.Counter[_Place]()
         self._inner: list[float] = []  # For each op that is under way: the time of those within it.
         self._in_ops, self._began = 0.0, time.perf_counter()
-        self.sampler = threading.Thread(target=self._sample, name="parallel-device profile")
-        self.sampler.daemon = True
+        self.sampler = threading.Thread(
+            target=self._sample, name="parallel-device profile", daemon=True
+        )
 
     def time(self, outcome: Outcome, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if threading.get_ident() != self._thread:
@@ -139,7 +140,7 @@ class _Recorder:
 def profile_lines() -> Iterator[LineReport]:
     if watch.timer is not None:
         raise FailedPreconditionError("Only one profile without a device can run at a time.")
-    recorder, report = _Recorder(), LineReport()
+    recorder, report = _LineRecorder(), LineReport()
     recorder.sampler.start()
     watch.timer = recorder.time
     try:

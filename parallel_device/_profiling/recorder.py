@@ -15,6 +15,8 @@ from parallel_device._rank.news import Span, Trace
 
 
 class Recorder:
+    """Observes an engine, which tells it of each tensor that is `made` and each step."""
+
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
         # Its lists are by running rank, and the report's by rank.
@@ -86,7 +88,7 @@ class Recorder:
 
 
 def _records(spans: Iterable[Span]) -> dict[Hashable, Collective]:
-    """One for each collective and message, in the order in which they ended."""
+    """Make one record for each collective and message, in the order in which they ended."""
     records: dict[Hashable, Collective] = {}
     ends: dict[Hashable, float] = {}
     for name, line, start, end, exchange in spans:

@@ -27,7 +27,7 @@ class Collective(NamedTuple):
 
 
 class Report:
-    """Times are in seconds, and virtual on a simulator.
+    """Where each rank's time and memory went. Times are in seconds, and virtual on a simulator.
 
     Attributes:
         seconds: The length of the block.
@@ -104,7 +104,7 @@ class Report:
         for rank in sorted(list(dict.fromkeys(notable))[: tables.MOST_ROWS]):
             totals = (show_seconds(self._totals[name][rank]) for name in ACTIVITIES)
             table.append([str(rank), self._names[rank], *totals, show_bytes(self.peak_bytes[rank])])
-        return tables.noting_the_rest(table, len(self._names))
+        return tables.note_the_rest(table, len(self._names))
 
     def _events(self) -> Iterator[dict[str, Any]]:
         for rank, track in self._tracks.items():

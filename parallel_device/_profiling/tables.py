@@ -40,10 +40,11 @@ def by_line(tracks: Sequence[Sequence[Stretch]]) -> Table:
     for key in sorted(longest, key=lambda key: -longest[key])[:MOST_ROWS]:
         calls, waited = max(tallies[key].calls.values()), tallies[key].waiting.values()
         table.append([*key, str(calls), *map(show_seconds, [longest[key], max(waited, default=0)])])
-    return noting_the_rest(table, len(longest))
+    return note_the_rest(table, len(longest))
 
 
-def noting_the_rest(table: Table, total: int) -> Table:
+def note_the_rest(table: Table, total: int) -> Table:
+    """Add a last row that says how many of the `total` rows are left out, if any are."""
     if (rest := total - len(table) + 1) > 0:
         table.append(["...", f"{rest} more", *[""] * (len(table[0]) - _LABEL_COLUMNS)])
     return table

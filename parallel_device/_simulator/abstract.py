@@ -49,7 +49,7 @@ class Abstract(Operand, InPlace, Simulated):
         target = self if is_mask else self[index]
         np.broadcast_to(meta_array(np.shape(value)), target.shape)
         if meter := virtual_meter():
-            meter.copied("setitem", target)
+            meter.charge_copy("setitem", target)
 
     def __repr__(self) -> str:
         return f"abstract({self.shape}, {self.dtype})"
@@ -63,7 +63,7 @@ class Abstract(Operand, InPlace, Simulated):
     def _update(self, ufunc: np.ufunc, other: Any, references: int) -> Any:
         return self._apply(describe(ufunc), (self, other), {"out": self})
 
-    def _hollow(self) -> Array:
+    def _meta_array(self) -> Array:
         return meta_array(self.shape, self.dtype)
 
     def _apply(self, function: Function, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -85,33 +85,31 @@ class Abstract(Operand, InPlace, Simulated):
         result, is_view = inference.infer(function, args, kwargs)
         if is_view:
             return nests.map_leaves(functools.partial(_view_of, arrays[0]), result)
-        if (
-            isinstance(out, Abstract)
-            and type(function.call) is np.ufunc
-            and "casting" not in kwargs
-        ):
+        is_checked = type(function.call) is np.ufunc and "casting" not in kwargs
+        if is_checked and isinstance(out, Abstract):
             check_fits(function.name, result[0] if type(result) is tuple else result, out)
         meter = virtual_meter()
         made = [
-            out if isinstance(out, Abstract) else allocated(like.shape, like.dtype, meter)
+            out if isinstance(out, Abstract) else allocate_abstract(like.shape, like.dtype, meter)
             for like in (result if type(result) is tuple else [result])
         ]
         if meter is not None:
-            meter.computed(function, args, arrays, made)
+            meter.charge_call(function, args, arrays, made)
         return tuple(made) if type(result) is tuple else made[0]
 
 
 def abstract(shape: Any, dtype: Any = np.float32) -> Any:
     """An array with no data, for a simulator. It works like any other until you ask for a value."""
     lengths = shape if isinstance(shape, tuple | list) else [shape]
-    checked = tuple(integer(length, "Each length in shape", at_least=0) for length in lengths)
+    shape = tuple(integer(length, "Each length in shape", at_least=0) for length in lengths)
     dtype = check_dtype(dtype) or np.dtype(float)
-    if math.prod(checked) * dtype.itemsize >= 2**63:
-        raise InvalidArgumentError(f"An array of shape {checked} would pass 2**63 bytes.")
-    return allocated(checked, dtype, virtual_meter())
+    if math.prod(shape) * dtype.itemsize >= 2**63:
+        raise InvalidArgumentError(f"An array of shape {shape} would pass 2**63 bytes.")
+    return allocate_abstract(shape, dtype, virtual_meter())
 
 
-def allocated(shape: Shape, dtype: Any, meter: VirtualMeter | None) -> Abstract:
+def allocate_abstract(shape: Shape, dtype: Any, meter: VirtualMeter | None) -> Abstract:
+    """Make an abstract array that takes the memory of the meter's rank, if there is one."""
     array = Abstract(shape, dtype)
     if meter is not None:
         array._allocation = meter.allocate(array)

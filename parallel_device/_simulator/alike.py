@@ -56,7 +56,7 @@ def _find_crowd(layout: Layout, group: Group, per_node: int | None) -> Crowd:
 
 
 def _shifts(layout: Layout, group: Group, per_node: int) -> set[int]:
-    """Where in a node the like of this group may begin."""
+    """The places in a node at which the groups that this one stands for may begin."""
     shifts, stride, ranks = {0}, layout.size, np.array(group.ranks)
     for axis, length in layout.mesh.items():
         stride //= length
@@ -68,12 +68,14 @@ def _shifts(layout: Layout, group: Group, per_node: int) -> set[int]:
 
 
 def check_collective(layout: Layout, seat: Seat, is_abstract: bool) -> None:
+    """Refuse a collective that would give ranks that are alike different results."""
     kind = seat.call.kind
     if kind not in _FOR_ANY_ARRAY and not (is_abstract and kind in _FOR_ABSTRACT_ARRAYS):
         layout.refuse_if_alike(f"This {kind}", seat.call.group.ranks)
 
 
 def check_placed_alike(layout: Layout, name: str, per_rank: Sequence[Any]) -> None:
+    """Refuse to place values that differ on ranks that are alike."""
     leaves = {rank: nests.flatten(per_rank[rank])[0] for rank in layout.running}
     for rank, stand_in in enumerate(layout.stand_ins):
         for a, b in zip(nests.flatten(per_rank[rank])[0], leaves[stand_in], strict=True):

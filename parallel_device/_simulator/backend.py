@@ -17,10 +17,10 @@ from parallel_device._rank.holdings import Holdings
 from parallel_device._rank.layout import Layout
 from parallel_device._rank.resource import Resource
 from parallel_device._rank.waits import Waits
-from parallel_device._simulator.abstract import Abstract, allocated
+from parallel_device._simulator.abstract import Abstract, allocate_abstract
 from parallel_device._simulator.alike import AlikeTransport, check_placed_alike
 from parallel_device._simulator.machine import Machine, load
-from parallel_device._simulator.memory import Memory
+from parallel_device._simulator.memory import DeviceMemory
 from parallel_device._simulator.meter import Clock, VirtualMeter, virtual_meter
 from parallel_device._simulator.order import EarliestFirst
 from parallel_device._simulator.tracked import Tracked
@@ -61,7 +61,6 @@ class Simulator(BackendOptions):
 
 class _SimulatedBackend(ThreadBackend):
     is_simulated = True
-
     is_local = False  # The driver may not compute for the ranks, or their clocks would miss it.
 
     def __init__(self, layout: Layout, machine: Machine) -> None:
@@ -94,7 +93,9 @@ class _SimulatedBackend(ThreadBackend):
         return super()._new_transport(layout, *helpers)
 
     def _new_component(self) -> Component:
-        return _SimulatedDevice(self._machine, Memory(self._machine.memory_bytes), self._clock)
+        return _SimulatedDevice(
+            self._machine, DeviceMemory(self._machine.memory_bytes), self._clock
+        )
 
     def _own_arbiter(self) -> Arbiter:
         return EarliestFirst()
@@ -107,7 +108,7 @@ class _SimulatedBackend(ThreadBackend):
 
 
 class _SimulatedDevice(Component):
-    def __init__(self, machine: Machine, memory: Memory, clock: Clock) -> None:
+    def __init__(self, machine: Machine, memory: DeviceMemory, clock: Clock) -> None:
         self.machine, self.memory, self.clock = machine, memory, clock
 
     def meter(self, waits: Waits, name: str, settings: Settings) -> VirtualMeter:
@@ -134,5 +135,5 @@ class _SimulatedDevice(Component):
 
     def track(self, array: Any, is_abstract: bool, meter: VirtualMeter | None) -> Any:
         if is_abstract:
-            return allocated(array.shape, array.dtype, meter)
+            return allocate_abstract(array.shape, array.dtype, meter)
         return Tracked.of(array, meter.allocate(array) if meter else None)

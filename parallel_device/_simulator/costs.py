@@ -26,7 +26,7 @@ class Work(NamedTuple):
 
 
 def work_of(machine: Machine, function: Function, args: Any, arrays: Any, results: Any) -> Work:
-    """Of a NumPy call that read `arrays` and wrote `results`."""
+    """The work of a NumPy call that read `arrays` and wrote `results`."""
     result = results[0]
     if function.family is Family.PICK:  # It reads only what it picks.
         return Work(0, 2 * result.nbytes, result.dtype)
@@ -56,7 +56,7 @@ def rate_of(machine: Machine, dtype: Any) -> float:
 def _count_flops(
     function: Function, args: Sequence[Any], arrays: Sequence[Any], result: Any
 ) -> float:
-    """A multiplication and an addition count as two."""
+    """Count a call's operations, where a multiplication and an addition are two."""
     first, fn, family = arrays[0], function.canonical, function.family
     if fn in (np.matmul, np.dot, np.inner, np.vecdot) and len(arrays) > 1 and first.ndim:
         flops = 2.0 * result.size * first.shape[-1]
@@ -88,7 +88,7 @@ def _name_of(dtype: Any) -> str:
 
 @functools.lru_cache(maxsize=256)  # Every rank asks the same.
 def _einsum_flops(subscripts: str, shapes: tuple[tuple[int, ...], ...]) -> float:
-    """Contracting two operands at a time, in the best order. Scalars come for free."""
+    """Count the operations of contracting two operands at a time, in the best order."""
     labels, output = einsum_labels(subscripts, list(map(len, shapes)))
     lengths = label_lengths(labels, shapes)
 

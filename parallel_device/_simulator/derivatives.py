@@ -13,7 +13,7 @@ from autograd.tracer import getval
 from parallel_device._base.arrays import Shape, meta_array
 from parallel_device._functions.description import Family
 from parallel_device._functions.table import describe
-from parallel_device._simulator.abstract import Abstract, allocated
+from parallel_device._simulator.abstract import Abstract, allocate_abstract
 from parallel_device._simulator.meter import virtual_meter
 from parallel_device._simulator.tracked import Tracked
 
@@ -24,7 +24,7 @@ class _AbstractSpace(ArrayVSpace):  # type: ignore[misc]
         self.iscomplex = value.dtype.kind == "c"
 
     def zeros(self) -> Abstract:
-        """autograd starts each sum from these, where a real framework would use no memory."""
+        """Take no memory. autograd starts each sum from zeros, which a real framework would not."""
         return Abstract(self.shape, self.dtype)
 
     ones = zeros
@@ -37,7 +37,7 @@ class _AbstractSpace(ArrayVSpace):  # type: ignore[misc]
 
 
 def _spare_abstract_arrays(name: str) -> None:
-    """autograd's own rules for these ask for values, or make a real array of the full size."""
+    """Replace autograd's rule for abstract arrays, where it asks for values or makes a real one."""
     primitive = getattr(numpy_wrapper, f"_primitive_{name}", getattr(numpy_wrapper, name))
     usual, function = primitive_vjps[primitive], describe(getattr(np, name))
 
@@ -57,8 +57,8 @@ def _spare_abstract_arrays(name: str) -> None:
 
         def gradient(shape: Shape, dtype: Any) -> Abstract:
             if meter := virtual_meter():  # Each gradient is as much work as the forward op.
-                meter.computed(function, outlines, arrays, [result])
-            return allocated(shape, dtype, meter)
+                meter.charge_call(function, outlines, arrays, [result])
+            return allocate_abstract(shape, dtype, meter)
 
         return lambda g: [gradient(*like) for like in shapes]
 
@@ -69,17 +69,5 @@ ArrayBox.register(Tracked)
 ArrayBox.register(Abstract)
 VSpace.register(Tracked, VSpace.mappings[np.ndarray])
 VSpace.register(Abstract, _AbstractSpace)
-for _name in (
-    "dot",
-    "tensordot",
-    "einsum",
-    "sum",
-    "mean",
-    "var",
-    "std",
-    "max",
-    "min",
-    "amax",
-    "amin",
-):
+for _name in "dot tensordot einsum sum mean var std max min amax amin".split():  # noqa: SIM905
     _spare_abstract_arrays(_name)

@@ -20,8 +20,8 @@ from parallel_device._driver.engine import engine_of
 from parallel_device._functions.names import own_name
 from parallel_device._rank.commands import UsersRun
 from parallel_device._rank.handles import Handle
-from parallel_device._simulator.kernel import Kernel
 from parallel_device._simulator.meter import VirtualMeter, virtual_meter
+from parallel_device._simulator.tally import FusedTally
 from parallel_device.errors import InvalidArgumentError
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -59,7 +59,7 @@ class _Fused:
             args, kwargs = nests.unflatten_arguments(list(values), structure)
             return self._fn(*args, **kwargs)
 
-        call = functools.partial(as_kernel, meter, self._name, self._work)
+        call = functools.partial(_call_as_kernel, meter, self._name, self._work)
         if tracing.under_way:
             from parallel_device._simulator.fused_derivative import call_traced
 
@@ -67,20 +67,20 @@ class _Fused:
         return call(on_leaves, leaves)
 
 
-def as_kernel(meter: VirtualMeter, name: str, work: float, fn: Any, leaves: list[Any]) -> Any:
-    """One inside another becomes part of it."""
-    outer, line = meter.kernel, meter.line
-    meter.kernel = kernel = outer or Kernel(meter.machine, _arrays_in(leaves))
-    usual, kernel.work = kernel.work, kernel.work * work
+def _call_as_kernel(meter: VirtualMeter, name: str, work: float, fn: Any, leaves: list[Any]) -> Any:
+    """Call `fn`, and charge for all of it as one kernel. One inside another becomes part of it."""
+    outer, line = meter.tally, meter.line
+    meter.tally = tally = outer or FusedTally(meter.machine, _arrays_in(leaves))
+    usual, tally.work = tally.work, tally.work * work
     try:
         result = fn(*leaves)
     finally:
-        meter.kernel, meter.line, kernel.work = outer, line, usual
+        meter.tally, meter.line, tally.work = outer, line, usual
     if outer is None:
-        made = [a for a in _arrays_in(result) if getattr(a, "_allocation", None) is kernel.scratch]
+        made = [a for a in _arrays_in(result) if getattr(a, "_allocation", None) is tally.scratch]
         for array in made:
             array._allocation = meter.allocate(array)
-        meter.charge_for(name, kernel.total(made), is_fused=True)
+        meter.charge_for(name, tally.total(made), is_fused=True)
     return result
 
 
@@ -95,7 +95,7 @@ def _arrays_in(nest: Any) -> list[Any]:
 
 
 def _simulator_of(*arguments: Any) -> Any:
-    """On a simulator's tensors it is one step, and not one for each op."""
+    """The engine of the simulator whose tensors these are, on which the call is then one step."""
     leaves = nests.leaves_of(arguments)
     if not tracing.under_way and not any(isinstance(leaf, Distributed) for leaf in leaves):
         for engine in (engine_of(leaf) for leaf in leaves if isinstance(leaf, Handle)):

@@ -15,14 +15,14 @@ Call = Callable[[Callable[..., Any], list[Any]], Any]  # Runs a function on leav
 
 
 class _NotAPrimitive(BaseException):
-    """It communicates, or uses a traced value that is not among its arguments."""
+    """The function communicates, or uses a traced value that is not among its arguments."""
 
 
 def call_traced(call: Call, fn: Callable[..., Any], leaves: list[Any]) -> Any:
-    """Where it cannot be a primitive, only its forward pass is fused."""
+    """Call a fused function in a trace. If it cannot be a primitive, only its forward is fused."""
     if not any(map(isbox, leaves)) or not all(map(_is_reverse, leaves)):
         return call(fn, leaves)
-    flat = _Flat(call, fn)
+    flat = _FlatKernel(call, fn)
     try:
         results = _apply(flat, *leaves)
     except _NotAPrimitive:
@@ -37,13 +37,15 @@ def _is_reverse(value: Any) -> bool:
     return not isbox(value) or (type(value._node) is VJPNode and _is_reverse(value._value))
 
 
-class _Flat:
+class _FlatKernel:
     """The function, from leaves to a tuple of its floating-point outputs."""
 
     def __init__(self, call: Call, fn: Callable[..., Any]) -> None:
         self.call, self.fn = call, fn
 
     def first(self, *leaves: Any) -> tuple[Any, ...]:
+        """Run it for the forward pass, and keep all its outputs and their structure."""
+
         def refuse(*_: Any) -> None:
             raise _NotAPrimitive
 
@@ -60,12 +62,13 @@ class _Flat:
         return tuple(self.outputs[at] for at in self.inexact)
 
     def again(self, leaves: Sequence[Any]) -> Any:
+        """Run it on traced leaves, for the backward pass."""
         outputs = nests.flatten(self.fn(*leaves))[0]
         return traced_tuple([outputs[at] for at in self.inexact])
 
 
 @primitive  # type: ignore[untyped-decorator]
-def _apply(flat: _Flat, *leaves: Any) -> Any:
+def _apply(flat: _FlatKernel, *leaves: Any) -> Any:
     return flat.call(flat.first, list(leaves))
 
 

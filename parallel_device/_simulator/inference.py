@@ -26,7 +26,7 @@ _known: dict[Hashable, tuple[Any, bool]] = {}
 
 
 def with_arrays_for_lists(function: Function, args: Any) -> Any:
-    """Where NumPy would take a list, tuple or range for an array."""
+    """Make arrays of the lists, tuples and ranges that NumPy would take for arrays."""
     if _SEQUENCES.isdisjoint(map(type, args)):
         return args
     count = 2 if function.family is Family.PRODUCT else 0
@@ -41,7 +41,7 @@ def infer(function: Function, args: Any, kwargs: dict[str, Any]) -> tuple[Any, b
     try:
         key = function.name, function.canonical, _key(args), _key(list(kwargs.items()))
         if key not in _known:
-            if len(_known) == _MOST_KNOWN:
+            if len(_known) >= _MOST_KNOWN:
                 _known.clear()
             _known[key] = _infer(function, args, kwargs)
         return _known[key]
@@ -50,11 +50,11 @@ def infer(function: Function, args: Any, kwargs: dict[str, Any]) -> tuple[Any, b
 
 
 def _key(value: Any) -> Any:
-    """Programs repeat their ops, and all ranks run the same ones."""
+    """Make a cache key of an argument, since programs repeat their ops on every rank."""
     kind = type(value)
     if kind is tuple or kind is list:
         return kind, *map(_key, value)
-    if hasattr(value, "_hollow"):
+    if hasattr(value, "_meta_array"):
         return value.shape, value.dtype
     return (kind, value.start, value.stop, value.step) if kind is slice else (kind, value)
 
@@ -68,13 +68,13 @@ def _infer(function: Function, args: Any, kwargs: dict[str, Any]) -> tuple[Any, 
     if fn is np.ndarray.view and args[1:] == (np.ndarray,):
         return meta_array(first.shape, first.dtype), True
     if makes_view(function, args) or fn is np.size:
-        return _on(_hollow_like, function.call, args, kwargs), True
+        return _call_with(_as_meta, function.call, args, kwargs), True
     if function.family in (Family.JOIN, Family.PICK):
-        return _rearranged(function, args, kwargs), False
+        return _infer_rearranged(function, args, kwargs), False
     shape = (entry_of(function).shape or _unknown)(function, args, kwargs)
     kwargs = {key: value for key, value in kwargs.items() if key not in ("shape", "ddof")}
     with np.errstate(all="ignore"):
-        sample = _on(_one_element, function.call, args, kwargs)
+        sample = _call_with(_one_element, function.call, args, kwargs)
     if fn is np.astype and kwargs.get("copy") is False and sample.dtype == first.dtype:
         return meta_array(shape, first.dtype), True
     return nests.map_leaves(lambda one: meta_array(shape, np.result_type(one)), sample), False
@@ -152,24 +152,26 @@ def _without(shape: Shape, axes: tuple[int, ...]) -> Shape:
     return tuple(length for axis, length in enumerate(shape) if axis not in axes)
 
 
-def _rearranged(function: Function, args: Any, kwargs: dict[str, Any]) -> Any:
-    """Elements of no bytes go through NumPy's own code at next to no cost."""
+def _infer_rearranged(function: Function, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Let NumPy join or pick elements of no bytes, which costs next to nothing."""
     data = nests.map_leaves(lambda x: x if hasattr(x, "dtype") else np.asarray(x), args[0])
     dtype = kwargs.get("dtype") or np.result_type(*(x.dtype for x in nests.leaves_of(data)))
     index: Any
     for index in nests.leaves_of(args[1:]):
-        if hasattr(index, "_hollow") and (index.dtype == bool or function.canonical is np.repeat):
+        if hasattr(index, "_meta_array") and (
+            index.dtype == bool or function.canonical is np.repeat
+        ):
             raise FailedPreconditionError(
                 f"The shape that {function.name} gives depends on the values of {index!r}."
             )
     weightless = nests.map_leaves(lambda x: np.empty(x.shape, _NO_BYTES), data)
     options = {key: value for key, value in kwargs.items() if key != "dtype"}
     fn = _QUICKER.get(function.canonical, function.call)
-    return meta_array(_on(_hollow_like, fn, (weightless, *args[1:]), options).shape, dtype)
+    return meta_array(_call_with(_as_meta, fn, (weightless, *args[1:]), options).shape, dtype)
 
 
 def _along_empty(fn: Any, data: Any, axis: int | None, **options: Any) -> Any:
-    """For functions that would still visit every element: with an extra axis of 0 there is none."""
+    """Call a function that would still visit every element, with an extra axis of length 0."""
     if axis is None:
         data, axis = nests.map_leaves(np.ravel, data), 0
     empty = nests.map_leaves(lambda x: np.empty((0, *x.shape), _NO_BYTES), data)
@@ -182,15 +184,15 @@ _QUICKER: dict[object, Callable[..., Any]] = {
 }
 
 
-def _on(stand_in: Callable[[Any], Any], fn: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+def _call_with(stand_in: Callable[[Any], Any], fn: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     args, kwargs = nests.map_leaves(stand_in, (args, kwargs))
     return fn(*args, **kwargs)
 
 
-def _hollow_like(leaf: Any) -> Any:
+def _as_meta(leaf: Any) -> Any:
     if isinstance(leaf, np.ndarray):
         return leaf.view(np.ndarray)
-    return leaf._hollow() if hasattr(leaf, "_hollow") else leaf
+    return leaf._meta_array() if hasattr(leaf, "_meta_array") else leaf
 
 
 def _one_element(leaf: Any) -> Any:

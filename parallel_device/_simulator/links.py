@@ -17,7 +17,7 @@ class Links:
         self._busy: list[list[tuple[float, float]]] = [[], [], [], []]  # For each port, in order.
 
     def book(self, start: float, load: Load) -> float:
-        """Returns how much later the transfer ends for having to share."""
+        """Reserve the ports for a transfer, and return how much later sharing makes it end."""
         ends = [(n, n + _book(own, start, n)) for own, n in zip(self._busy, load, strict=True) if n]
         return max(map(_end_of, ends)) - max(ends)[0] if ends else 0
 

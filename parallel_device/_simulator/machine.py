@@ -76,7 +76,7 @@ class Machine:
         if missing := [key for key in required if key not in figures]:
             raise InvalidArgumentError(f"A machine needs {', '.join(missing)}.")
         defaults = {**_DEFAULTS, "network_bandwidth": figures["link_bandwidth"]}
-        vars(self).update({key: _checked(key, (defaults | figures)[key]) for key in _KEYS})
+        vars(self).update({key: _check_figure(key, (defaults | figures)[key]) for key in _KEYS})
 
     def sustained(self) -> Machine:
         """The same after minutes at full load, as in training, once power has capped its clocks."""
@@ -123,29 +123,29 @@ def _literal(value: str | int) -> str:
     return json.dumps(value, ensure_ascii=False)  # TOML has no surrogate pairs.
 
 
-def _checked(key: str, value: Any) -> Any:
+def _check_figure(key: str, value: Any) -> Any:
     if key in _DELAYS:
-        return _amount(value, key, 0, "seconds", _LONGEST_DELAY)
+        return _check_amount(value, key, 0, "seconds", _LONGEST_DELAY)
     if key in _SHARES:
-        return _amount(value, key, 0 if key.endswith("overlap") else 0.001, "", 1)
+        return _check_amount(value, key, 0 if key.endswith("overlap") else 0.001, "", 1)
     if key == "algorithms":
         _check_known(value, _ALGORITHMS, "kind of algorithms")
     if key == "ufuncs":
-        return _ufuncs(value)
+        return _check_ufuncs(value)
     if key == "switch_bandwidth" and value is None:
         return None
     if key.endswith("bandwidth"):
-        return _amount(value, key, _SLOWEST_RATE, "bytes per second")
+        return _check_amount(value, key, _SLOWEST_RATE, "bytes per second")
     if key == "memory_bytes":
-        return _amount(value, key, _LEAST_MEMORY, "bytes")
+        return _check_amount(value, key, _LEAST_MEMORY, "bytes")
     if key == "devices_per_node":
         return None if value is None else integer(value, key, at_least=1)
     if key == "flops":
-        return _flops(value)
-    return _sources(value) if key == "sources" else str(value)
+        return _check_flops(value)
+    return _check_sources(value) if key == "sources" else str(value)
 
 
-def _flops(given: Any) -> dict[str, float]:
+def _check_flops(given: Any) -> dict[str, float]:
     table = given if isinstance(given, Mapping) else {"default": given}
     if not table:
         raise InvalidArgumentError("flops needs at least one dtype, or default.")
@@ -154,11 +154,11 @@ def _flops(given: Any) -> dict[str, float]:
         if key in _KEYS:
             raise InvalidArgumentError(f"{key} is inside [flops]. Move it above the tables.")
         _check_known(key, ["default", *_DTYPES], "dtype in flops")
-        rates[key] = _amount(rate, f"flops.{key}", _SLOWEST_RATE, "operations per second")
+        rates[key] = _check_amount(rate, f"flops.{key}", _SLOWEST_RATE, "operations per second")
     return {"default": min(rates.values()), **rates}
 
 
-def _ufuncs(table: Any) -> dict[str, dict[str, float]]:
+def _check_ufuncs(table: Any) -> dict[str, dict[str, float]]:
     if not isinstance(table, Mapping) or not all(isinstance(t, Mapping) for t in table.values()):
         raise InvalidArgumentError("ufuncs needs a table of rates by dtype for each function.")
     known = sorted({fn.__name__ for fn in vars(np).values() if isinstance(fn, np.ufunc)})
@@ -166,11 +166,11 @@ def _ufuncs(table: Any) -> dict[str, dict[str, float]]:
         _check_known(name, known, "ufunc")
         for dtype, rate in rates.items():
             _check_known(dtype, _DTYPES, f"dtype in ufuncs.{name}")
-            _amount(rate, f"ufuncs.{name}.{dtype}", _SLOWEST_RATE, "elements per second")
+            _check_amount(rate, f"ufuncs.{name}.{dtype}", _SLOWEST_RATE, "elements per second")
     return {name: {dtype: float(n) for dtype, n in rates.items()} for name, rates in table.items()}
 
 
-def _sources(table: Any) -> dict[str, str]:
+def _check_sources(table: Any) -> dict[str, str]:
     if not isinstance(table, Mapping):
         raise InvalidArgumentError("sources must be a table from keys to text.")
     for key, source in table.items():
@@ -180,7 +180,7 @@ def _sources(table: Any) -> dict[str, str]:
     return dict(table)
 
 
-def _amount(value: Any, key: str, least: float, unit: str, most: float = math.inf) -> float:
+def _check_amount(value: Any, key: str, least: float, unit: str, most: float = math.inf) -> float:
     is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
     if not is_number or not least <= value <= most or sys.float_info.max < value < math.inf:
         limits = f"at least {least:g}" if most == math.inf else f"from {least:g} to {most:g}"

@@ -12,8 +12,8 @@ from parallel_device.errors import ResourceExhaustedError
 _LARGEST_SHOWN = 5
 
 
-class Memory:
-    """Any thread may free, so frees wait in a queue."""
+class DeviceMemory:
+    """One rank's live allocations and its limit. Any thread may free, so frees wait in a queue."""
 
     def __init__(self, limit: float) -> None:
         self.limit = limit
@@ -52,7 +52,7 @@ class Allocation:
 
     __slots__ = ("_key", "memory")
 
-    def __init__(self, memory: Memory, key: int) -> None:
+    def __init__(self, memory: DeviceMemory, key: int) -> None:
         self.memory, self._key = memory, key
 
     def __del__(self) -> None:

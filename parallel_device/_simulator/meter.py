@@ -22,12 +22,12 @@ from parallel_device._rank.waits import Waits
 from parallel_device._simulator import costs
 from parallel_device._simulator.alike import check_collective, crowd_of
 from parallel_device._simulator.costs import Work
-from parallel_device._simulator.kernel import Kernel
 from parallel_device._simulator.links import Links
 from parallel_device._simulator.machine import Machine
-from parallel_device._simulator.memory import Allocation, Memory
+from parallel_device._simulator.memory import Allocation, DeviceMemory
 from parallel_device._simulator.network import Load, transfer_cost
 from parallel_device._simulator.pricing import Price, price
+from parallel_device._simulator.tally import FusedTally
 from parallel_device.errors import DeadlineExceededError, InvalidArgumentError
 
 
@@ -39,7 +39,7 @@ class Clock:
 
 class Device(Protocol):
     machine: Machine
-    memory: Memory
+    memory: DeviceMemory
     clock: Clock
 
     def track(self, array: Any, is_abstract: bool, meter: VirtualMeter | None) -> Any: ...
@@ -57,38 +57,38 @@ class VirtualMeter(Meter):
         self._deadline = start + (math.inf if settings.timeout is None else settings.timeout)
         self._group_free_at: dict[int, float] = {}
         self._links = Links()
-        self.kernel: Kernel | None = None  # While a fused function runs.
+        self.tally: FusedTally | None = None  # While a fused function runs.
         memory.peak = memory.used()
         if self.machine.step_seconds and not settings.in_caller:
-            self._pass("the step's start", start + self.machine.step_seconds)
+            self._advance("the step's start", start + self.machine.step_seconds)
 
     def allocate(self, array: Any) -> Allocation:
-        if self.kernel is not None:
-            return self.kernel.scratch
+        if self.tally is not None:
+            return self.tally.scratch
         return self.memory.allocate(array, self._waits.rank, self.line)
 
-    def computed(self, function: Function, args: Any, arrays: Any, results: Any) -> None:
+    def charge_call(self, function: Function, args: Any, arrays: Any, results: Any) -> None:
         """Charge for a NumPy call that read `arrays` and wrote `results`."""
         work = costs.work_of(self.machine, function, args, arrays, results)
-        if self.kernel is not None:
-            self.kernel.add(work, arrays)
+        if self.tally is not None:
+            self.tally.add(work, arrays)
         else:
             self.charge_for(function.name, work)
 
-    def copied(self, name: str, array: Any) -> None:
-        if self.kernel is None:
+    def charge_copy(self, name: str, array: Any) -> None:
+        if self.tally is None:
             self.charge_for(name, Work(0, 2 * array.nbytes, array.dtype))
 
     def charge(self, name: str, flops: float, nbytes: float, seconds: float, dtype: Any) -> None:
-        if self.kernel is not None:
-            self.kernel.declare(flops, nbytes)
+        if self.tally is not None:
+            self.tally.declare(flops, nbytes)
             flops = nbytes = 0
         self.charge_for(name, Work(flops, nbytes, dtype), seconds)
 
     def charge_for(self, name: str, work: Work, seconds: float = 0, is_fused: bool = False) -> None:
         if work.flops or work.nbytes:
             seconds += costs.kernel_seconds(self.machine, work, is_fused)
-        self._pass(name, self.clock + seconds)
+        self._advance(name, self.clock + seconds)
         if self.clock > self._deadline:
             late = f"waiting for rank {self._waits.rank}"
             message = f"{self._name} passed its timeout of {self._timeout:g} simulated s, {late}."
@@ -102,14 +102,19 @@ class VirtualMeter(Meter):
 
     def inputs(self, arrays: list[Any]) -> tuple[list[Array], bool]:
         self.line = self._waits.line()
-        plain = [a.view(np.ndarray) if isinstance(a, np.ndarray) else a._hollow() for a in arrays]
+        plain = [
+            a.view(np.ndarray) if isinstance(a, np.ndarray) else a._meta_array() for a in arrays
+        ]
         return plain, not all(isinstance(array, np.ndarray) for array in arrays)
 
     def outputs(self, arrays: list[Array], is_abstract: bool) -> list[Any]:
         return [self._track(array, is_abstract, self) for array in arrays]
 
     def meet(self, transport: Transport, seat: Seat, visit: Visit) -> bool:
-        """A group's collectives follow one another, even those that the rank does not wait for."""
+        """Agree on a collective's start and cost, and return whether any member's data is abstract.
+
+        A group's collectives follow one another, even those that the rank does not wait for.
+        """
         layout, group = self._waits.layout, seat.call.group
         if layout.alike:
             check_collective(layout, seat, visit.is_abstract)
@@ -129,7 +134,7 @@ class VirtualMeter(Meter):
         super().depart(call, visit)
 
     def send(self, message: Message) -> None:
-        """The sender goes on at once, and the message takes its time."""
+        """Set the time at which a message arrives. The sender goes on at once."""
         message.seconds, load, _ = _route(self.machine, *message.channel[:2], message.nbytes)
         message.time = self.clock + self._links.book(self.clock, load) + message.seconds
         super().send(message)
@@ -146,14 +151,14 @@ class VirtualMeter(Meter):
         return self.clock
 
     def _computed(self) -> None:
-        """Here compute takes only the time that is charged for it."""
+        """Do nothing, since compute takes only the time that is charged for it."""
 
     def _communicated(self, name: str, until: float, exchange: Exchange) -> None:
         if self._is_recording:
             self.line = self._waits.line()
-        self._pass(name, max(until, self.clock), exchange)
+        self._advance(name, max(until, self.clock), exchange)
 
-    def _pass(self, name: str, end: float, exchange: Exchange | None = None) -> None:
+    def _advance(self, name: str, end: float, exchange: Exchange | None = None) -> None:
         if self._is_recording:
             self._spans.append((name, self.line, self.clock, end, exchange))
         self.clock = end

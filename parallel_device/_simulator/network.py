@@ -40,7 +40,7 @@ class Spread(NamedTuple):
 
 
 def collective_cost(machine: Machine, kind: str, spread: Spread, whole: float) -> Cost:
-    """`whole` is the size of the buffer, which for a gather is that of its result."""
+    """The cost of a collective on a buffer of `whole` bytes, which for a gather is its result."""
     if spread.ranks == 1:
         return Cost(0)
     cost = (_nccl if machine.algorithms == "nccl" else _ideal)(machine, kind, spread, whole)
@@ -71,7 +71,7 @@ def _ideal(machine: Machine, kind: str, spread: Spread, whole: float) -> Cost:
 
 
 def _nccl(machine: Machine, kind: str, spread: Spread, whole: float) -> Cost:
-    """Rings that use every member's adapter. An all-reduce may instead use a tree of nodes."""
+    """The cost of NCCL's rings, which use every member's adapter, or of its tree of nodes."""
     (ranks, nodes, most, fewest), passes = spread, 1 + (kind in _TWO_PASSES)
     moved = passes * whole * (1 if kind in _CHAINS else 1 - 1 / ranks)
     near, far = (moved, 0.0) if nodes == 1 else (moved * (1 - 1 / most), moved / fewest)
@@ -91,7 +91,7 @@ def _nccl(machine: Machine, kind: str, spread: Spread, whole: float) -> Cost:
 
 
 def transfer_cost(machine: Machine, flows: Iterable[Flow]) -> tuple[float, dict[int, Load]]:
-    """Bytes go straight to their ranks, all at once, and the busiest port decides."""
+    """The time of direct transfers, which the busiest port decides, and each rank's load."""
     ports = _ports(flows, machine.devices_per_node or math.inf)
     slowest, loads = None, dict[int, list[float]]()
     for (rank, port), (peers, nbytes) in ports.items():

@@ -19,7 +19,7 @@ class EarliestFirst(Arbiter):
         self._idle_polls: dict[Watched, tuple[float, int]] = {}  # The clock, and how many at it.
 
     def pick(self, options: Sequence[Option]) -> Option:
-        """At one time matches come before polls, and those that only wait take turns."""
+        """Choose the earliest. In a tie, matches come before polls, and mere waits take turns."""
         timely = [option for option in options if option.time < math.inf]
         return min(timely, key=lambda o: (o.time, o.source < 0, o[1:3])) if timely else options[0]
 

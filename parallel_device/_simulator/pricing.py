@@ -19,7 +19,7 @@ class Price(NamedTuple):
 
 
 def price(machine: Machine, call: Call, crowd: Crowd, visits: Sequence[Visit]) -> Price:
-    """A collective starts when its last rank arrives."""
+    """Work out a collective's cost. It starts when its last rank arrives."""
     sets = [(ranks, visits[position]) for position, ranks in crowd.sets.items()]
     start, first = max([visit.time for _, visit in sets]), sets[0][1]
     is_abstract = any(visit.is_abstract for _, visit in sets)

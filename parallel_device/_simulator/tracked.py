@@ -28,23 +28,25 @@ class Tracked(np.ndarray[Any, Any], Simulated):
         return tracked
 
     def __array_finalize__(self, source: Any) -> None:
-        """Methods such as `copy`, and indexing, tell us of their results only here."""
+        """Charge for a method such as `copy`, or an index, whose result shows only here."""
         if isinstance(source, Tracked):
             if _root(self) is _root(source):
                 self._allocation = source._allocation
             elif meter := virtual_meter():
                 self._allocation = meter.allocate(self)
-                meter.copied("copy", self)
+                meter.charge_copy("copy", self)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: Any, *args: Any, **kwargs: Any) -> Any:
         if any(hasattr(arg, "__array_ufunc__") and not isinstance(arg, np.ndarray) for arg in args):
             return NotImplemented
-        return _metered(ufunc if method == "__call__" else getattr(ufunc, method), args, kwargs)
+        return _call_metered(
+            ufunc if method == "__call__" else getattr(ufunc, method), args, kwargs
+        )
 
     def __array_function__(self, fn: Callable[..., Any], types: Any, args: Any, kwargs: Any) -> Any:
         if not all(issubclass(kind, np.ndarray) for kind in types):
             return NotImplemented
-        return _metered(fn, args, kwargs)
+        return _call_metered(fn, args, kwargs)
 
     # As methods, these would go unseen, or be charged for NumPy's own temporaries.
     dot, mean, var, std = map(_as_method, [np.dot, np.mean, np.var, np.std])
@@ -65,7 +67,7 @@ class Tracked(np.ndarray[Any, Any], Simulated):
         return Tracked.of(copy, self._allocation)
 
 
-def _metered(fn: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+def _call_metered(fn: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
     inputs = nests.flatten_arguments(args, {k: v for k, v in kwargs.items() if k != "out"})[0]
     arrays = [x for x in inputs if isinstance(x, np.ndarray)]
     originals: dict[int, Any] = {}
@@ -89,18 +91,18 @@ def _metered(fn: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         if any(leaf is out for out in nests.leaves_of(plain_kwargs.get("out"))):
             written.append(leaf)
             return originals.get(id(leaf), leaf)
-        if (source := _viewed(leaf, arrays)) is not None or meter is None:
+        if (source := _source_of_view(leaf, arrays)) is not None or meter is None:
             return Tracked.of(leaf, getattr(source, "_allocation", None))
         written.append(leaf)
         return Tracked.of(leaf, meter.allocate(leaf))
 
     result = nests.map_leaves(tracked, result)
     if meter and written and arrays:
-        meter.computed(describe(fn), args, arrays, written)
+        meter.charge_call(describe(fn), args, arrays, written)
     return result
 
 
-def _viewed(array: Array, candidates: Collection[Array]) -> Array | None:
+def _source_of_view(array: Array, candidates: Collection[Array]) -> Array | None:
     root = _root(array)
     return next((other for other in candidates if _root(other) is root), None)
 

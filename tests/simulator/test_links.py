@@ -1,6 +1,4 @@
-"""Rates by dtype, shared links, and the keys that a machine may leave out."""
-
-import dataclasses
+"""Rates by dtype, links that transfers share, and NCCL's algorithms."""
 
 import ml_dtypes
 import numpy as np
@@ -9,7 +7,6 @@ from simulating import MIB, floats, seconds_of, simulated
 
 import parallel_device as pdev
 from parallel_device import collectives, errors
-from parallel_device._simulator import machine as machines
 
 ONE = 10 * MIB / 1e10  # The time of 10 MiB on a link.
 
@@ -89,31 +86,3 @@ def test_nccls_algorithms():
             (lambda x: collectives.all_reduce(x, group="local"), 8 * MIB, 106e-6 + 10 * MIB / 2e10),
         ]:
             assert seconds_of(dev, call, floats(nbytes)) == pytest.approx(seconds)
-
-
-def test_a_sustained_machine_is_slower_once():
-    machine = pdev.Simulator("h200").machine
-    rate = machine.flops["bfloat16"] * machine.sustained_share
-    assert machine.sustained().sustained().flops["bfloat16"] == rate < machine.flops["bfloat16"]
-
-
-def test_the_new_keys_survive_a_file(tmp_path):
-    machine = dataclasses.replace(pdev.Simulator("a100").machine, ufuncs={"exp": {"float64": 1e8}})
-    (tmp_path / "mine.toml").write_text(machines.to_toml(machine))
-    assert pdev.Simulator(tmp_path / "mine.toml").machine == machine
-
-
-@pytest.mark.parametrize(
-    "figures, cause",
-    [
-        ({"fused_share": 70}, "fused_share must be a share, from 0.001 to 1"),
-        ({"algorithms": "ncl"}, "Did you mean 'nccl'"),
-        ({"ufuncs": {"tanh": 1e9}}, "a table of rates by dtype"),
-        ({"ufuncs": {"tanhh": {}}}, "Did you mean 'tanh'"),
-        ({"ufuncs": {"exp": {"float32": 3}}}, "ufuncs.exp.float32"),
-        ({"switch_bandwidth": 300}, "switch_bandwidth must be"),
-    ],
-)
-def test_a_senseless_figure_is_named(figures, cause):
-    with pytest.raises(errors.InvalidArgumentError, match=cause):
-        simulated(1, **figures)

@@ -8,7 +8,7 @@ from parallel_device._simulator.machine import Machine
 from parallel_device._simulator.memory import Allocation
 
 
-class Kernel:
+class FusedTally:
     def __init__(self, machine: Machine, inputs: Iterable[Any]) -> None:
         self._machine = machine
         self.scratch = cast(Allocation, object())  # What its arrays have in place of memory.
@@ -20,6 +20,7 @@ class Kernel:
         self._dtype: Any = None
 
     def add(self, work: Work, arrays: Iterable[Any]) -> None:
+        """Count one op, which read `arrays`. Those that the function captured count as inputs."""
         self._flops += self.work * work.flops
         self._ufunc_seconds += self.work * work.ufunc_seconds
         self._dtype = self._dtype or work.dtype
@@ -34,7 +35,7 @@ class Kernel:
         self._declared_bytes += nbytes
 
     def total(self, outputs: Iterable[Any]) -> Work:
-        """It runs at the rate of its quickest floating input, whatever NumPy widens on the way."""
+        """The kernel's work, in its quickest floating input's dtype, whatever NumPy widens."""
         inputs = [*self._inputs.values(), *self._captured.values()]
         dtypes = [array.dtype for array in inputs if array.ndim and array.dtype.kind not in "biu"]
         dtype = max(dtypes or [self._dtype], key=lambda dtype: rate_of(self._machine, dtype))

@@ -94,7 +94,7 @@ class Background(Generic[T]):
         self._results: list[T] = []
         self._errors: list[BaseException] = []
         self._bell = Bell()
-        self.thread = threading.Thread(target=self._run, args=(work,), name=name, daemon=True)
+        self.thread = threading.Thread(target=self.perform, args=(work,), name=name, daemon=True)
 
     def start(self) -> Self:
         self.thread.start()
@@ -110,7 +110,8 @@ class Background(Generic[T]):
             raise self._errors[0]
         return self._results[0]
 
-    def _run(self, work: Callable[[], T]) -> None:
+    def perform(self, work: Callable[[], T]) -> None:
+        """The body of the thread."""
         try:
             self._results.append(work())
         except BaseException as error:

@@ -22,6 +22,7 @@ from parallel_device._base.text import add_note, name_ranks, user_line
 from parallel_device._driver import whereabouts
 from parallel_device._driver.arguments import Origin, checked_operands
 from parallel_device._driver.in_caller import may_run_in_caller
+from parallel_device._driver.reentry import wait_on_device
 from parallel_device._driver.results import ANYTHING, Expected, ShapePatterns, check_lined_up
 from parallel_device._driver.step import Judge, Step
 from parallel_device._rank.commands import Command, CopyOff, Report, Run, Settings, Stream
@@ -111,7 +112,7 @@ class Engine(Owner):
         """Raise unless this thread may begin a step."""
         self.check_in_driver()
         if self.closed:
-            raise FailedPreconditionError("The device is closed.")
+            _refuse_closed()
         if self._started and threading.current_thread() in self._started:
             raise FailedPreconditionError(
                 "This thread has called start_execute, and must join before its next step."
@@ -145,8 +146,11 @@ class Engine(Owner):
         if this_process.pid != self._pid:
             raise FailedPreconditionError("A device cannot be used in a forked process.")
 
+    def has_turn(self) -> bool:
+        """Whether this thread is running a step, which a signal handler may have interrupted."""
+        return self._turn._is_owned()  # type: ignore[attr-defined, no-any-return]
+
     def check_not_in_turn(self) -> None:
-        """A signal handler may be."""
         if self._turn._is_owned():  # type: ignore[attr-defined]
             raise FailedPreconditionError("This thread is already in a step of this device.")
 
@@ -269,10 +273,11 @@ class Engine(Owner):
         return self.between_steps(replace)
 
     def between_steps(self, work: Callable[[], T]) -> T:
-        """`work` may count on the backend's knowing who is dead."""
+        """Call `work` while no step runs, and once the backend knows who is dead."""
         self.check_usable()
         self.check_not_in_turn()
-        with self._turn:
+        try:
+            self._await_turn(self.check_usable)
             self.check_usable()
             self._commit()
             try:
@@ -280,12 +285,17 @@ class Engine(Owner):
                 return work()
             finally:
                 self._update_stepless()
+        finally:
+            try:  # noqa: SIM105  Ctrl-C could land in a context manager, and skip the release.
+                self._turn.release()
+            except RuntimeError:
+                pass  # The turn never came.
 
     def sightings(self) -> dict[int, Sighting]:
         """Where each rank is. Any thread may call, even one that has a step to join."""
         self.check_in_driver()
         if self.closed:
-            raise FailedPreconditionError("The device is closed.")
+            _refuse_closed()
         return whereabouts.sightings(self.backend, self.layout, whereabouts.PATIENCE_SECONDS)
 
     def note_step_ahead(self, error: BaseException) -> None:
@@ -331,7 +341,7 @@ class Engine(Owner):
         self.set_closed(True)
         if (step := self._current) is not None:
             step.interrupt(CancelledError("The device was closed during the step."))
-            if self._turn._is_owned():  # type: ignore[attr-defined]
+            if self.has_turn():
                 return  # A signal handler has interrupted our own step, which closes as it ends.
         self._shut_down()
         for started in list(self._started.values()):
@@ -381,14 +391,14 @@ class Engine(Owner):
         )
         try:
             try:
-                while not self._turn.acquire(timeout=TICK_SECONDS):
-                    step.check_before_start()
+                if not self._turn.acquire(blocking=False):
+                    self._await_turn(step.check_before_start)
             except BaseException as error:
                 self.note_step_ahead(error)
                 raise
             self._current = step
             if self.closed:
-                raise FailedPreconditionError("The device is closed.")
+                _refuse_closed()
             return work(step)
         finally:
             # The release comes before any other call, so that no Ctrl-C can skip it.
@@ -403,6 +413,16 @@ class Engine(Owner):
             if cancellation and token:
                 cancellation.deregister(token)
             step.forget()
+
+    def _await_turn(self, check: Callable[[], None]) -> None:
+        """Take the turn once it is free. While this waits it calls `check`, which may raise."""
+
+        def attempt() -> bool:
+            if not (has_turn := self._turn.acquire(timeout=TICK_SECONDS)):
+                check()
+            return has_turn
+
+        wait_on_device(self.layout, attempt)
 
     def _perform(self, step: Step) -> list[Any]:
         self._commit()
@@ -498,6 +518,10 @@ class Engine(Owner):
             needs_step = self.closed or self._started or self.testers or self.backend.dead
             is_open = self._is_plain and not (self.is_async or self._observers or needs_step)
             self.stepless_generation = self.generation if is_open else None
+
+
+def _refuse_closed() -> NoReturn:
+    raise FailedPreconditionError("The device is closed.")
 
 
 def _close_if_held(backend: Backend, layout: Layout) -> None:

@@ -45,7 +45,7 @@ class Step:
         self.judges: Sequence[Judge] = ()
         self.passages: dict[int, Passage] = {}
         self._prepared = prepared
-        self._layout = layout
+        self.layout = layout
         self._inbox: Inbox[Any] = Inbox()  # A None in it only wakes the driver.
         self._reports: dict[int, Progress] = {}
         self._pollers: set[int] = set()
@@ -72,7 +72,7 @@ class Step:
         if time.monotonic() >= self._deadline:
             raise DeadlineExceededError(
                 f"The timeout of {self._timeout:g} s ran out before {self.command.name} could "
-                f"start on {name_ranks(range(self._layout.size))}."
+                f"start on {name_ranks(range(self.layout.size))}."
             )
 
     def run(self, backend: Backend, number: int) -> list[Any]:
@@ -85,8 +85,8 @@ class Step:
             self.interrupt(error)
         else:
             if self._succeeded():
-                results = [self.finished[rank].result for rank in self._layout.running]
-                return self._layout.for_every_rank(results)
+                results = [self.finished[rank].result for rank in self.layout.running]
+                return self.layout.for_every_rank(results)
         # The answers come during the grace, so the error is no later for them.
         error_wants_stacks = isinstance(self._interruption, IMPATIENCE)
         look = backend.look(GRACE_SECONDS) if error_wants_stacks else None
@@ -148,7 +148,7 @@ class Step:
         return bool(self.died) or any(map(_is_failure, self.finished.values()))
 
     def _unfinished(self) -> set[int]:
-        return set(self._layout.running) - self.finished.keys()
+        return set(self.layout.running) - self.finished.keys()
 
     def _await_stragglers(self, backend: Backend) -> None:
         """Cancelled now, they would stop in an earlier collective, and be left out of the error."""
@@ -195,11 +195,11 @@ class Step:
 
     def pending(self) -> int:
         dead = len(self.died.keys() - self.finished.keys()) if self.died else 0
-        return len(self._layout.running) - len(self.finished) - dead
+        return len(self.layout.running) - len(self.finished) - dead
 
     def _succeeded(self) -> bool:
         return (
-            len(self.finished) == len(self._layout.running)
+            len(self.finished) == len(self.layout.running)
             and self._interruption is None
             and not self.died
             and not any(n.error is not None or n.interrupted for n in self.finished.values())
@@ -208,7 +208,7 @@ class Step:
 
     def _wait_graph(self) -> WaitGraph:
         returned = {rank for rank, news in self.finished.items() if not news.interrupted}
-        return WaitGraph(self._reports, returned, self._layout.stand_ins)
+        return WaitGraph(self._reports, returned, self.layout.stand_ins)
 
     def _lateness(self) -> DeadlineExceededError:
         unfinished = self._unfinished()
@@ -222,7 +222,7 @@ class Step:
         if self._interruption is not None:
             return self._interruption
         if self.died:
-            return unavailable(self.died.items(), self._layout)
+            return unavailable(self.died.items(), self.layout)
         raised = {
             rank: news.error
             for rank, news in self.finished.items()
@@ -231,13 +231,13 @@ class Step:
         if raised:
             rank = min(raised, key=lambda rank: (_is_clean_exit(raised[rank]), rank))
             error = raised[rank]
-            if _is_clean_exit(error) and len(raised) < len(self._layout.running):
+            if _is_clean_exit(error) and len(raised) < len(self.layout.running):
                 # With a message in place of its status, the program ends as a failure.
                 error = SystemExit(
                     f"{name_ranks(raised)} called sys.exit() in {self.command.name} and the others "
                     f"did not, so the step failed. Return from the step, and exit on the driver."
                 ).with_traceback(error.__traceback__)
-            note = f"Raised on rank {rank} ({self._layout.names[rank]}) in {self.command.name}."
+            note = f"Raised on rank {rank} ({self.layout.names[rank]}) in {self.command.name}."
             if remote := self.finished[rank].remote_traceback:
                 note += f" On the worker:\n{remote}"
             add_note(error, note)

@@ -87,9 +87,9 @@ def current(caller: str) -> StepContext:
     return context
 
 
-def refuse_inside_step() -> NoReturn:
+def refuse_inside_step(nor: str = "") -> NoReturn:
     raise FailedPreconditionError(
-        "A device cannot be called from inside its own step. "
+        f"A device cannot be called from inside its own step{nor}. "
         "There, use NumPy on this rank's arrays, and collectives."
     )
 

@@ -53,7 +53,7 @@ class Worker:
     def start(self, context: StepContext, load: Loader, report: Tell, in_caller: bool) -> None:
         """Run the step and `report` its end: in this thread, or else on a daemon."""
         if in_caller:
-            report(_perform(context, load))
+            report(perform(context, load))
             return
         name = f"parallel-device rank {self.rank}"
         if self._runner is None:
@@ -125,14 +125,15 @@ class _Runner:
     def _serve(self) -> None:
         while job := self.jobs.get():
             context, load, report = job
-            outbox = [_perform(context, load)]
+            outbox = [perform(context, load)]
             # Once the driver hears, its handles must be the only references to their data.
             del job, context, load
             report(outbox.pop())
             del report
 
 
-def _perform(context: StepContext, load: Loader) -> Finished | Died:
+def perform(context: StepContext, load: Loader) -> Finished | Died:
+    """Run one rank's part of a step in this thread, and return the news of how it ended."""
     outer = running.context
     waits, holdings, context.thread = context.waits, context.holdings, threading.get_ident()
     result = error = trace = None

@@ -18,6 +18,7 @@ from parallel_device._base.text import add_note, name_ranks
 from parallel_device._driver.engine import Engine
 from parallel_device._driver.queue.batch import combine
 from parallel_device._driver.queue.queued import Promise, Queued
+from parallel_device._driver.reentry import wait_on_device
 from parallel_device._driver.results import ANYTHING, Expected
 from parallel_device._rank.commands import Command, Run
 from parallel_device._rank.handles import TensorRecord
@@ -89,8 +90,9 @@ class AsyncEngine(Engine):
         try:
             super().close()
         finally:
-            pump = self._pump
-            if self.closed and pump is not None and pump is not threading.current_thread():
+            # In a signal handler this thread may have the turn, for which the pump then waits.
+            pump, may_wait = self._pump, self.closed and not self.has_turn()
+            if may_wait and pump is not None and pump is not threading.current_thread():
                 pump.join()
 
     def step_failed(self, command: Command, error: BaseException) -> None:
@@ -168,10 +170,15 @@ class AsyncEngine(Engine):
         if running.context is not None:
             self.check_in_driver()  # The queue may be waiting for this very step.
         bell = Bell()
+
+        def attempt() -> bool:
+            if not (is_over := is_ready()):
+                bell.sleep(TICK_SECONDS)
+            return is_over
+
         self._sleepers.add(bell)
         try:
-            while not is_ready():
-                bell.sleep(TICK_SECONDS)
+            wait_on_device(self.layout, attempt)
         except BaseException as error:
             self.note_step_ahead(error)
             raise

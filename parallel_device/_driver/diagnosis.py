@@ -33,6 +33,8 @@ class WaitGraph:
             rank: _without_requests(report) if report.underway and rank in returned else report
             for rank, report in reports.items()
         }
+        for rank in _outdated(reports) & reports.keys():
+            reports[rank] = reports[rank]._replace(waits=(), underway=())
         self._uninformed = _uninformed(reports)
         for rank in self._uninformed & reports.keys():
             own = reports[rank]
@@ -185,7 +187,20 @@ def unreceived_messages(reports: Mapping[int, Progress]) -> CollectiveMismatchEr
     return verdicts.never_received(left) if left else None
 
 
+def _outdated(reports: Mapping[int, Progress]) -> set[int]:
+    """The ranks that have retired a group since their report, as `_rank/retiring.py` explains."""
+    told = {rank: own.notices.retirements_told for rank, own in reports.items() if own.notices}
+    return {
+        source
+        for rank, report in reports.items()
+        if report.notices
+        for source, heard in report.notices.retirements_heard.items()
+        if source not in told or heard > told[source][rank]
+    }
+
+
 def _uninformed(reports: Mapping[int, Progress]) -> set[int]:
+    """The ranks that, by their report, had yet to hear all that others have told them."""
     return {
         to
         for rank, report in reports.items()

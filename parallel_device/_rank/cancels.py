@@ -21,12 +21,15 @@ from __future__ import annotations
 
 import collections
 import enum
+import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Protocol
 
 from parallel_device._base.background import Bell
+from parallel_device._rank.layout import Group
 from parallel_device._rank.mail import Mail, Pending
 from parallel_device._rank.news import Call, Notice, Notices
+from parallel_device._rank.retiring import Retirements
 
 Notify = Callable[[int, Notice], None]  # Gets a notice to a rank, whatever that is doing.
 Turn = tuple[int, int]  # A group's key, or a message's receiver; and the turn.
@@ -40,6 +43,7 @@ class Kind(enum.IntEnum):
     RECALL = enum.auto()
     RECALLED = enum.auto()
     MATCHED = enum.auto()
+    RETIRED = enum.auto()  # The sender has freed the group, after that many turns.
 
 
 class Voided(BaseException):
@@ -72,6 +76,10 @@ class Cancels:
         self.answers: dict[Turn, list[int]] = {}  # To the questions that are open.
         self.notices: Notices | None = None
 
+    @functools.cached_property
+    def retirements(self) -> Retirements:
+        return Retirements(self._entered)
+
     def is_void(self, turn: Turn, mail: Mail) -> bool:
         with mail.lock:
             return turn in self.void
@@ -92,11 +100,25 @@ class Cancels:
             self.passed[key] = turn + 1
             self.void.discard((key, turn))
 
+    def retire(self, group: Group, mail: Mail, notify: Notify) -> None:
+        """Tell the other members that this rank has done with a group."""
+        others = [rank for rank in group.ranks if rank != self._rank]
+        with mail.lock:
+            turn = group.key, self._entered.get(group.key, 0)
+            self._counts().retirements_told.update(others)
+            self.retirements.expect(*turn, len(others))
+        for rank in others:
+            notify(rank, Notice(self._number, self._rank, int(Kind.RETIRED), *turn))
+
     def hear(self, notice: Notice, mail: Mail, notify: Notify) -> None:
-        """From any thread."""
+        """Act on another rank's notice, and answer it if it asks. Any thread may call."""
         source, kind, turn = notice.source, notice.kind, (notice.key, notice.turn)
         answer = dropped = None
         with mail.lock:
+            if kind == Kind.RETIRED:
+                self._counts().retirements_heard[source] += 1
+                self.retirements.expect(*turn, -1)
+                return
             if kind == Kind.ASK:
                 answer = Kind.VOID if self.abstain(turn) else Kind.ENTERED
             elif kind == Kind.RECALL:

@@ -47,12 +47,12 @@ class Lane(Waiter):
         self._reported = self.mail.changes
         self._waits.report()
 
-    def _restate(self, call: Call) -> None:
-        self._jobs[0][0].on = call
-
-    def _collective(self) -> tuple[Call, int] | None:
+    def collective(self) -> tuple[Call, int] | None:
         job = self._jobs[0][0]
         return job.call, job.turn
+
+    def _restate(self, call: Call) -> None:
+        self._jobs[0][0].on = call
 
     def _serve(self) -> None:
         try:

@@ -83,7 +83,7 @@ class Wait(NamedTuple):
 
 
 class Notice(NamedTuple):
-    """A word from one rank to another about a cancellation. `cancels.py` has the kinds."""
+    """A word from one rank to another about a cancellation or a freed group. See `Kind`."""
 
     step: int
     source: int
@@ -99,6 +99,9 @@ class Notices(NamedTuple):
     heard: collections.Counter[int]
     recalled: collections.Counter[int]  # Of its own messages.
     dropped: collections.Counter[int]  # Of the other's.
+    # These are counted apart from the rest. `retiring.py` says why the driver needs them.
+    retirements_told: collections.Counter[int]
+    retirements_heard: collections.Counter[int]
 
     def copy(self) -> "Notices":
         return Notices(*(counts.copy() for counts in self))

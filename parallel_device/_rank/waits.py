@@ -74,7 +74,7 @@ class Waiter:
 
     def check_not_void(self) -> None:
         """Leave the collective that this thread is in, if it has been cancelled."""
-        call, turn = self._collective() or (None, 0)
+        call, turn = self.collective() or (None, 0)
         if call is not None and self.cancels.is_void((call.group.key, turn), self.mail):
             raise Voided(call, turn)
 
@@ -113,10 +113,11 @@ class Waiter:
             self.check_not_void()
             self.sleeper.sleep(None)
 
-    def _restate(self, call: Call) -> None:
+    def collective(self) -> tuple[Call, int] | None:
+        """The call that this thread is in, if any, and its turn."""
         raise NotImplementedError
 
-    def _collective(self) -> tuple[Call, int] | None:
+    def _restate(self, call: Call) -> None:
         raise NotImplementedError
 
 
@@ -292,6 +293,9 @@ class Waits(Waiter):
         waits = _still_open(awaited, line)
         return waits if len(waits) == len(awaited) else []
 
+    def collective(self) -> tuple[Call, int] | None:
+        return awaited if isinstance(awaited := self._awaited, tuple) else None
+
     def line(self) -> str:
         return self.find_line() or self.driver_line
 
@@ -301,9 +305,6 @@ class Waits(Waiter):
 
     def _restate(self, call: Call) -> None:
         self.enter((call, self.entered[call.group.key] - 1))
-
-    def _collective(self) -> tuple[Call, int] | None:
-        return self._awaited if isinstance(self._awaited, tuple) else None
 
 
 def _still_open(pendings: Sequence[Pending], line: str) -> list[Wait]:

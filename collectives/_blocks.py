@@ -17,7 +17,7 @@ _NOTHING = np.empty(0)
 
 
 def exchange_blocks(block: Array, sources: Boxes, targets: Boxes, group: GroupSpec) -> Any:
-    """For resharding: rank r holds `sources[r]` of a larger array, and gets `targets[r]`."""
+    """Reshard an array, of which rank r holds `sources[r]` and is to get `targets[r]`."""
     context = current("reshard")
     entry = Entry(context, block, group)
     [block], ranks = entry.arrays, _as_index(entry.group)
@@ -39,7 +39,7 @@ def exchange_blocks(block: Array, sources: Boxes, targets: Boxes, group: GroupSp
 
 
 def exchange_pieces(outgoing: Routes, incoming: Routes, is_abstract: bool) -> None:
-    """For halos: the driver has worked out what each rank sends to each other."""
+    """Exchange halos. The driver has worked out what each rank sends to each other."""
     context = current("exchange")
     # Only a meter looks at what is sent.
     sent = [*itertools.chain(*outgoing.values())] if context.meter else _NOTHING
@@ -51,7 +51,7 @@ def exchange_pieces(outgoing: Routes, incoming: Routes, is_abstract: bool) -> No
 
 
 def exchange_quietly(outgoing: Routes, incoming: Routes, group: GroupSpec) -> None:
-    """Likewise, where the library reads a file: a profile and `testing.inject` miss it."""
+    """Exchange pieces of a file that is being read. A profile and `testing.inject` miss this."""
     entry = Entry(current("exchange"), (), group, counted=False).agree_on("all_to_all")
     entry.perform(lambda seat: entry.route(seat, outgoing, lambda notes: incoming, None))
 

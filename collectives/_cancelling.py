@@ -11,7 +11,7 @@ from parallel_device.errors import CollectiveCancelledError
 
 
 def cancel_collective(context: StepContext, job: Job) -> None:
-    """Afterwards, `job.is_cancelled` says how that went."""
+    """Try to cancel a collective. Afterwards, `job.is_cancelled` says how that went."""
     group = job.call.group
     context.layout.refuse_if_alike("Cancelling a collective", group.ranks)
     turn = group.key, job.turn
@@ -32,16 +32,18 @@ def abstain(context: StepContext, group: Group) -> None:
 
 
 def cancel_send(context: StepContext, to: int, turn: int) -> bool:
+    """Ask the receiver to drop a message. Returns False if it has been matched."""
     return _ask(context, [to], Kind.RECALL, (to, turn), lambda: False) == [Kind.RECALLED]
 
 
 def pass_over(context: StepContext, waiter: Waiter, voided: Voided) -> None:
-    """In the thread whose turn it is, so that the group's next collective starts afresh."""
+    """Leave a void collective, in the thread that performs it, so that the next starts afresh."""
     context.transport.abandon(waiter, voided.call)
     waiter.cancels.pass_over(voided.call, voided.turn, waiter.mail, context.transport.notify)
 
 
-def cancelled(context: StepContext, name: str, line: str) -> CollectiveCancelledError:
+def report_cancelled(context: StepContext, name: str, line: str) -> CollectiveCancelledError:
+    """Tell the meter of a cancelled call, and return the error to raise for it."""
     if context.meter is not None:
         context.meter.waited(f"cancelled {name}", 0)
     return CollectiveCancelledError(f"{name} at {line} was cancelled.")
@@ -58,7 +60,7 @@ def _tell(context: StepContext, ranks: Sequence[int], kind: Kind, turn: Turn) ->
 def _ask(
     context: StepContext, ranks: Sequence[int], kind: Kind, turn: Turn, is_moot: Callable[[], bool]
 ) -> list[int]:
-    """The answers come whatever those ranks are doing, so this wait can be no deadlock."""
+    """Ask `ranks`, and wait for their answers. Those come whatever the ranks are doing."""
     waits = context.waits
     answers = waits.cancels.answers[turn] = []
     try:

@@ -26,7 +26,7 @@ def check_copies(block: Array, group: GroupSpec, what: str) -> None:
 
 
 def ranks_that_differ(value: Any, group: GroupSpec) -> str:
-    """Two members whose `value` is not the same, or nothing."""
+    """Name two members whose `value` is not the same, or give "" if all agree."""
     context = current("A check of copies")
     return str(share_quietly(context, (context.rank, value), group, combine=_first_difference))
 

@@ -14,7 +14,7 @@ from parallel_device._rank.context import StepContext
 from parallel_device._rank.layout import Group
 from parallel_device._rank.transport import Recipe, Repeat
 from parallel_device._rank.waits import Waits
-from parallel_device.collectives._cancelling import cancelled, pass_over
+from parallel_device.collectives._cancelling import pass_over, report_cancelled
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -22,7 +22,7 @@ _MOST_REPEATS = 512
 
 
 def intercepted(fn: F) -> F:
-    """Marks a call that gradients need to see."""
+    """Mark a call that gradients need to see."""
     signature = inspect.signature(fn)
 
     @functools.wraps(fn)
@@ -38,7 +38,7 @@ def intercepted(fn: F) -> F:
 
 
 def collective(fn: F) -> F:
-    """As `intercepted`. Also, a call on one array that has come before may skip its planning."""
+    """Mark a collective, which gradients see. A repeated call on one array may skip planning."""
     usual = intercepted(fn)
 
     @functools.wraps(fn)
@@ -64,7 +64,7 @@ def collective(fn: F) -> F:
                     return result
             except Voided as voided:
                 pass_over(context, waits, voided)
-                raise cancelled(context, voided.call.kind, waits.line()) from None
+                raise report_cancelled(context, voided.call.kind, waits.line()) from None
         return _call_and_learn(context, repeats, key, x, lambda: fn(*args, **kwargs))
 
     return cast(F, dispatch)
@@ -89,7 +89,7 @@ def _call_and_learn(
     x: Any,
     call: Callable[[], Any],
 ) -> Any:
-    """Only on its second coming, since the shapes of many calls never come again."""
+    """Make a call, and learn a shortcut on its second coming, since many come only once."""
     if key not in repeats:
         if len(repeats) >= _MOST_REPEATS:
             repeats.clear()

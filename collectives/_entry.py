@@ -21,7 +21,7 @@ from parallel_device._rank.meter import Traffic, Visit
 from parallel_device._rank.news import Call
 from parallel_device._rank.transport import Combine, Plan, Recipe, Routes, Seat
 from parallel_device._rank.waits import Waiter
-from parallel_device.collectives._cancelling import abstain, cancelled, pass_over
+from parallel_device.collectives._cancelling import abstain, pass_over, report_cancelled
 from parallel_device.collectives._requests import Request
 from parallel_device.collectives._values import (
     is_card_to_card,
@@ -86,6 +86,7 @@ class Entry:
         return ranks.index(layout.stand_ins[ranks[position]]) if layout.alike else position
 
     def will_cut(self, lengths: Sequence[int]) -> None:
+        """Refuse uneven pieces for ranks that a simulator takes as alike."""
         if self.context.layout.alike and len(set(lengths)) > 1:
             self.context.layout.refuse_if_alike("Pieces of different lengths", self.group.ranks)
 
@@ -93,18 +94,18 @@ class Entry:
         """Say what all ranks must have in common. `options` is written as in a call."""
         specs = tuple([(array.shape, array.dtype) for array in self.arrays])
         ranks = self.context.layout.size
-        self.call = _call(self.group, ranks, kind, options, self.structure, specs, freedom)
+        self.call = _describe_call(self.group, ranks, kind, options, self.structure, specs, freedom)
         self.dtypes = [dtype for _, dtype in specs]
         return self
 
     def will_send(self, outgoing: Routes, pairs: Sequence[tuple[int, int]] | None = None) -> None:
-        """For the meter, before a collective whose ranks send each other different amounts."""
+        """Tell the meter what this rank sends to each other, where those amounts differ."""
         if self.meter is not None:
             ranks, self._pairs = self.group.ranks, pairs
             self._traffic = {ranks[to]: sum(a.nbytes for a in own) for to, own in outgoing.items()}
 
     def perform(self, exchange: Exchange, finish: Callable[[Any], Any] | None = None) -> Any:
-        """`finish` of what `exchange` gives, or a request for that.
+        """Run the collective, and return `finish` of what `exchange` gives, or a request for it.
 
         `exchange` may run on a lane. By default it gives the arrays of the result, or None.
         """
@@ -119,7 +120,7 @@ class Entry:
             finally:
                 waits.leave()
             if visit.is_cancelled:
-                raise cancelled(context, call.kind, waits.line())
+                raise report_cancelled(context, call.kind, waits.line())
             return self._depart(visit, finish)
         visit.call, visit.line = call, waits.line()
         request = Request(context, visit, call.kind, lambda: self._depart(visit, finish))
@@ -168,11 +169,8 @@ class Entry:
             visit.time = self.meter.pause()
             pickled = max(self._traffic.values()) if self._traffic else 0
             visit.nbytes = sum(array.nbytes for array in self.arrays) if self.arrays else pickled
-            visit.is_abstract, visit.traffic, visit.pairs = (
-                self.is_abstract,
-                self._traffic,
-                self._pairs,
-            )
+            visit.is_abstract = self.is_abstract
+            visit.traffic, visit.pairs = self._traffic, self._pairs
         return visit
 
     def _meet(
@@ -232,7 +230,7 @@ def share_quietly(
     kind: str = "barrier",
     combine: Combine = identity,
 ) -> Any:
-    """Every member's `note`, or what `combine` makes of those, which ranks may then share.
+    """Gather every member's `note`, or what `combine` makes of those, which ranks may share.
 
     This is for the library's own use, so `testing.inject` misses it.
     """
@@ -256,7 +254,7 @@ def _cast(array: Array, dtype: np.dtype[Any]) -> Array:
 
 
 @functools.lru_cache(maxsize=512)
-def _call(
+def _describe_call(
     group: Group,
     device_size: int,
     kind: str,

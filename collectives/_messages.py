@@ -13,7 +13,14 @@ from parallel_device._rank.mail import Message, Pending, Receive
 from parallel_device._rank.news import ANY, Channel, Pattern, Wildcard
 from parallel_device.collectives._dispatch import intercepted
 from parallel_device.collectives._entry import Entry
-from parallel_device.collectives._requests import Request, await_one, finished, first_of, poll, sent
+from parallel_device.collectives._requests import (
+    Request,
+    allow_recall,
+    await_one,
+    finished,
+    first_of,
+    poll,
+)
 from parallel_device.collectives._values import member, nest_of, plain_arrays
 
 Tag = int | str
@@ -87,13 +94,13 @@ def receive_into(
     if not wait:
         context.waits.check_cancelled()
         receive.line = context.waits.line()
-        finish = functools.partial(_opened, context, receive, members if status else None)
+        finish = functools.partial(_open, context, receive, members if status else None)
         request = Request(context, receive, "recv", finish)
         context.waits.mail.post(receive, pattern)
         return request
     context.waits.mail.post(receive, pattern)
     await_one(context, receive, pattern.only and pattern.only.source)
-    return _opened(context, receive, members if status else None)
+    return _open(context, receive, members if status else None)
 
 
 def probe(
@@ -115,9 +122,9 @@ def barrier(*, group: GroupSpec = None, wait: bool = True) -> Any:
 
 def channel_to(context: StepContext, to: Any, tag: Any, group: GroupSpec) -> Channel:
     try:
-        return _channel(context.layout, context.rank, to, tag, group)
+        return _make_channel(context.layout, context.rank, to, tag, group)
     except TypeError:  # Something cannot be hashed.
-        return _channel.__wrapped__(context.layout, context.rank, to, tag, group)
+        return _make_channel.__wrapped__(context.layout, context.rank, to, tag, group)
 
 
 def post(
@@ -127,7 +134,7 @@ def post(
     wait: bool,
     is_request_optional: bool = False,
 ) -> Request | None:
-    """If a request is optional, there is one only for a send that has yet to finish."""
+    """Send a message. If a request is optional, only a send that has yet to finish has one."""
     waits, channel, receipt = context.waits, message.channel, None
     if waits.cancelled:
         waits.check_cancelled()
@@ -148,18 +155,18 @@ def post(
     if (pending := receipt or loan) is None:
         if wait or is_request_optional:
             return None
-        return sent(finished(context, "send", None, line), channel.to, turn)
+        return allow_recall(finished(context, "send", None, line), channel.to, turn)
     pending.turn, pending.line = turn, line
-    request = Request(context, pending, "send", lambda: _sent(context, receipt))
-    return request.result() if wait else sent(request, channel.to, turn)
+    request = Request(context, pending, "send", lambda: _meter_receipt(context, receipt))
+    return request.result() if wait else allow_recall(request, channel.to, turn)
 
 
-def _sent(context: StepContext, receipt: Pending | None) -> None:
+def _meter_receipt(context: StepContext, receipt: Pending | None) -> None:
     if receipt is not None and context.meter is not None:
         context.meter.waited("send", receipt.time)
 
 
-def _opened(context: StepContext, receive: Receive, members: Group | None) -> Any:
+def _open(context: StepContext, receive: Receive, members: Group | None) -> Any:
     message, meter, structure = receive.message, context.meter, receive.message.structure
     if meter is not None:
         meter.receive(message)
@@ -178,23 +185,23 @@ def _status(message: Message, members: Group) -> Status:
 
 def _pattern(context: StepContext, source: Any, tag: Any, group: Any) -> tuple[Group, Pattern]:
     try:
-        return _checked_pattern(context.layout, context.rank, source, tag, group)
+        return _make_pattern(context.layout, context.rank, source, tag, group)
     except TypeError:
-        return _checked_pattern.__wrapped__(context.layout, context.rank, source, tag, group)
+        return _make_pattern.__wrapped__(context.layout, context.rank, source, tag, group)
 
 
 @functools.lru_cache(maxsize=4096, typed=True)
-def _channel(layout: Layout, rank: int, to: Any, tag: Any, group: Any) -> Channel:
+def _make_channel(layout: Layout, rank: int, to: Any, tag: Any, group: Any) -> Channel:
     members = layout.locate(rank, group)[0]
     layout.refuse_if_alike("A message", members.ranks)
-    return Channel(rank, members.ranks[member(members, to, "to")], _checked_tag(tag), members.space)
+    return Channel(rank, members.ranks[member(members, to, "to")], _check_tag(tag), members.space)
 
 
 @functools.lru_cache(maxsize=4096, typed=True)
-def _checked_pattern(
+def _make_pattern(
     layout: Layout, rank: int, source: Any, tag: Any, group: Any
 ) -> tuple[Group, Pattern]:
-    members, tag = layout.locate(rank, group)[0], ANY if tag is ANY else _checked_tag(tag)
+    members, tag = layout.locate(rank, group)[0], ANY if tag is ANY else _check_tag(tag)
     layout.refuse_if_alike("A message", members.ranks)
     if source is ANY:
         return members, Pattern(_as_set(members), tag, members.space, None)
@@ -208,5 +215,5 @@ def _as_set(members: Group) -> frozenset[int]:
     return frozenset(members.ranks)
 
 
-def _checked_tag(tag: Any) -> Tag:
+def _check_tag(tag: Any) -> Tag:
     return str(tag) if isinstance(tag, str) else integer(tag, "tag")

@@ -18,7 +18,7 @@ from parallel_device._rank.transport import Routes, Seat
 from parallel_device.collectives._dispatch import collective
 from parallel_device.collectives._entry import Entry, common_axis
 from parallel_device.collectives._from_driver import run_from_driver
-from parallel_device.collectives._pairs import checked_pairs
+from parallel_device.collectives._pairs import check_pairs
 from parallel_device.errors import InvalidArgumentError
 
 
@@ -34,7 +34,7 @@ def all_gather(x: Any, axis: int = 0, *, group: GroupSpec = None, wait: bool = T
 
     def exchange(seat: Seat) -> list[Array]:
         if entry.transport.shares_objects and not entry.is_abstract:
-            join = functools.partial(_joined_if_small, axes)
+            join = functools.partial(_join_if_small, axes)
             if (joined := entry.transport.conclude(seat, arrays, join)) is not None:
                 return [array.copy() for array in joined]
         outgoing = dict.fromkeys(range(entry.size), arrays)
@@ -97,7 +97,7 @@ def all_to_all(
     # Pieces that are joined along another axis must be equally long, wherever they come from.
     if counts and splits != concats and counts != even_lengths(sum(counts), entry.size):
         options += f", counts={counts}"
-    entry.will_send(outgoing := _dealt(arrays, splits, entry.size, counts))
+    entry.will_send(outgoing := _deal_out(arrays, splits, entry.size, counts))
     for length in _lengths(arrays, splits) if context.layout.alike else ():
         entry.will_cut(counts or even_lengths(length, entry.size))
     note = [_lengths(sent, concats) for sent in outgoing.values()]
@@ -132,7 +132,8 @@ def scatter(
     entry = Entry(context, x, group, wait)
     root, outgoing = entry.member(root, "root"), {}
     if entry.position == root:
-        outgoing = _dealt(entry.arrays, [axis_of(a.shape, axis) for a in entry.arrays], entry.size)
+        axes = [axis_of(array.shape, axis) for array in entry.arrays]
+        outgoing = _deal_out(entry.arrays, axes, entry.size)
     entry.will_send(outgoing)
 
     def own_piece(shape: Shape) -> Shape:
@@ -149,7 +150,7 @@ def permute(
     x: Any, pairs: Iterable[tuple[int, int]], *, group: GroupSpec = None, wait: bool = True
 ) -> Any:
     """For each (source, destination), the destination gets the source's `x`. Others get zeros."""
-    pairs = checked_pairs(pairs)
+    pairs = check_pairs(pairs)
     context = running.context
     if context is None:
         return run_from_driver(permute, x, wait, whole=False, pairs=pairs, group=group)
@@ -187,8 +188,8 @@ def _agree_to_gather(
     return arrays, axes
 
 
-def _joined_if_small(axes: list[int], offers: Sequence[list[Array]]) -> list[Array] | None:
-    """One rank joins small arrays sooner than each could collect them."""
+def _join_if_small(axes: list[int], offers: Sequence[list[Array]]) -> list[Array] | None:
+    """Join the members' arrays if they are small, which is quicker than each collecting them."""
     if sum(array.nbytes for arrays in offers for array in arrays) > CHUNK_BYTES:
         return None
     leaves = zip(zip(*offers, strict=True), axes, strict=True)
@@ -229,7 +230,7 @@ def _lengths(arrays: Sequence[Array], axes: Sequence[int]) -> list[int]:
     return [array.shape[axis] for array, axis in zip(arrays, axes, strict=True)]
 
 
-def _dealt(
+def _deal_out(
     arrays: list[Array], axes: list[int], size: int, counts: list[int] | None = None
 ) -> dict[int, list[Array]]:
     cuts = [counts or even_lengths(length, size) for length in _lengths(arrays, axes)]

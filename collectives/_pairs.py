@@ -29,7 +29,7 @@ class Pairs(nests.Sealed):
 _known_pairs = functools.lru_cache(maxsize=32)(Pairs)
 
 
-def checked_pairs(pairs: Any) -> Pairs:
+def check_pairs(pairs: Any) -> Pairs:
     if isinstance(pairs, Pairs):
         return pairs
     try:

@@ -56,7 +56,7 @@ def all_reduce(x: Any, op: str = "sum", *, group: GroupSpec = None, wait: bool =
         return entry.perform(exchange)
 
     def reduce_bucket(seat: Seat, bucket: list[int], reducer: Reduction) -> Array:
-        return entry.transport.all_reduce(seat, joined(arrays, bucket), reducer)
+        return entry.transport.all_reduce(seat, join_bucket(arrays, bucket), reducer)
 
     return by_bucket(entry, op, entry.size, [array.shape for array in arrays], reduce_bucket)
 
@@ -72,7 +72,7 @@ def reduce(
     entry.agree_on("reduce", f'op="{op}", root={root}')
 
     def reduce_bucket(seat: Seat, bucket: list[int], reducer: Reduction) -> Array:
-        flat = joined(entry.arrays, bucket)
+        flat = join_bucket(entry.arrays, bucket)
         pieces = [flat[:0]] * entry.size
         pieces[root] = flat
         return entry.transport.reduce_scatter(seat, pieces, reducer)
@@ -110,7 +110,7 @@ def reduce_scatter(
 
     def reduce_bucket(seat: Seat, bucket: list[int], reducer: Reduction) -> Array:
         shares = zip(*(cut(arrays[i], lengths[i], axes[i]) for i in bucket), strict=True)
-        pieces = [joined(share, range(len(share))) for share in shares]
+        pieces = [join_bucket(share, range(len(share))) for share in shares]
         return entry.transport.reduce_scatter(seat, pieces, reducer)
 
     return by_bucket(entry, op, entry.size, shapes, reduce_bucket)
@@ -123,7 +123,7 @@ def by_bucket(
     shapes: Sequence[Shape] | None,
     reduce_bucket: Callable[[Seat, list[int], Reduction], Array],
 ) -> Any:
-    """The nest of results, which have these shapes, unless this rank is to get none."""
+    """Reduce a nest a bucket of leaves at a time. A rank without `shapes` gets no result."""
     arrays = entry.arrays
     buckets = [(b, reduction(op, arrays[b[0]].dtype, terms)) for b in _buckets(arrays)]
 
@@ -146,7 +146,7 @@ def by_bucket(
     return entry.perform(exchange)
 
 
-def joined(arrays: Sequence[Array], bucket: Sequence[int]) -> Flat:
+def join_bucket(arrays: Sequence[Array], bucket: Sequence[int]) -> Flat:
     if len(bucket) == 1:
         return flatten(arrays[bucket[0]])
     return np.concatenate([arrays[index] for index in bucket], axis=None)

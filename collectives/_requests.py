@@ -12,8 +12,8 @@ from parallel_device._base.text import shorten
 from parallel_device._rank.context import StepContext, current
 from parallel_device._rank.lanes import Job
 from parallel_device._rank.mail import Message, Pending, Receive
-from parallel_device._rank.waits import Event, Waits
-from parallel_device.collectives._cancelling import cancel_collective, cancel_send, cancelled
+from parallel_device._rank.waits import Event
+from parallel_device.collectives._cancelling import cancel_collective, cancel_send, report_cancelled
 from parallel_device.errors import (
     DeadlineExceededError,
     FailedPreconditionError,
@@ -52,12 +52,12 @@ class Request:
             else:
                 self._await_for(context, seconds(timeout, "timeout"))
             self._forget()
-            # Another thread of the rank may have withdrawn it meanwhile.
+            # Another thread of the rank may have taken the result meanwhile.
             if (finish := self._finish) is not None and not pending.is_cancelled:
                 self._value = finish()
             self._finish = None
         if pending.is_cancelled:
-            raise cancelled(self._context, self._name, pending.line)
+            raise report_cancelled(self._context, self._name, pending.line)
         return self._value
 
     def done(self) -> bool:
@@ -89,7 +89,9 @@ class Request:
             pending.cancel()
         if pending.is_cancelled:
             self._forget()
-            _retract(context.waits, pending)
+            context.waits.mail.bell.ring()  # Another thread may be waiting for it.
+            if pending.is_polled:  # The driver may have heard that.
+                context.waits.report()
         self._is_too_late = True
         return pending.is_cancelled
 
@@ -99,7 +101,7 @@ class Request:
         return f"<Request for {self._name} at {self._pending.line}, {state}>"
 
     def _await_for(self, context: StepContext, timeout: float) -> None:
-        """The rank does not count as blocked, since it will go on in any case."""
+        """Wait for at most `timeout`. The rank will go on, so it does not count as blocked."""
         waits, pending, meter = context.waits, self._pending, context.meter
         pending.is_polled, began = False, meter.pause() if meter else 0.0
         waits.wake_at = deadline = time.monotonic() + timeout
@@ -127,7 +129,7 @@ class Request:
         self._context.jobs.discard(self._pending)
 
     def _own_context(self, caller: str) -> StepContext:
-        """The calling thread's, which may be another of the same rank."""
+        """The calling thread's context, which must be of the request's rank and step."""
         if (context := current(caller)).holdings is not self._context.holdings:
             raise FailedPreconditionError(f"{self!r} belongs to another rank or step.")
         return context
@@ -156,23 +158,6 @@ def wait_any(requests: Iterable[Request]) -> int:
     return indices[first]
 
 
-def withdraw(request: Request) -> bool:
-    """Give up a receive, unless it has been matched. Returns whether it was given up."""
-    waits, pending = request._context.waits, request._pending  # noqa: SLF001
-    if is_withdrawn := isinstance(pending, Receive) and waits.mail.withdraw(pending):
-        del waits.untaken[pending]
-        request._finish = request._value = None  # noqa: SLF001
-        waits.finish(pending, pending.time)  # Another thread may be waiting for it.
-        _retract(waits, pending)
-    return is_withdrawn
-
-
-def _retract(waits: Waits, pending: Pending) -> None:
-    """The driver may have heard that the rank polls it."""
-    if pending.is_polled:
-        waits.report()
-
-
 def detach(request: Request, then: Callable[[Message | None], None]) -> None:
     """Have a send or a receive forgotten once it is done. A collective stays as it is.
 
@@ -191,12 +176,14 @@ def detach(request: Request, then: Callable[[Message | None], None]) -> None:
             forget()
 
 
-def sent(request: Request, to: int, turn: int) -> Request:
+def allow_recall(request: Request, to: int, turn: int) -> Request:
+    """Let a send's request cancel its message, which is that `turn`-th to rank `to`."""
     request._message = to, turn  # noqa: SLF001
     return request
 
 
 def finished(context: StepContext, name: str, value: Any, line: str = "") -> Request:
+    """Make a request that is done already."""
     pending = Pending(None, line=line or context.waits.line())
     pending.finish()
     return Request(context, pending, name, lambda: value)

@@ -15,7 +15,7 @@ from parallel_device.collectives._arithmetic import Reduction, check_op, reducti
 from parallel_device.collectives._dispatch import collective, followed_by
 from parallel_device.collectives._entry import Entry
 from parallel_device.collectives._from_driver import run_from_driver
-from parallel_device.collectives._reduce import by_bucket, joined
+from parallel_device.collectives._reduce import by_bucket, join_bucket
 
 # A rank holds this much of the others' values at a time.
 _ROUND_BYTES = 2 * 1024 * 1024
@@ -31,7 +31,7 @@ def scan(x: Any, op: str = "sum", *, group: GroupSpec = None, wait: bool = True)
     entry = Entry(context, x, group, wait).agree_on("scan", f'op="{op}"')
 
     def scan_bucket(seat: Seat, bucket: list[int], reducer: Reduction) -> Array:
-        flat = joined(entry.arrays, bucket)
+        flat = join_bucket(entry.arrays, bucket)
         result = np.empty(flat.size, reducer.dtype)
         length = max(_ROUND_BYTES // entry.size // flat.dtype.itemsize, 1)
         for start in range(0, flat.size or 1, length):
@@ -69,7 +69,7 @@ def _fold_onto(reducer: Reduction, earlier: Array, x: Array) -> Array:
 
 
 def _prefixes(op: str, chunks: Sequence[Array]) -> list[Array]:
-    """One rank works them all out, each from the one before."""
+    """Work out every member's result, each from the one before."""
     results: list[Array] = []
     so_far: list[Array] = []
     for terms, chunk in enumerate(chunks, start=1):

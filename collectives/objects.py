@@ -26,9 +26,7 @@ def broadcast(obj: Any, root: int = 0, *, group: GroupSpec = None, wait: bool = 
     """Every rank gets the `obj` of the rank at position `root`."""
     entry, root = _enter_with_root("broadcast", root, group, wait)
     everyone = range(entry.size)
-    parcels = (
-        dict.fromkeys(everyone, _pickled(entry.context, obj)) if entry.position == root else {}
-    )
+    parcels = dict.fromkeys(everyone, _pickle(entry.context, obj)) if entry.position == root else {}
     return _deal(entry, parcels, [root], _only)
 
 
@@ -36,14 +34,14 @@ def all_gather(obj: Any, *, group: GroupSpec = None, wait: bool = True) -> Any:
     """Every rank gets the list of all the ranks' `obj`."""
     entry = Entry(current("objects.all_gather"), (), group, wait).agree_on("objects.all_gather")
     everyone = range(entry.size)
-    return _deal(entry, dict.fromkeys(everyone, _pickled(entry.context, obj)), everyone, list)
+    return _deal(entry, dict.fromkeys(everyone, _pickle(entry.context, obj)), everyone, list)
 
 
 def gather(obj: Any, root: int = 0, *, group: GroupSpec = None, wait: bool = True) -> Any:
     """The rank at position `root` gets the list of all the ranks' `obj`, and the others None."""
     entry, root = _enter_with_root("gather", root, group, wait)
     sources = range(entry.size if entry.position == root else 0)
-    return _deal(entry, {root: _pickled(entry.context, obj)}, sources, lambda objs: objs or None)
+    return _deal(entry, {root: _pickle(entry.context, obj)}, sources, lambda objs: objs or None)
 
 
 def scatter(objs: Any, root: int = 0, *, group: GroupSpec = None, wait: bool = True) -> Any:
@@ -57,7 +55,7 @@ def scatter(objs: Any, root: int = 0, *, group: GroupSpec = None, wait: bool = T
                 f"objects.scatter needs {entry.size} objects on its root, one per rank, "
                 f"but got {shorten(repr(objs))}."
             )
-    parcels = {to: _pickled(entry.context, item) for to, item in enumerate(items)}
+    parcels = {to: _pickle(entry.context, item) for to, item in enumerate(items)}
     return _deal(entry, parcels, [root], _only)
 
 
@@ -74,7 +72,7 @@ def send(
     context = current("objects.send")
     if context.on_point:
         context.on_point()
-    channel, pickled = channel_to(context, to, tag, group), _pickled(context, obj)
+    channel, pickled = channel_to(context, to, tag, group), _pickle(context, obj)
     return post(context, Message(channel, None, [pickled], pickled.nbytes), synchronous, wait)
 
 
@@ -84,7 +82,7 @@ def _enter_with_root(name: str, root: Any, group: GroupSpec, wait: bool) -> tupl
     return entry.agree_on(f"objects.{name}", f"root={root}"), root
 
 
-def _pickled(context: StepContext, obj: Any) -> Array:
+def _pickle(context: StepContext, obj: Any) -> Array:
     try:
         return np.frombuffer(context.transport.dumps(obj), np.uint8)
     except MemoryError:

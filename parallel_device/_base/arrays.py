@@ -62,7 +62,7 @@ _STAND_INS = Simulated, Adapted
 
 
 def has_data(value: Any) -> bool:
-    """Whether it is an array whose values `np.asarray` can give, unlike an abstract one."""
+    """Whether `np.asarray` can give the value's elements, as it cannot an abstract array's."""
     return isinstance(value, (np.ndarray, Adapted))
 
 
@@ -72,7 +72,7 @@ class Proxy:
     __slots__ = ()
 
     def _for_step(self) -> Any:
-        """What `__reduce__` would give, if a function that goes to a worker needs another way."""
+        """Reduce this as `__reduce__` does, if a function that goes to a worker needs that."""
         return NotImplemented
 
     def _value(self) -> Any:
@@ -110,6 +110,7 @@ def host_value_of(leaf: Any) -> Any:
 
 
 def value_of(leaf: Any) -> Any:
+    """What a tensor, a variable or the like stands for. Any other leaf stays as it is."""
     return leaf._value() if isinstance(leaf, Proxy) else leaf  # noqa: SLF001
 
 
@@ -145,11 +146,11 @@ def as_array(value: Any) -> Array:
 
 def meta_array(shape: Any, dtype: Any = np.int8) -> Array:
     """An array that takes no memory, on which NumPy can check arguments and work out shapes."""
-    return _hollow(tuple(shape) if hasattr(shape, "__len__") else (shape,), dtype)
+    return _cached_meta_array(tuple(shape) if hasattr(shape, "__len__") else (shape,), dtype)
 
 
 @functools.lru_cache(maxsize=1024)
-def _hollow(shape: tuple[int, ...], dtype: Any) -> Array:
+def _cached_meta_array(shape: tuple[int, ...], dtype: Any) -> Array:
     return np.ndarray(shape, dtype, bytes(np.dtype(dtype).itemsize), strides=(0,) * len(shape))
 
 
@@ -166,7 +167,7 @@ def reduce_as_writable(value: Any) -> Any:
 
 
 def writable(block: Array, in_place: bool) -> Array:
-    """A copy of a step's input or, if the driver knows that nobody else shows it, its memory."""
+    """Make a step's input writable: as a copy or, if nobody else shows it, `in_place`."""
     if isinstance(block, Adapted):
         return cast(Block, block._writable()) if in_place else block.copy()  # noqa: SLF001
     root = block
@@ -247,13 +248,13 @@ def blocks_of(array: Array, capacity: int) -> Iterator[Array]:
 
 
 def bytes_of(array: Array) -> Iterator[memoryview]:
-    """The elements in row-major order: views of a row-major array, and copies of any other."""
+    """Yield the elements' bytes in row-major order, as views where the array lies that way."""
     for block in blocks_of(array, _HASH_BYTES):
         yield block.ravel().view(np.uint8).data
 
 
 def content_hash(array: Array) -> str:
-    """Equal values give equal hashes, whatever lies in the padding between their bytes."""
+    """Hash an array's values, whatever lies in the padding between their bytes."""
     checksum = xxhash.xxh3_128()
     for block in significant_bytes(array):
         checksum.update(block)
@@ -261,7 +262,7 @@ def content_hash(array: Array) -> str:
 
 
 def significant_bytes(array: Array) -> Iterator[memoryview]:
-    """As `bytes_of`, but with zeros for padding."""
+    """Yield the elements' bytes in row-major order, with zeros for any padding."""
     mask = _byte_mask(array.dtype)
     if mask.all():
         yield from bytes_of(array)
@@ -276,7 +277,7 @@ def has_gaps(dtype: DType) -> bool:
 
 
 def with_zeros_in_gaps(array: Array) -> Array:
-    """For whoever will read its bytes: copies leave arbitrary ones between the fields."""
+    """The array with zeros between its fields, where copies leave arbitrary bytes."""
     if not has_gaps(array.dtype):
         return array
     clean = np.zeros(array.shape, array.dtype)
@@ -304,7 +305,7 @@ def check_dtype(dtype: Any) -> np.dtype[Any] | None:
 
 
 def is_array_like(leaf: Any) -> bool:
-    """Whether NumPy takes it for an array, although it is none, nor a list, tuple or range."""
+    """Whether NumPy converts `leaf` to an array, apart from arrays, lists and the like."""
     kind = type(leaf)
     if issubclass(kind, _NOT_ARRAY_LIKE):
         return False

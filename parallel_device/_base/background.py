@@ -23,7 +23,7 @@ _EPOCH = time.time() - time.perf_counter()
 
 
 def wall_clock() -> float:
-    """Comparable between processes, like `time.time`, but it never goes back."""
+    """The time in seconds, which is comparable between processes, and never goes back."""
     return _EPOCH + time.perf_counter()
 
 
@@ -34,7 +34,10 @@ class Chore:
 
 
 def await_all(chores: Collection[Chore], check: Callable[[], None] = lambda: None) -> None:
-    """And their callbacks, unless this is one: two of those must not wait for each other."""
+    """Wait for the chores and their callbacks. While it waits it calls `check`, which may raise.
+
+    A callback waits only for the chores, or two callbacks could wait for each other.
+    """
     listed = list(chores)
     is_callback = threading.current_thread().name == CHORE_THREAD
     while not all(chore.is_done if is_callback else chore.has_called_back for chore in listed):
@@ -50,7 +53,7 @@ class Bell:
         self._silence.acquire()
 
     def ring(self) -> None:
-        """Safe anywhere, even in `__del__` or a signal handler."""
+        """Wake the sleeper. This is safe anywhere, even in `__del__` or a signal handler."""
         if self._silence.locked():
             try:
                 self._silence.release()
@@ -78,7 +81,7 @@ class Inbox(Generic[T]):
         self._bell.ring()
 
     def get(self, timeout: float) -> T:
-        """The oldest item. Raises `queue.Empty` if none comes in time."""
+        """Take the oldest item. Raises `queue.Empty` if none comes in time."""
         deadline = time.monotonic() + timeout
         while not self._items:
             if (remaining := deadline - time.monotonic()) <= 0:
@@ -89,7 +92,7 @@ class Inbox(Generic[T]):
 
 class Background(Generic[T]):
     def __init__(self, name: str, work: Callable[[], T], *, lingers: bool = False) -> None:
-        """If it `lingers`, the thread outlives work that succeeds, for as long as the process."""
+        """With `lingers`, the thread outlives work that succeeds, for as long as the process."""
         self._lingers = lingers
         self._results: list[T] = []
         self._errors: list[BaseException] = []
@@ -111,7 +114,7 @@ class Background(Generic[T]):
         return self._results[0]
 
     def perform(self, work: Callable[[], T]) -> None:
-        """The body of the thread."""
+        """Call `work`, and keep its outcome. The helper thread runs this."""
         try:
             self._results.append(work())
         except BaseException as error:

@@ -28,7 +28,7 @@ def core_count() -> int:
 
 
 def identify_cores() -> str | None:
-    """The same for processes that run on the same cores, in one container. Only Linux can tell."""
+    """Name this process's cores and container, for others to compare. Only Linux can tell."""
     with contextlib.suppress(OSError):
         boot = Path("/proc/sys/kernel/random/boot_id").read_text()
         return f"{boot} {os.readlink('/proc/self/ns/pid')} {sorted(os.sched_getaffinity(0))}"
@@ -47,7 +47,7 @@ class BlasThreads:
         self._limited: dict[str, tuple[int, int]] = {}  # Each library's usual limit, and ours.
 
     def fix(self, threads: int) -> ThreadLimits:
-        """For a process that is one rank. Call again to reach libraries imported since."""
+        """Set the limit of a process that is one rank. Call again after further imports."""
         self._find_libraries()
         for library in self._shared:
             if library.get_num_threads() != threads:
@@ -55,7 +55,7 @@ class BlasThreads:
         return [(library, threads) for library in self._per_thread]
 
     def claim(self, holder: object, ranks: int) -> ThreadLimits:
-        """Until `release`, `ranks` more threads compute at once."""
+        """Share the threads out among `ranks` more threads, until `release`."""
         with self._lock:
             self._ranks[holder] = ranks
             total = self._share_out()
@@ -67,7 +67,7 @@ class BlasThreads:
                 self._share_out()
 
     def forget_other_threads(self) -> None:
-        """In a forked child, no step is running, and nobody will release the lock."""
+        """Start afresh in a forked child, where no step runs and nobody will release the lock."""
         self._lock, self._ranks = new_reentrant_lock(), {}
 
     def _share_out(self) -> int:

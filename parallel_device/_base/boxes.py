@@ -15,7 +15,7 @@ def shape_of(box: Box) -> tuple[int, ...]:
 
 
 def holders_of(boxes: list[Box]) -> dict[Box, list[int]]:
-    """From each rank's block to the ranks that hold each block."""
+    """Group the ranks by their boxes, which are given in order of rank."""
     holders: dict[Box, list[int]] = {}
     for rank, box in enumerate(boxes):
         holders.setdefault(box, []).append(rank)

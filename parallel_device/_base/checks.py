@@ -48,7 +48,7 @@ def can_concatenate(shapes: list[tuple[int, ...]], axis: int) -> bool:
 
 
 def shape_pattern(value: Any, name: str) -> tuple[int | None, ...]:
-    """A shape in which None stands for any length."""
+    """Check a shape in which None stands for any length."""
     lengths = value if isinstance(value, tuple | list) else [value]
     return tuple(
         None if length is None else integer(length, f"Each length in {name}", at_least=0)
@@ -64,5 +64,5 @@ def fits(shape: tuple[int, ...], pattern: tuple[int | None, ...]) -> bool:
 
 
 def at_most(values: Iterable[Any], count: int) -> list[Any]:
-    """The values, or `count + 1` of them if there are more. There may be no end to them."""
+    """List the values, but no more than `count + 1`, since there may be no end to them."""
     return list(itertools.islice(values, count + 1))

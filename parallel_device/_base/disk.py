@@ -32,11 +32,11 @@ class _Escaped:
 
 
 class TruncatedError(DataLossError, ValueError):
-    """NumPy raises a `ValueError` for such a file."""
+    """A file that ends too soon. It is a `ValueError` too, as in NumPy."""
 
 
 def npy_header(descr: Any, shape: Shape, is_fortran: bool = False, version: int = 1) -> bytes:
-    """In that version of the format, or in version 2 if it is too long for the first."""
+    """The header of a .npy file, in that `version` or, if it is too long for that, in version 2."""
     fields = {"descr": _Escaped(descr), "fortran_order": is_fortran, "shape": shape}
     header = io.BytesIO()
     if version == 1:
@@ -72,7 +72,7 @@ def reserve(file: BinaryIO, nbytes: int) -> None:
 
 
 def replace_file(path: Path, fill: Callable[[Path], None]) -> None:
-    """`fill` writes an empty, hidden file, whose contents `path` gets if that succeeds."""
+    """Give `path` the contents that `fill` writes to an empty, hidden file, if that succeeds."""
     try:
         if (real := Path(os.path.realpath(path))).exists():
             _replace_existing(real, fill)
@@ -90,7 +90,7 @@ def replace_file(path: Path, fill: Callable[[Path], None]) -> None:
 
 
 def _replace_existing(path: Path, fill: Callable[[Path], None]) -> None:
-    """By a rename, unless that would lose the file's other names or its owner, or is refused."""
+    """Replace by a rename, unless that would lose the file's links or owner, or is refused."""
     path.open("ab").close()  # A rename would not notice that it is read-only.
     has_room = os.access(path.parent, os.W_OK)
     with draft_beside(path if has_room else Path(tempfile.gettempdir(), path.name)) as draft:
@@ -107,7 +107,7 @@ def _replace_existing(path: Path, fill: Callable[[Path], None]) -> None:
 
 
 def _copy_rights(path: Path, draft: Path) -> None:
-    """The mode, the access lists and the owner, but not the times."""
+    """Copy the mode, the access lists and the owner, but not the times."""
     old, new = path.stat(), draft.stat()
     shutil.copystat(path, draft)
     os.utime(draft, ns=(new.st_atime_ns, new.st_mtime_ns))
@@ -116,7 +116,7 @@ def _copy_rights(path: Path, draft: Path) -> None:
 
 
 def _copy_over(draft: Path, path: Path) -> None:
-    """Neither a full disk nor Ctrl-C leaves it half written."""
+    """Copy `draft` into `path`, which neither a full disk nor Ctrl-C leaves half written."""
     with draft.open("rb") as source, open(os.open(path, os.O_WRONLY), "wb") as target:
         length = path.stat().st_size
         with HeldSignals():

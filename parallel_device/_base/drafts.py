@@ -27,7 +27,7 @@ _saves_to_skip: dict[Path, int] = {}
 
 @contextlib.contextmanager
 def draft_beside(path: Path) -> Iterator[Path]:
-    """A free, hidden name for a file or a folder. What is still there afterwards is removed."""
+    """Give a free, hidden name beside `path`, and afterwards remove what is still there."""
     clear_up_beside(path)
     stem, file = f"{_PREFIX}{_tag(os.uname().nodename)}-{_tag(path.name)}", None
     while file is None:
@@ -58,7 +58,7 @@ def clear_up_beside(path: Path) -> None:
 
 
 def claim(path: Path) -> BinaryIO | None:
-    """A new file, which is locked while it is open. None if another save cleared it up at once."""
+    """Create a file that is locked while it is open. None if another save removed it at once."""
     file = path.open("xb")
     if _lock(file) is False:
         file.close()
@@ -67,13 +67,13 @@ def claim(path: Path) -> BinaryIO | None:
 
 
 def is_abandoned(file: BinaryIO) -> bool:
-    """Whether whoever claimed it is gone. If so, it is the caller's until that closes it."""
+    """Whether the file's claimant is gone. If so, the caller holds the claim until it closes it."""
     is_locked = _lock(file)
     return _is_old(file) if is_locked is None else is_locked
 
 
 def _lock(file: BinaryIO) -> bool | None:
-    """Whether it got the only lock on a file that still has its name. None if there are none."""
+    """Try to lock a file that must still have its name. None if the file system has no locks."""
     try:
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         return os.path.samestat(os.fstat(file.fileno()), os.lstat(file.name))
@@ -88,7 +88,7 @@ def _is_old(file: BinaryIO) -> bool:
 
 
 def _remove(claimed: Path) -> None:
-    """The claim goes last, since it is what the next save would look for."""
+    """Remove a draft, and then its claim, which is what the next save would look for."""
     if (draft := _draft_of(claimed)).is_dir():
         shutil.rmtree(draft, ignore_errors=True)
     else:

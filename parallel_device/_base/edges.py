@@ -32,7 +32,7 @@ class _Summarised(np.ndarray[Any, Any]):
 
 
 def _edges(shape: Shape, count: int, fetch: Fetch, index: tuple[slice, ...]) -> Array:
-    """Each long axis keeps one element more than is shown, so that it still gets its dots."""
+    """Fetch the ends of each axis, with one element more than is shown, so that dots appear."""
     if len(index) == len(shape):
         return fetch(index)
     length = shape[len(index)]

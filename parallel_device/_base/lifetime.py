@@ -48,7 +48,7 @@ def _free_collected(free: Callable[[], None], pid: int) -> None:
 
 
 def still_open() -> list[Closable]:
-    """This process's own. Some may have been closed, but not yet collected."""
+    """The owners that this process has registered. Some may be closed, but not yet collected."""
     owners = [reference() for reference in _open.keyrefs()]
     return [owner for owner in owners if owner is not None and _open[owner] == os.getpid()]
 
@@ -60,7 +60,7 @@ def _close_all() -> None:
 
 
 def lock_across_forks() -> threading.Lock:
-    """A fork waits for it, so that no child inherits it from a thread that the child lacks."""
+    """Make a lock that a fork waits for, so that no child inherits it held."""
     lock = new_lock()
     free = lock.release
     os.register_at_fork(before=lock.acquire, after_in_parent=free, after_in_child=free)

@@ -79,7 +79,7 @@ class WholeLines:
 
 @contextlib.contextmanager
 def shared_streams() -> Iterator[None]:
-    """Around the whole life of the threads that use `whole_lines`."""
+    """Put `WholeLines` in place of the standard streams, for the threads that use `whole_lines`."""
     replaced = {n: own for n in _NAMES if type(own := getattr(sys, n)) is not WholeLines}
     shared = {n: WholeLines(stream, lambda: _writer.prefix) for n, stream in replaced.items()}
     vars(sys).update(shared)
@@ -91,7 +91,7 @@ def shared_streams() -> Iterator[None]:
 
 @contextlib.contextmanager
 def whole_lines(prefix: str) -> Iterator[None]:
-    """What this thread prints goes out a line at a time, after `prefix`."""
+    """Within the block, let out what this thread prints a line at a time, after `prefix`."""
     with shared_streams():
         _writer.prefix, streams = prefix, [getattr(sys, name) for name in _NAMES]
         try:
@@ -103,6 +103,6 @@ def whole_lines(prefix: str) -> Iterator[None]:
 
 
 def is_cut_off(error: BaseException) -> bool:
-    """Whether it only means that standard output has lost its reader, as under `head`."""
+    """Whether `error` only means that standard output has lost its reader, as under `head`."""
     (poller := select.poll()).register(1, select.POLLERR)
     return isinstance(error, BrokenPipeError) and bool(poller.poll(0))

@@ -27,13 +27,13 @@ class _Guarded:
         return getattr(self._lock, name)
 
 
-def _guarded(lock: L) -> L:
+def _guard(lock: L) -> L:
     return cast(L, _Guarded(lock)) if sys.version_info[:2] == (3, 14) else lock
 
 
 def new_lock() -> threading.Lock:
-    return _guarded(threading.Lock())
+    return _guard(threading.Lock())
 
 
 def new_reentrant_lock() -> "threading.RLock":
-    return _guarded(threading.RLock())
+    return _guard(threading.RLock())

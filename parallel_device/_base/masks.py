@@ -20,6 +20,7 @@ def take(x: Array, mask: Array, index: Array) -> Any:
 
 
 def put(x: Array, mask: Array, index: Array, values: Any) -> None:
+    """`x[mask] = values`, given `index_for(mask)`."""
     if index is not mask and x.flags.c_contiguous:
         x.reshape(-1)[index] = values
     else:

@@ -30,7 +30,7 @@ class Sealed(Sequence[Any]):
 
 
 def flatten(nest: Any) -> tuple[list[Any], Structure]:
-    """The leaves, in an order that does not depend on how any dict was filled."""
+    """The leaves and the structure, in an order that does not depend on how a dict was filled."""
     if type(nest) is np.ndarray or not (nest is None or issubclass(type(nest), _CONTAINERS)):
         return [nest], LEAF
     leaves, structure = optree.tree_flatten(nest, is_leaf=_is_irregular_dict)
@@ -44,7 +44,7 @@ def leaves_of(nest: Any) -> list[Any]:
 
 
 def flatten_arguments(args: Any, kwargs: Mapping[str, Any]) -> tuple[list[Any], Structure | None]:
-    """The structure is None if the leaves are the arguments themselves, as they mostly are."""
+    """Flatten a call's arguments. The structure is None if they are leaves, as they mostly are."""
     if not kwargs:
         for arg in args:
             if isinstance(arg, _CONTAINERS):
@@ -61,7 +61,7 @@ def unflatten_arguments(leaves: list[Any], structure: Structure | None) -> Any:
 
 @functools.cache
 def of_count(count: int) -> Structure:
-    """What a function returns if it has this many outputs: nothing, a value, or a tuple."""
+    """The structure of that many outputs: nothing, a value, or a tuple."""
     return LEAF if count == 1 else flatten((0,) * count or None)[1]
 
 
@@ -108,7 +108,7 @@ def _compares_by_value(key: Any) -> bool:
 
 
 def _is_irregular_dict(value: object) -> bool:
-    """optree sorts only plain dicts, and only keys that can be compared, which enums cannot."""
+    """Whether it is a dict that optree cannot sort: a subclass, or one with keys such as enums."""
     if type(value) is not dict:
         return isinstance(value, dict)
     return not set(map(type, value)) <= {str, int} and list(value) != list(_regular(value))

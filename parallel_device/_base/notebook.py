@@ -13,6 +13,7 @@ _MOST_DRAWN = 128
 
 
 def card(kind: str, facts: Mapping[str, object], values: str, picture: str) -> str:
+    """HTML for a table of facts beside a picture, above some values."""
     rows = "".join(
         f'<tr><th>{escape(name)}</th><td style="text-align:left">{escape(str(fact))}</td></tr>'
         for name, fact in facts.items()
@@ -24,7 +25,7 @@ def card(kind: str, facts: Mapping[str, object], values: str, picture: str) -> s
 
 
 def picture_of_ranks(grid: Sequence[int]) -> str:
-    """They fill the grid in row-major order."""
+    """Draw the ranks as they fill a grid, in row-major order."""
     columns = grid[-1]
     cells = (divmod(rank, columns) for rank in range(math.prod(grid)))
     boxes: list[Box] = [((row, row + 1), (column, column + 1)) for row, column in cells]
@@ -32,7 +33,7 @@ def picture_of_ranks(grid: Sequence[int]) -> str:
 
 
 def picture_of_blocks(shape: Shape, boxes: Sequence[Box]) -> str:
-    """Seen along two axes, those that are split if there is a choice."""
+    """Draw each rank's block along two axes, those that are split if there is a choice."""
     whole = [{box[axis] for box in boxes} == {(0, n)} for axis, n in enumerate(shape)]
     axes = sorted(sorted(range(len(shape)), key=whole.__getitem__)[:2])
     lengths = [1, 1, *(shape[axis] for axis in axes)][-2:]

@@ -60,6 +60,7 @@ def numpy_settings() -> NumpySettings:
 
 
 def call_with(settings: NumpySettings, fn: Callable[..., Any], *args: Any) -> Any:
+    """Call `fn(*args)` under another thread's settings."""
     modes, buffer_size, printing, filters = settings
     if printing is None and _THREADS_INHERIT_CONTEXT:  # A rank began with those of its maker.
         printing = cast(dict[str, Any], _USUAL_PRINTING)

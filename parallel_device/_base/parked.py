@@ -38,7 +38,7 @@ def parked_on(frame: FrameType, living: Collection[threading.Thread]) -> object:
 
 
 def is_idle_worker(frame: FrameType) -> bool:
-    """Whether it is that of a `ThreadPoolExecutor`'s thread, with nothing to do."""
+    """Whether it is the innermost frame of a `ThreadPoolExecutor`'s thread that has no work."""
     if frame.f_globals.get("__name__") != "concurrent.futures.thread":
         return False
     names = frame.f_locals
@@ -49,7 +49,10 @@ def is_idle_worker(frame: FrameType) -> bool:
 
 
 def follow_executors() -> None:
-    """From Python 3.13 a queue hands work straight to a waiting thread, and so looks empty."""
+    """Keep track of each executor's unfinished futures, for `is_idle_worker`.
+
+    From Python 3.13 a queue hands work straight to a waiting thread, and so looks empty.
+    """
     usual: Any = ThreadPoolExecutor.submit
 
     @functools.wraps(usual)

@@ -17,7 +17,7 @@ _HIDDEN = "***"
 
 
 class NotLocalError(InvalidArgumentError, FileNotFoundError):
-    """NumPy raises a `FileNotFoundError` for a URL."""
+    """A URL where a local path is needed. It is a `FileNotFoundError` too, as in NumPy."""
 
 
 def url_of(place: Place) -> str | None:
@@ -83,7 +83,7 @@ def hide_secrets(text: str, url: str, values: Iterable[object]) -> str:
 
 
 def _text_of(place: Place) -> str:
-    """A cloud library's path prints as its URL, while `fspath` may give that of a local cache."""
+    """A place as text. For a cloud library's path that is its URL, and not its local cache."""
     is_url = isinstance(place, os.PathLike) and _URL.match(str(place))
     return str(place) if is_url else os.fsdecode(place)
 
@@ -111,7 +111,7 @@ def _is_protocol(name: str) -> bool:
 
 
 def _split_login(rest: str) -> tuple[str, str]:
-    """People paste passwords unescaped, so a login may hold any sign, and ends at the last @."""
+    """Split off a login. It ends at the last @, since people paste passwords unescaped."""
     if not re.match(r"[^/]*[:@]", rest):
         return "", rest
     login, _, rest = rest.rpartition("@")
@@ -119,7 +119,7 @@ def _split_login(rest: str) -> tuple[str, str]:
 
 
 def _secrets_in(url: str) -> set[str]:
-    """Clients cut a URL up in their own ways, so the parts of a secret count too."""
+    """A URL's login and query, and their parts, since clients cut those up in their own ways."""
     login, rest = _split_login(url.partition("://")[2])
     query = "".join(_QUERY.split(rest, maxsplit=1)[1:])
     if _QUERY.search(login):

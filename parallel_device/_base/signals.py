@@ -73,7 +73,7 @@ class HeldSignals:
 
 
 def _set_pythons_handler(number: int, handler: Callable[..., Any]) -> None:
-    """Python would also replace the system's handler, which may be an extension's."""
+    """Set Python's handler for a signal, and keep the system's, which may be an extension's."""
     action = ctypes.create_string_buffer(_ACTION_BYTES)
     _sigaction(number, None, action)
     try:
@@ -83,7 +83,7 @@ def _set_pythons_handler(number: int, handler: Callable[..., Any]) -> None:
 
 
 def _restore_in_child() -> None:
-    """Another thread may fork while the main one, which the child lacks, holds the signals."""
+    """Put the handlers back in a child that was forked while the main thread held them."""
     for held in list(_active):
         held.restore()
 

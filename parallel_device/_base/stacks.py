@@ -12,7 +12,7 @@ _MOST_OF_OURS = 6
 
 
 class Stack(NamedTuple):
-    """It holds no frame, and no source: the process that shows it reads that."""
+    """A stack that can be pickled. The process that shows it reads the source."""
 
     lines: tuple[tuple[str, int, str], ...]  # File, line and function, outermost first.
     call: str  # The function of ours that the last line has called, if any.
@@ -23,7 +23,7 @@ class Stack(NamedTuple):
 
 
 def stack_at(innermost: FrameType) -> Stack:
-    """Our own frames are left out, unless there are no others. So like ranks look alike."""
+    """Take a stack, without our own frames unless it has no others, so like ranks look alike."""
     frames = [frame for frame, _ in traceback.walk_stack(innermost)][::-1]
     if len(frames) > 1 and _module(frames[1]).startswith(f"{_OURS}._cli"):
         del frames[0]  # It has started our command.

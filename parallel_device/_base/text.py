@@ -15,7 +15,7 @@ _basename = functools.lru_cache(maxsize=256)(os.path.basename)
 
 
 def name_ranks(ranks: Iterable[int]) -> str:
-    """For example "rank 0, rank 2 to rank 999"."""
+    """List ranks in few words, such as "rank 0, rank 2 to rank 999"."""
     runs: list[list[int]] = []
     for rank in sorted(ranks):
         if runs and runs[-1][-1] == rank - 1:
@@ -45,7 +45,7 @@ def rank_table(texts: Mapping[int, str]) -> str:
 
 
 def add_note(error: BaseException, note: str) -> None:
-    """Unlike the method, this works on a frozen dataclass, and adds no note twice."""
+    """Add a note to an error, unless it has that one. This works on a frozen dataclass too."""
     notes = vars(error).setdefault("__notes__", [])
     if note not in notes:
         notes.append(note)

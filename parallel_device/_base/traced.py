@@ -9,14 +9,14 @@ class Tracer(Protocol):
         """Whether any leaf is traced."""
 
     def call(self, fn: Callable[..., Any], args: Any, kwargs: Any, ndarrays: bool = False) -> Any:
-        """A NumPy function. With `ndarrays`, its results are those of `parallel_device.numpy`."""
+        """Trace a NumPy function. With `ndarrays`, it gives those of `parallel_device.numpy`."""
 
     def shard_map(self, mapped: Any, fn: Any, args: Any, kwargs: Any, tilers: Any) -> Any:
-        """`mapped` wraps `fn`. For each leaf, `tilers` makes its tiling of a layout and a shape."""
+        """Trace `mapped`, which wraps `fn`. `tilers` make each leaf's tiling."""
 
 
 class Tracing:
-    """Callers test `under_way` first, so that other calls pay for nothing more."""
+    """The traces under way. Callers test `under_way` first, so other calls pay no more."""
 
     tracer: Tracer
 

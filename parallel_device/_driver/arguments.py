@@ -21,7 +21,8 @@ class Origin(NamedTuple):
     numpy: NumpySettings
 
 
-def checked_operands(command: Command, layout: Layout) -> list[Any]:
+def check_operands(command: Command, layout: Layout) -> list[Any]:
+    """List a command's operands, once they are ready, and refuse any that a step cannot take."""
     leaves = nests.flatten_arguments(command.args, command.kwargs)[0]
     if command.per_rank is not None:
         leaves += nests.leaves_of(command.per_rank)

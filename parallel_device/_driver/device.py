@@ -9,10 +9,8 @@ from typing import Any, Self, TypeVar
 
 import numpy as np
 
-from parallel_device._backends.interface import Backend, BackendOptions, open_backend
+from parallel_device._backends.interface import BackendOptions
 from parallel_device._backends.ray import references
-from parallel_device._backends.ray.options import Ray
-from parallel_device._backends.threads.backend import ThreadBackend
 from parallel_device._base import nests, notebook
 from parallel_device._base.arrays import (
     Array,
@@ -29,7 +27,8 @@ from parallel_device._base.text import rank_table, shorten
 from parallel_device._driver import mending
 from parallel_device._driver.engine import Engine
 from parallel_device._driver.local import Local
-from parallel_device._driver.nested import Inner, NestedComponent
+from parallel_device._driver.nested import Inner
+from parallel_device._driver.opening import start_backend
 from parallel_device._driver.policy import check_placement
 from parallel_device._driver.queue.engine import AsyncEngine
 from parallel_device._driver.registry import Registry
@@ -46,9 +45,7 @@ from parallel_device._rank.commands import (
     UsersRun,
     identity,
 )
-from parallel_device._rank.component import Component
 from parallel_device._rank.custom import CustomDevice
-from parallel_device._rank.custom_component import CustomComponent
 from parallel_device._rank.handles import record_of, records_in
 from parallel_device._rank.layout import Layout, Nestable
 from parallel_device._rank.news import Outputs
@@ -95,7 +92,7 @@ class ParallelDevice(Nestable):
                 "A device with a ParallelDevice as a component must be synchronous and on threads, "
                 "since its ranks drive the inner devices. Those may be on Ray, or asynchronous."
             )
-        opened = _open_backend(backend, layout, given)
+        opened = start_backend(backend, layout, given)
         try:
             basics = layout, opened, timeout, ParallelTensor
             engine = AsyncEngine(*basics, in_flight_limit=limit) if is_async else Engine(*basics)
@@ -138,7 +135,7 @@ class ParallelDevice(Nestable):
                 f"pack needs {len(self)} values, one per rank, but got {given}."
             )
         per_rank = [
-            nests.map_leaves(functools.partial(self._packable, rank), nest)
+            nests.map_leaves(functools.partial(self._check_packable, rank), nest)
             for rank, nest in enumerate(per_rank)
         ]
         if any(map(references.is_reference, nests.leaves_of(per_rank))):
@@ -168,15 +165,15 @@ class ParallelDevice(Nestable):
     def unpack(self, tensor: Any) -> list[Any]:
         """Each rank's array, or nest of arrays: writable copies. A nested device gives tensors."""
         self._engine.check_usable()
-        tensors = nests.map_leaves(lambda leaf: _own(self._engine, leaf, "unpack"), tensor)
+        tensors = nests.map_leaves(lambda leaf: _tensor_on(self._engine, leaf, "unpack"), tensor)
         per_rank = self._engine.run(CopyOff(identity, (tensors,)))
-        return [nests.map_leaves(_unpacked, nest) for nest in per_rank]
+        return [nests.map_leaves(_writable_copy, nest) for nest in per_rank]
 
     def concatenate(self, tensor: ParallelTensor, axis: int = 0) -> Array:
         """The components joined into one array: the opposite of `split`."""
         self._engine.check_usable()
         self._engine.refuse_if_nested("concatenate")
-        tensor = _own(self._engine, tensor, "concatenate")
+        tensor = _tensor_on(self._engine, tensor, "concatenate")
         shapes = tensor.shapes
         axis = axis_of(shapes[0], axis)
         if not can_concatenate(shapes, axis):
@@ -255,6 +252,7 @@ class ParallelDevice(Nestable):
         self._functions.register(name, fn, self._engine.backend)
 
     def remove_function(self, name: str) -> None:
+        """Forget a function that `register_function` has named."""
         self._engine.check_usable()
         self._functions.remove(name)
 
@@ -263,7 +261,7 @@ class ParallelDevice(Nestable):
         self._engine.wait()
 
     def clear_error(self) -> None:
-        """Wait likewise, but forget the error, so that an asynchronous device takes ops again."""
+        """Wait for all the ops so far, and forget any error, so that the device takes ops again."""
         self._engine.clear_error()
 
     def stacks(self) -> list[str]:
@@ -347,9 +345,9 @@ class ParallelDevice(Nestable):
         self._engine, self._functions = engine, Registry()
         engine.device = weakref.ref(self)
 
-    def _packable(self, rank: int, leaf: Any) -> Any:
+    def _check_packable(self, rank: int, leaf: Any) -> Any:
         if rank in self._inner and isinstance(leaf, Operand):
-            return Inner(_own(self._inner[rank], leaf, "pack"))
+            return Inner(_tensor_on(self._inner[rank], leaf, "pack"))
         return leaf if references.is_reference(leaf) else host_array(leaf)
 
     def _plan(
@@ -378,7 +376,7 @@ class ParallelDevice(Nestable):
 
 
 def usable_engine(dev: object, caller: str) -> Engine:
-    """The record behind a device, for the features that are built on it."""
+    """The engine behind a device. Raises unless this thread may begin a step there."""
     if not isinstance(dev, ParallelDevice):
         raise InvalidArgumentError(
             f"{caller} needs a ParallelDevice, but got {shorten(repr(dev))}."
@@ -389,7 +387,7 @@ def usable_engine(dev: object, caller: str) -> Engine:
 
 
 def device_of(engine: Engine) -> ParallelDevice:
-    """The user's device or, if only tensors have kept it open, a new face for it."""
+    """The user's device or, if only tensors have kept its engine open, a new one."""
     device: ParallelDevice | None = engine.device()
     if device is None:
         device = ParallelDevice.__new__(ParallelDevice)
@@ -409,7 +407,11 @@ def take_engine(dev: ParallelDevice) -> Engine | None:
     return engine
 
 
-def _own(engine: Engine, leaf: Any, caller: str) -> ParallelTensor:
+def is_closed(dev: ParallelDevice) -> bool:
+    return dev._engine.closed  # noqa: SLF001
+
+
+def _tensor_on(engine: Engine, leaf: Any, caller: str) -> ParallelTensor:
     tensor = value_of(leaf)
     if not isinstance(tensor, ParallelTensor):
         raise InvalidArgumentError(f"{caller} needs tensors, but got {type(leaf).__name__}.")
@@ -418,48 +420,8 @@ def _own(engine: Engine, leaf: Any, caller: str) -> ParallelTensor:
     return tensor
 
 
-def _open_backend(backend: object, layout: Layout, given: Mapping[int, object]) -> Backend:
-    if isinstance(backend, str) and backend == "threads":
-        # One device may serve several ranks, and is still closed only once.
-        components = {id(item): _component(item) for item in [None, *given.values()]}
-        own = (
-            components[id(given.get(rank))] if place.card is None else _gpu(place.card, place.name)
-            for rank, place in enumerate(layout.components)
-        )
-        return ThreadBackend(layout, list(own))
-    if any(isinstance(item, Component) for item in given.values()):
-        raise UnimplementedError("An instance of Component can serve a rank only on threads.")
-    options = Ray() if isinstance(backend, str) and backend == "ray" else backend
-    if isinstance(options, BackendOptions):
-        if layout.has_gpu and not isinstance(options, Ray):
-            raise InvalidArgumentError(
-                "A real GPU can serve a rank only on threads or on Ray. Give a simulator a count."
-            )
-        return open_backend(options, layout, given)
-    raise InvalidArgumentError(
-        f"Unknown backend {backend!r}: expected 'threads', 'ray', a pdev.Ray or a pdev.Simulator."
-    )
-
-
-def is_closed(dev: ParallelDevice) -> bool:
-    return dev._engine.closed  # noqa: SLF001
-
-
-def _gpu(card: int, name: str) -> Component:
-    from parallel_device._rank.gpu import GpuComponent
-
-    return GpuComponent(card, name)
-
-
-def _component(item: object) -> Component:
-    if isinstance(item, Component):
-        return item
-    if isinstance(item, ParallelDevice):
-        return NestedComponent(item.replicate)
-    return CustomComponent(item) if isinstance(item, CustomDevice) else Component()
-
-
 def host_array(value: Any) -> Array:
+    """Convert a value to an array, and refuse one that is already on a device."""
     value = host_value_of(value)
     if isinstance(value, Operand) and not isinstance(value, Simulated):
         raise InvalidArgumentError(
@@ -469,7 +431,7 @@ def host_array(value: Any) -> Array:
     return as_array(value)
 
 
-def _unpacked(leaf: Any) -> Any:
+def _writable_copy(leaf: Any) -> Any:
     return leaf if isinstance(leaf, ParallelTensor) else np.array(leaf)
 
 

@@ -19,7 +19,7 @@ _NO_PROGRESS = Progress({}, {}, {}, {}, (), ())
 
 
 class WaitGraph:
-    """Ranks wait for events, and events for ranks.
+    """Who waits for whom, by the ranks' reports: ranks wait for events, and events for ranks.
 
     A rank needs any one of its events, a message any one of its senders, and a collective all its
     members. The ranks in one collective share its event, which keeps this linear.
@@ -64,6 +64,7 @@ class WaitGraph:
         }
 
     def fault(self) -> ParallelDeviceError | None:
+        """The error for a mismatch or a deadlock, if the reports show one."""
         if self._disputed:
             absent = {
                 rank: "has returned" if rank in self._returned else "was not seen to arrive"
@@ -74,7 +75,7 @@ class WaitGraph:
         return self._deadlock(stuck, doomed) if doomed else None
 
     def may_yet_move(self, ranks: set[int]) -> bool:
-        """A rank with a request that is past hope does not count: it may poll that for ever."""
+        """Whether any of `ranks` may move on. One with a hopeless request may poll for ever."""
         lost = {rank for event in self._hopeless()[1] for rank in self._parties[event]}
         return not ranks <= self._hopeless(lost)[0]
 
@@ -150,7 +151,7 @@ class WaitGraph:
         return holders + awaited * all(rank not in self._returned for rank in awaited)
 
     def _matters(self, event: Hashable, stuck: set[int]) -> bool:
-        """A request is no deadlock until its rank polls it, or waits with no other way out."""
+        """Whether a hopeless event is a deadlock: a rank polls it, or has no other way out."""
         waiters = self._waiters.get(event, ())
         is_polled = any(
             wait.is_polled and not self._of(rank).waits
@@ -182,7 +183,7 @@ class WaitGraph:
 
 
 def unreceived_messages(reports: Mapping[int, Progress]) -> CollectiveMismatchError | None:
-    """For use once every rank has returned."""
+    """The error for any messages that are left once every rank has returned."""
     left = _unmatched(reports, {rank for rank, own in reports.items() if not own.may_leave_mail})
     return verdicts.never_received(left) if left else None
 
@@ -244,7 +245,7 @@ def _unmatched(reports: Mapping[int, Progress], receivers: Collection[int]) -> v
 
 
 def _without_requests(report: Progress) -> Progress:
-    """A rank that has failed takes no further part in what it had started."""
+    """A failed rank's report, as if it had never started what it left unfinished."""
     calls = [wait for wait in report.underway if isinstance(wait.on, Call)]
     undone = {wait.on.group.key: wait.turn for wait in reversed(calls)}  # type: ignore[union-attr]
     return report._replace(entered={**report.entered, **undone}, underway=())

@@ -22,13 +22,13 @@ class Template(Protocol):
         """Each rank's block."""
 
     def wrap(self, tensor: Any) -> Distributed:
-        """The array whose blocks these are."""
+        """Make an array of the blocks in `tensor`."""
 
     def on(self, layout: Layout) -> Template:
-        """The like of this on another device."""
+        """The same layout on another device."""
 
     def fit(self, engine: Any, value: Any) -> Handle:
-        """The blocks of a host or distributed array of this shape."""
+        """Cut a host or distributed array of this shape into these blocks."""
 
 
 class Distributed(Operand):
@@ -54,12 +54,12 @@ def take_apart(array: WholeArray) -> tuple[Handle, Template]:
 
 
 def placement_of(array: WholeArray) -> Any:
-    """Its engine, even if its values are lost."""
+    """The array's engine, even if its values are lost."""
     return array._placement_engine()  # noqa: SLF001
 
 
 def room_in(array: WholeArray, engine: Any) -> Template | None:
-    """If it can be written to: the best layout for a whole new value."""
+    """The best layout for a whole new value of the array, or None if it cannot be written."""
     return array._room(engine)  # noqa: SLF001
 
 

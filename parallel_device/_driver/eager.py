@@ -17,6 +17,7 @@ from parallel_device.errors import InvalidArgumentError
 
 
 def apply(function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Call a NumPy function on each component of the tensors among its arguments."""
     if running.context is not None:
         return apply_to_values(function, args, kwargs)
     if chosen.policy != "silent":
@@ -48,7 +49,7 @@ def apply(function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
 
 
 def apply_unchecked(function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """For when the placement policy has had its say."""
+    """As `apply`, once the placement policy has had its say."""
     if chosen.policy == "silent":
         return apply(function, args, kwargs)
     with placement_policy("silent"):

@@ -20,7 +20,7 @@ from parallel_device._base.numpy_settings import numpy_settings
 from parallel_device._base.running import running
 from parallel_device._base.text import add_note, name_ranks, user_line
 from parallel_device._driver import whereabouts
-from parallel_device._driver.arguments import Origin, checked_operands
+from parallel_device._driver.arguments import Origin, check_operands
 from parallel_device._driver.in_caller import may_run_in_caller
 from parallel_device._driver.reentry import wait_on_device
 from parallel_device._driver.results import ANYTHING, Expected, ShapePatterns, check_lined_up
@@ -46,7 +46,7 @@ T = TypeVar("T")
 
 class Observer(Protocol):
     def stepped(self, traces: Sequence[Trace]) -> None:
-        """A step has succeeded."""
+        """Hear of a step that has succeeded."""
 
     def made(self, records: Sequence[TensorRecord]) -> None: ...
 
@@ -58,7 +58,7 @@ class Deferred(Protocol):
     """Work that a layer above has put off."""
 
     def settle_selections(self) -> None:
-        """Finish that whose result may turn out to be small, and so to belong in the driver."""
+        """Finish the work whose result may be small, and so belong in the driver."""
 
     def flush(self) -> None: ...
 
@@ -73,7 +73,7 @@ class _Started(NamedTuple):
 
 
 class Engine(Owner):
-    """The device and its tensors all refer to this, and it closes when the last of them goes."""
+    """Runs a device's steps. It closes once the device and all its tensors have gone."""
 
     is_async = False
 
@@ -157,7 +157,7 @@ class Engine(Owner):
     def run(
         self, command: Command, expected: Expected = ANYTHING, limits: Limits = NO_LIMITS
     ) -> Any:
-        """One step. Returns a nest of tensors or, if it fetches, each rank's result.
+        """Run one step, and return a nest of tensors or, if it fetches, each rank's result.
 
         A `Report` gives the nest, and each rank's note.
         """
@@ -210,7 +210,7 @@ class Engine(Owner):
         self.finish_queued()
 
     def clear_error(self) -> None:
-        """Only an asynchronous engine has an error to clear."""
+        """Forget an error that has stuck. Only an asynchronous engine has one."""
         self.check_usable()
 
     def finish_queued(self) -> None:
@@ -219,7 +219,7 @@ class Engine(Owner):
             deferred.flush()
 
     def settle_if_idle(self) -> None:
-        """Before a step that may capture small results."""
+        """Finish any small deferred results, which a step may capture, unless one is running."""
         is_idle = self._current is None and not self.closed
         if is_idle and (deferred := self.deferred()) is not None:
             deferred.settle_selections()
@@ -230,7 +230,7 @@ class Engine(Owner):
             deferred.before_closing(finishes_work)
 
     def step_failed(self, command: Command, error: BaseException) -> None:
-        pass
+        """Hear of a failed step. An asynchronous engine keeps its error."""
 
     @contextlib.contextmanager
     def tested_by(self, plan: Planner, judge: Judge) -> Iterator[None]:
@@ -292,14 +292,14 @@ class Engine(Owner):
                 pass  # The turn never came.
 
     def sightings(self) -> dict[int, Sighting]:
-        """Where each rank is. Any thread may call, even one that has a step to join."""
+        """See where each rank is. Any thread may call, even one that has a step to join."""
         self.check_in_driver()
         if self.closed:
             _refuse_closed()
         return whereabouts.sightings(self.backend, self.layout, whereabouts.PATIENCE_SECONDS)
 
     def note_step_ahead(self, error: BaseException) -> None:
-        """For an error that has ended a wait for another thread's step, which goes on."""
+        """Add the ranks' stacks to an error that has ended a wait for another thread's step."""
         if self._current is not None and isinstance(error, whereabouts.IMPATIENCE):
             seen = whereabouts.sightings(self.backend, self.layout, whereabouts.HURRIED_SECONDS)
             whereabouts.note_whereabouts(error, seen)
@@ -307,7 +307,7 @@ class Engine(Owner):
     def errand(
         self, holder: Handle, method: str, *args: Any, timeout: float | None = None
     ) -> list[Any]:
-        """As the backend's. Any thread may call, and it needs no turn."""
+        """Call a method of each rank's resource. Any thread may, since it needs no turn."""
         ranks, timeout = range(self.layout.size), timeout or self.timeout or math.inf
         answers = self.backend.errand(record_of(holder).parts, timeout, method, *args)
         if late := set(ranks) - answers.keys():
@@ -321,7 +321,7 @@ class Engine(Owner):
         """Raise if an op has failed unseen, unless that was for want of a worker."""
 
     def sibling(self, layout: Layout) -> Engine:
-        """One like this, on the same backend, which it does not yet hold."""
+        """Make an engine like this one, on the same backend, which it does not yet hold."""
         return Engine(layout, self.backend, self.timeout, self.tensor_type, self.generation)
 
     def hold_backend(self) -> None:
@@ -363,7 +363,7 @@ class Engine(Owner):
         self.check_usable()
         if self.nested and isinstance(command, Run):
             self.refuse_if_nested(command.name)
-        operands = checked_operands(command, self.layout)
+        operands = check_operands(command, self.layout)
         testers, trial = () if type(command) is CopyOff else self.testers, None
         for plan, _ in testers:
             trial = plan(trial or Trial())
@@ -384,6 +384,7 @@ class Engine(Owner):
         return self._in_turn(step, lambda step: self._accept(step, self._perform(step), expected))
 
     def _in_turn(self, step: Step, work: Callable[[Step], Any]) -> Any:
+        """Call `work` on a step while this thread has the device to itself."""
         cancellation = step.cancellation
         self.check_not_in_turn()
         token = cancellation and cancellation.register(
@@ -425,6 +426,7 @@ class Engine(Owner):
         wait_on_device(self.layout, attempt)
 
     def _perform(self, step: Step) -> list[Any]:
+        """Run a step, and leave it uncommitted if it succeeds."""
         self._commit()
         try:
             self.backend.settle(step.check_before_start)
@@ -455,6 +457,7 @@ class Engine(Owner):
             raise
 
     def _accept(self, step: Step, results: list[Any], expected: Expected) -> Any:
+        """Commit a step whose results are as expected, and make tensors of them."""
         if step.command.fetches:
             self._commit()
             return results
@@ -483,7 +486,7 @@ class Engine(Owner):
         return list(map(self.tensor_type, records))
 
     def _commit(self) -> None:
-        """A started step stays uncommitted until it is joined, or another step needs the device."""
+        """Commit the last step. A started one waits for its `join`, or for the next step."""
         with self._state:
             if self._uncommitted is not None:
                 self.backend.commit(self._uncommitted)
@@ -514,6 +517,7 @@ class Engine(Owner):
                 self._finalizer.detach()
 
     def _update_stepless(self) -> None:
+        """Decide whether small pure ops may skip their step, after any change that bears on it."""
         with self._state:
             needs_step = self.closed or self._started or self.testers or self.backend.dead
             is_open = self._is_plain and not (self.is_async or self._observers or needs_step)

@@ -30,7 +30,7 @@ _PLAIN_TYPES = {bool, int, float, complex, str, slice, type, type(None), type(..
 def may_run_in_caller(
     engine: Owner, operands: Sequence[Any], limits: Limits, most_elements: int = SMALL_ELEMENTS
 ) -> bool:
-    """Only if nobody may want to stop it, it is small on all ranks, and it runs no user's code."""
+    """Whether nobody may want to stop the work, it is small, and it runs no code of the user's."""
     if limits is not NO_LIMITS or engine.timeout is not None or engine.layout.has_custom:
         return False
     for operand in operands:
@@ -77,7 +77,7 @@ def parts_in_caller(
 
 
 def compute_without_step(fn: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
-    """What a `Compute` of these would give."""
+    """Call `fn` on each rank's parts in this thread, or return None if that needs a step."""
     if (opened := parts_in_caller(args)) is None:
         return None
     engine, columns, is_piece = opened

@@ -79,7 +79,7 @@ class _Slot:
     user: StepContext | None = None
 
     def open(self, context: StepContext, resource: Resource) -> _Slot:
-        """Undo what a failed step did, and return the slot for if this one succeeds."""
+        """Undo what a failed step did, and return the slot that this one leaves if it succeeds."""
         if self.user not in (None, context) and not self.user.finished:
             raise _lost(resource, f"is still in use on rank {context.rank}, by an abandoned step")
         self.user = context

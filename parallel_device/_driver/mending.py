@@ -34,10 +34,10 @@ class Kept(Protocol):
     def heal(self) -> None: ...
 
     def aim_at(self, layout: Layout) -> None:
-        """Raises if they cannot be laid out there."""
+        """Plan the variables' move to `layout`, or raise if they cannot be laid out there."""
 
     def cross(self, bridge: Bridge) -> list[Handle]:
-        """The handles of their successors, in one step."""
+        """Move the values in one step, and return the new variables' handles."""
 
     def nest_on(self, engine: Engine, handles: list[Handle]) -> Any: ...
 
@@ -115,6 +115,8 @@ def resize(
 
 
 class Bridge:
+    """A temporary device of the old one's survivors and any new workers."""
+
     def __init__(self, old: Engine, count: int) -> None:
         self._old, size = old, old.layout.size
         living = [rank for rank in range(size) if rank not in old.backend.dead]
@@ -125,17 +127,18 @@ class Bridge:
         self.engine = Engine(layout, old.backend, old.timeout, old.tensor_type, old.generation)
 
     def pick(self, by_old_rank: Sequence[Any], for_new_worker: Any = None) -> list[Any]:
+        """Reorder a value for each old rank into one for each of the bridge's."""
         size = self._old.layout.size
         return [by_old_rank[rank] if rank < size else for_new_worker for rank in self._origins]
 
     def adopt(self, handle: Handle) -> Handle:
-        """A variable's handle, for the bridge. On a new worker its value counts as lost."""
+        """Make a variable's handle usable here. On a new worker its value counts as lost."""
         parts = record_of(handle).parts
         parts = self._old.backend.reordered(parts, self.pick(parts, parts[0].emptied()))
         return self.engine.tensor_type(TensorRecord(self.engine, parts, -1, False))
 
     def new_names(self) -> list[str]:
-        """Names that the user chose stay. The others are numbered anew."""
+        """Name the ranks. Names that the user chose stay, and the others are numbered anew."""
         chosen = self.pick([n != f"CPU:{r}" and n for r, n in enumerate(self._old.layout.names)])
         taken = set(chosen)
         free = (name for n in itertools.count() if (name := f"CPU:{n}") not in taken)
@@ -146,7 +149,7 @@ class Bridge:
         self._old.backend.seat(self.engine.layout, workers, {}, self._old.generation)
 
     def give_back(self, error: BaseException) -> None:
-        """The workers return to the old device."""
+        """Return the workers to the old device, and have `error` speak of its ranks."""
         old, backend, dead = self._old, self._old.backend, self._dead
         if backend.workers() is not self._workers:
             deaths = self._by_old_rank(backend.dead).items()
@@ -167,7 +170,7 @@ class Bridge:
         return {self._origins[rank]: value for rank, value in values.items()}
 
     def under_the_same_tests(self) -> contextlib.AbstractContextManager[None]:
-        """They go on seeing the old device's ranks."""
+        """Put the bridge under the old device's tests, which go on seeing the old ranks."""
         testers, seats = self._old.testers, {old: new for new, old in enumerate(self._origins)}
         planned: list[Trial] = []
 

@@ -30,7 +30,7 @@ class Inner:
 
 
 class NestedComponent(Component):
-    """This rank's thread acts as its driver."""
+    """A rank whose thread acts as the driver of an inner device."""
 
     def __init__(self, replicate: Callable[[Any], Any]) -> None:
         self._replicate = replicate

@@ -23,7 +23,7 @@ from parallel_device._rank.sightings import current_frames
 from parallel_device._rank.worker import perform
 
 LOOK_SECONDS = 0.25
-_WAIT_DEPTH = 6  # A wait is among so many of its thread's innermost frames.
+_WAIT_DEPTH = 8  # A wait is among so many of its thread's innermost frames.
 
 # For a function on a stack: the name of a local variable, and the things that its value stands for.
 _Table = Mapping[CodeType, tuple[str, Callable[[Any], Iterable[object]]]]
@@ -79,7 +79,7 @@ def _device_of_step(step: Step) -> list[Layout]:
 
 def _device_of_rank(context: StepContext) -> list[Layout]:
     """No step waits for a rank that has been abandoned."""
-    return [] if context.waits.cancelled else [context.layout]
+    return [] if context.is_released else [context.layout]
 
 
 def _future_of_job(job: Any) -> list[Future[Any]]:

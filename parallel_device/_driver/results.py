@@ -48,7 +48,7 @@ def shape_patterns(shapes: Sequence[Any] | None) -> ShapePatterns:
 
 
 def line_up(outputs: Sequence[Outputs], what: str) -> list[list[Any]]:
-    """For each leaf, its part on every rank. They need one structure, and one dtype per leaf.
+    """List each leaf's part on every rank. They need one structure, and one dtype per leaf.
 
     Strings may differ in length.
     """
@@ -71,14 +71,13 @@ def line_up(outputs: Sequence[Outputs], what: str) -> list[list[Any]]:
 
 
 def check_lined_up(outputs: Sequence[Outputs], what: str) -> None:
-    """On a simulator, thousands of ranks may share one result."""
+    """Check as `line_up` does, but only once for a result that simulated ranks share."""
     try:
         line_up(list(dict(zip(map(id, outputs), outputs, strict=True)).values()), what)
+        return
     except InvalidArgumentError:
         pass
-    else:
-        return
-    line_up(outputs, what)  # It names the ranks.
+    line_up(outputs, what)  # This time the error has the ranks' true numbers.
 
 
 def _summary(structure: nests.Structure) -> str:

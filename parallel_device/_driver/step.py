@@ -32,13 +32,18 @@ Judge = Callable[["Step", BaseException | None], None]  # A test, which hears ho
 
 
 class Step:
-    """One thread runs it. Any thread may `interrupt` it or set its timeout."""
+    """One step, which one thread runs. Any thread may `interrupt` it or set its timeout."""
 
     def __init__(
-        self, command: Command, settings: Settings, prepared: Any, layout: Layout, manager: Any
+        self,
+        command: Command,
+        settings: Settings,
+        prepared: Any,
+        layout: Layout,
+        cancellation: CancellationManager | None,
     ) -> None:
         self.command, self.settings = command, settings
-        self.cancellation: CancellationManager | None = manager
+        self.cancellation = cancellation
         self.number = self.generation = 0
         self.finished: dict[int, Finished] = {}
         self.died: dict[int, str] = {}
@@ -76,7 +81,7 @@ class Step:
             )
 
     def run(self, backend: Backend, number: int) -> list[Any]:
-        """Each rank's result. Nothing is committed yet."""
+        """Return each rank's result, or raise the root cause. Nothing is committed yet."""
         self.number = number
         try:
             backend.start(number, self._prepared, self._inbox)
@@ -87,6 +92,20 @@ class Step:
             if self._succeeded():
                 results = [self.finished[rank].result for rank in self.layout.running]
                 return self.layout.for_every_rank(results)
+        self._abort(backend)
+        raise self._root_cause()
+
+    def forget(self) -> None:
+        """Drop the step's data, which the traceback of its error would otherwise keep alive."""
+        self.finished, self._prepared, self._interruption, self._fault = {}, None, None, None
+
+    def pending(self) -> int:
+        """How many ranks have neither finished nor died."""
+        dead = len(self.died.keys() - self.finished.keys()) if self.died else 0
+        return len(self.layout.running) - len(self.finished) - dead
+
+    def _abort(self, backend: Backend) -> None:
+        """Cancel the ranks, and give them a moment to stop."""
         # The answers come during the grace, so the error is no later for them.
         error_wants_stacks = isinstance(self._interruption, IMPATIENCE)
         look = backend.look(GRACE_SECONDS) if error_wants_stacks else None
@@ -99,11 +118,6 @@ class Step:
             self._hear(backend, 0)
         if look is not None and self._interruption is not None:
             note_whereabouts(self._interruption, look.result(under_way))
-        raise self._root_cause()
-
-    def forget(self) -> None:
-        """Drop the step's data, which the traceback of its error would otherwise keep alive."""
-        self.finished, self._prepared, self._interruption, self._fault = {}, None, None, None
 
     def _await_success(self, backend: Backend) -> None:
         """Return when all ranks have finished, or as soon as the step is sure to fail."""
@@ -123,18 +137,22 @@ class Step:
             unexamined = unexamined and len(self._reports) > len(self.finished)
             if unexamined and not self._inbox and time.monotonic() >= next_look:
                 unexamined, began = False, time.thread_time()
-                self._fault = (graph := self._wait_graph()).fault()
-                if self._fault and not (
-                    self._hears_the_rest() and graph.may_yet_move(self._unfinished())
-                ):
-                    self._await_stragglers(backend)
-                    is_final = self._has_failure() or not isinstance(self._fault, DeadlockError)
-                    if is_final or self._wait_graph().fault():
-                        return
-                    self._fault = None  # One of them has come with a request that it may cancel.
-                if self._fault is None and not self._has_failure():
-                    self._hearing_until = math.inf
+                if self._find_fault(backend):
+                    return
                 next_look = time.monotonic() + _REST_PER_LOOK * (time.thread_time() - began)
+
+    def _find_fault(self, backend: Backend) -> bool:
+        """Look for a mismatch or a deadlock, and return whether the step must now end for one."""
+        self._fault = (graph := self._wait_graph()).fault()
+        if self._fault and not (self._hears_the_rest() and graph.may_yet_move(self._unfinished())):
+            self._await_stragglers(backend)
+            is_final = self._has_failure() or not isinstance(self._fault, DeadlockError)
+            if is_final or self._wait_graph().fault():
+                return True
+            self._fault = None  # One of them has come with a request that it may cancel.
+        if self._fault is None and not self._has_failure():
+            self._hearing_until = math.inf
+        return False
 
     def _hears_the_rest(self) -> bool:
         """Whether the other ranks may go on for a while, now that the step is sure to fail."""
@@ -151,7 +169,7 @@ class Step:
         return set(self.layout.running) - self.finished.keys()
 
     def _await_stragglers(self, backend: Backend) -> None:
-        """Cancelled now, they would stop in an earlier collective, and be left out of the error."""
+        """Let lagging ranks reach the faulty collective, so that the error names them too."""
         until = time.monotonic() + CATCH_UP_SECONDS
         while self._interruption is None:
             remaining = min(until, self._deadline) - time.monotonic()
@@ -177,25 +195,21 @@ class Step:
             elif any(wait.is_polled for wait in news.progress.underway):
                 self._pollers.add(news.rank)
             if news.passage is not None:
-                self._follow(news.rank, news.passage)
+                self._follow_trial(news.rank, news.passage)
         return news
 
     def _forget_polls(self) -> None:
-        """A request may have been cancelled since. A rank that still polls it reports again."""
+        """Forget who polls, since requests may have been cancelled. Pollers report again."""
         while self._pollers:
             report = self._reports[rank := self._pollers.pop()]
             underway = [wait._replace(is_polled=False) for wait in report.underway]
             self._reports[rank] = report._replace(underway=underway)
 
-    def _follow(self, rank: int, passage: Passage) -> None:
+    def _follow_trial(self, rank: int, passage: Passage) -> None:
         self.passages[rank], trial = passage, self.settings.trial
         if trial and any(trial.faults[index].cancel for index in passage.struck):
             reason = f"a cancel was injected on rank {rank}"
             self.interrupt(CancelledError(f"{self.command.name} was cancelled: {reason}."))
-
-    def pending(self) -> int:
-        dead = len(self.died.keys() - self.finished.keys()) if self.died else 0
-        return len(self.layout.running) - len(self.finished) - dead
 
     def _succeeded(self) -> bool:
         return (
@@ -253,7 +267,7 @@ def _is_failure(news: object) -> bool:
 
 
 def _is_clean_exit(error: BaseException) -> bool:
-    """Whether the shell would take it for success. It sees only the status's lowest byte."""
+    """Whether the shell would take `error` for success. It sees only a status's lowest byte."""
     if not isinstance(error, SystemExit):
         return False
     return error.code is None or (isinstance(error.code, int) and error.code % 256 == 0)

@@ -25,7 +25,7 @@ def deadlock(
     returned: Collection[int],
     unmatched: Unmatched,
 ) -> DeadlockError:
-    """`hopes` are each rank's waits, with the ranks that will never end them."""
+    """Word a deadlock. `hopes` are each rank's waits, with the ranks that will never end them."""
     name = functools.cache(name_ranks)
     rows = dict.fromkeys(returned, "has returned")
     for rank, waits in hopes.items():
@@ -84,7 +84,7 @@ def mismatch(waits: Mapping[int, Wait], absent: dict[int, str]) -> CollectiveMis
 
 
 def _describe(call: Call, line: str, disputed: Collection[str] = ()) -> str:
-    """Such as `all_reduce(float32[3], op="sum")`. Of a large nest, show the disputed leaves."""
+    """Write a call, such as `all_reduce(float32[3], op="sum")`, with disputed leaves first."""
     if call.outline == "()":
         value = ""
     elif "" in call.leaves:

@@ -17,13 +17,13 @@ _MOST_GROUPS = 8
 
 
 def sightings(backend: Backend, layout: Layout, patience: float) -> dict[int, Sighting]:
-    """By rank. Any thread may call, and it needs no turn."""
+    """See where each rank is. Any thread may call, and it needs no turn."""
     seen = backend.look(patience).result(layout.running)
     return {rank: seen[stand_in] for rank, stand_in in enumerate(layout.stand_ins)}
 
 
 def grouped(seen: Mapping[int, Sighting], most: int | None = None) -> str:
-    """Each distinct place once. The rarest come first, since one of them usually holds up all."""
+    """List each distinct place once, the rarest first, since one of those usually holds up all."""
     alike: dict[Sighting, list[int]] = {}
     for rank, own in sorted(seen.items()):
         alike.setdefault(Sighting(own.state, own.stacks), []).append(rank)

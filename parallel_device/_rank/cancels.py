@@ -87,13 +87,14 @@ class Cancels:
     def tell(
         self, ranks: Iterable[int], kind: Kind, turn: Turn, mail: Mail, notify: Notify
     ) -> None:
-        """Not under the lock, since on threads this takes the other rank's."""
+        """Send a notice to each of `ranks`. On threads this takes their locks, so hold none."""
         for rank in ranks:
             with mail.lock:
                 self._counts().told[rank] += 1
             notify(rank, Notice(self._number, self._rank, int(kind), *turn))
 
     def pass_over(self, call: Call, turn: int, mail: Mail, notify: Notify) -> None:
+        """Tell the other members that this rank has passed a void turn, and forget it."""
         key, others = call.group.key, (r for r in call.group.ranks if r != self._rank)
         self.tell(others, Kind.PASSED, (key, turn), mail, notify)
         with mail.lock:
@@ -141,7 +142,7 @@ class Cancels:
             lane.sleeper.ring()
 
     def abstain(self, turn: Turn) -> bool:
-        """With the lock. Returns False if it is too late."""
+        """Make a turn void, with the lock held. Returns False if this rank has entered it."""
         if turn not in self.void:
             self.void.add(turn)
             if self._entered.get(turn[0], 0) > turn[1]:

@@ -89,7 +89,7 @@ class Component(Placeable):
         return array
 
     def call(self, holdings: Holdings, command: Command, own: tuple[Any, ...]) -> Any:
-        """The command's `Outputs` or, if it fetches, its result."""
+        """Run a command, and return its `Outputs` or, if it fetches, its result."""
         args, kwargs = map_arguments(lambda leaf: self.as_input(holdings, leaf), command, own)
         if command.fetches:
             return command.fn(*args, **kwargs)
@@ -103,7 +103,7 @@ class Component(Placeable):
         return leaf.load() if isinstance(leaf, Stored) else _not_abstract(leaf)
 
     def store(self, array: Any) -> Any:
-        """The part for an array that nobody else can change."""
+        """Turn an array that nobody else can change into a tensor's part."""
         return _not_abstract(array)
 
     def cast(self, part: Any, dtype: np.dtype[Any]) -> Any:

@@ -27,7 +27,7 @@ class Guest(Protocol):
     """What a layer above keeps for the length of a rank's step."""
 
     def finish(self) -> None:
-        """The rank's function has returned."""
+        """Finish up, once the rank's function has returned."""
 
 
 class StepContext:
@@ -52,7 +52,7 @@ class StepContext:
         self.thread = 0  # The id of the one that runs it, once that has begun.
         # If another process does this rank's work: asks it where it is, within some seconds.
         self.look_elsewhere: Callable[[float], Sighting] | None = None
-        self.killed = self.finished = False
+        self.killed = self.finished = self.is_released = False
 
     def as_input(self, leaf: Any) -> Any:
         """A tensor or a part as the read-only array that the step's code gets."""
@@ -62,11 +62,12 @@ class StepContext:
         self.holdings.write(resource, self.component.store(array))
 
     def release(self) -> None:
-        """The step is over. An abandoned rank must not keep its writes alive, or be metered."""
+        """Drop what a step that is over has written, and stop metering it."""
         self.holdings.writes, self.meter, self.on_point, self.guest = {}, None, None, None
+        self.is_released = True
 
     def submit(self, key: int, job: Job, work: Callable[[Waiter], Any]) -> None:
-        """To a group's lane. A group takes over an idle one, so that threads do not pile up."""
+        """Queue a collective on its group's lane. A group without one takes over an idle one."""
         lanes = self.lanes
         with self.waits.sending:
             if key not in lanes:
@@ -79,6 +80,7 @@ class StepContext:
 
 
 def current(caller: str) -> StepContext:
+    """This thread's context. Outside a step it raises an error that names `caller`."""
     context: StepContext | None = running.context
     if context is None:
         raise FailedPreconditionError(
@@ -105,7 +107,7 @@ def rank(group: GroupSpec = None) -> int:
 
 
 def own_position(group: GroupSpec = None) -> int:
-    """The same for our own code, in which the ranks do the same work whatever it is."""
+    """As `rank`, for our own code, which a simulator may run on ranks that it takes as alike."""
     context = current("rank()")
     return context.rank if group is None else context.layout.locate(context.rank, group)[1]
 
@@ -122,7 +124,7 @@ def check_cancelled() -> None:
 
 
 def _leave_step_after_fork() -> None:
-    """A step's child process may read what the step reads, but it is not a rank."""
+    """Keep a step's child process from acting as the rank. It may still read what that reads."""
     if running.context is not None:
         running.context.waits.disown()
 

@@ -22,12 +22,12 @@ from parallel_device._rank.waits import Sleeper, Waiter, Waits
 
 
 class Crew(Bell):
-    """It takes the place of the mail's bell, and wakes all who wait."""
+    """A rank's threads. It takes the place of the mail's bell, and wakes all who wait."""
 
     has_the_process = False  # Then a thread that it does not know of may be one of its own.
 
     def __init__(self, context: StepContext) -> None:
-        """In the rank's own thread."""
+        """Only the rank's own thread may make one."""
         self._context, self._first = context, threading.current_thread()
         self._threads = [self._first]
         self._waiters = {self._first: context.waits}
@@ -40,18 +40,18 @@ class Crew(Bell):
             waiter.sleeper.ring()
 
     def add(self, thread: threading.Thread) -> None:
-        """Before it starts."""
+        """Count a thread in, before it starts."""
         with self._context.waits.mail.lock:
             self._threads = [*self._living(), thread]
             self._waiters = {t: own for t, own in self._waiters.items() if t in self._threads}
 
     def remove(self, thread: threading.Thread) -> None:
-        """It could not be started."""
+        """Count out a thread that could not be started."""
         with self._context.waits.mail.lock:
             self._threads.remove(thread)
 
     def enlist(self) -> StepContext:
-        """A context for the calling thread. It shares all but its waiting with the rank's."""
+        """Make a context for the calling thread. It shares all but its waiting with the rank's."""
         context, thread = copy.copy(self._context), threading.current_thread()
         with context.waits.mail.lock:
             context.waits, context.recipes = _ThreadWaits(self._context.waits), None
@@ -62,7 +62,7 @@ class Crew(Bell):
         return context
 
     def dismiss(self, sparing: threading.Thread | None = None) -> None:
-        """The step is over, for good or ill."""
+        """Cancel the waits of the threads that the rank has started, since the step is over."""
         with self._context.waits.mail.lock:
             self._is_dismissed = True
             for thread, waiter in self._waiters.items():
@@ -73,7 +73,7 @@ class Crew(Bell):
         return len(self._living()) == 1 and not self._has_strangers()
 
     def members(self) -> dict[int, Waits | None]:
-        """By the id of each living thread. One that has never communicated has no waits."""
+        """Each living thread's waits, by its id. One that has never communicated has none."""
         return {thread.ident or 0: self._waiters.get(thread) for thread in self._living()}
 
     def await_threads(self) -> None:
@@ -94,7 +94,7 @@ class Crew(Bell):
         return [], [wait for wait in waits if isinstance(wait.on, Call)]
 
     def _living(self) -> list[threading.Thread]:
-        """`is_alive` is false of a thread that is starting, and of the main one at Python's end."""
+        """The living threads, even one that is starting, and the main one at Python's end."""
         frames, active = sys._current_frames(), vars(threading)["_active"]
         return [
             thread
@@ -105,7 +105,7 @@ class Crew(Bell):
         ]
 
     def _has_strangers(self) -> bool:
-        """Such as native code starts. A thread that is about to end is one too, for a moment."""
+        """Whether native code has started a thread. One that is ending counts, for a moment."""
         known = {thread.ident for thread in threading.enumerate()}
         return self.has_the_process and not known.issuperset(sys._current_frames())
 
@@ -130,7 +130,7 @@ class Crew(Bell):
 
 
 class _ThreadWaits(Waits):
-    """Those of a thread that the rank has started. The counts and the reports are the rank's."""
+    """The waits of a thread that the rank has started. Counts and reports are the rank's."""
 
     def __init__(self, first: Waits) -> None:
         vars(self).update(vars(first), _awaited=None, _reported=None, sleeper=Sleeper())

@@ -32,7 +32,7 @@ class CustomComponent(Component):
         return self._execute(holdings, command, own)
 
     def apply(self, holdings: Holdings, name: str, fn: Any, /, *args: Any, **kwargs: Any) -> Stored:
-        """One op of a program, on parts that stay on the device."""
+        """Run one op of a program, on parts that stay on the device."""
         command = Execute(name, fn, args, kwargs, structure=nests.LEAF)
         part: Stored = self._execute(holdings, command, ()).parts[0]
         return part

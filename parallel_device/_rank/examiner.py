@@ -30,11 +30,11 @@ class Examiner:
         context.waits.sleeper.give_way()
 
     def finish(self) -> None:
-        """The rank's function has returned."""
+        """Reach the last point, once the rank's function has returned."""
         self._reach(END)
 
     def stop_watching(self) -> None:
-        """However the function ended. Raises if it wrote to an input."""
+        """Stop, however the rank's function ended, and raise if it wrote to an input."""
         self._context.on_point = self._context.holdings.on_borrow = self._waits.on_cancelled = None
         for array, before in self._hashes.values():
             if content_hash(array) != before:

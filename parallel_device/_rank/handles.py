@@ -28,7 +28,7 @@ class Owner:
 
 
 class TensorRecord:
-    """One part per rank.
+    """A tensor's parts, one for each rank.
 
     A part has a `shape`, a `dtype` and a `size`. On threads it is the rank's array or resource
     itself; on Ray it only describes what the worker holds.

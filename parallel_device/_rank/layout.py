@@ -42,6 +42,9 @@ class Placeable:
 class Nestable:
     """The base of `ParallelDevice`, which may itself be a component."""
 
+    def replicate(self, value: Any) -> Any:
+        raise NotImplementedError
+
 
 class Group(NamedTuple):
     """Ranks in order. `key` stands for them in every process and is quick to hash."""
@@ -58,7 +61,7 @@ GroupSpec = str | Sequence[str] | Sequence[int] | Group | None
 
 
 class Layout:
-    """Each device has its own, so a layout also tells devices apart."""
+    """A device's ranks, mesh and groups. Each device has its own, so it tells devices apart."""
 
     def __init__(self, components: Any, mesh: Mapping[str, int] | None) -> None:
         self.components = _parse_components(components)
@@ -82,6 +85,7 @@ class Layout:
         self.stand_ins: Sequence[int] = self.running  # By rank.
 
     def make_alike(self, axes: tuple[str, ...]) -> None:
+        """Let one rank stand for all that differ from it only along these axes."""
         sets = self.partition(axes) if axes else []
         if alike := tuple(axis for axis in axes if self.mesh[axis] > 1):
             self.alike, self.running = alike, sorted(own.ranks[0] for own in sets)
@@ -91,6 +95,7 @@ class Layout:
                     stand_ins[rank] = own.ranks[0]
 
     def for_every_rank(self, of_running: list[T]) -> list[T]:
+        """Spread the values of the ranks that run to those that they stand for."""
         if not self.alike:
             return of_running
         return list(
@@ -98,7 +103,7 @@ class Layout:
         )
 
     def refuse_if_alike(self, what: str, ranks: Iterable[int] | None = None) -> None:
-        """Unless those ranks all run."""
+        """Raise if another rank stands in for any of `ranks`, which by default are all."""
         if self.alike and (ranks is None or any(self.stand_ins[r] != r for r in ranks)):
             raise InvalidArgumentError(
                 f"{what} would tell apart ranks that this simulator takes to be alike, along "

@@ -73,7 +73,7 @@ class Message:
         self.channel, self.structure, self.arrays, self.nbytes = channel, structure, arrays, nbytes
 
     def make_room(self, specs: Sequence[tuple[Shape, Any]]) -> None:
-        """Once it has been delivered, since its receive may have room already."""
+        """Find arrays for a delivered message to fill: its receive's room, or else new ones."""
         into = self.receive.into if self.receive else None
         if into is not None and into.size >= self.nbytes:
             self.arrays = [into[: self.nbytes]]
@@ -82,7 +82,7 @@ class Message:
 
 
 class Mail:
-    """A message goes to the oldest receive that fits, and a receive takes the oldest message.
+    """One rank's mail. A message goes to the oldest receive that fits, and the other way round.
 
     Any thread may deliver. Only the rank's own threads post.
     """
@@ -101,7 +101,7 @@ class Mail:
         self.begin_step(0, Bell(), None)
 
     def begin_step(self, number: int, bell: Bell, hear: Any) -> None:
-        """A step that succeeds leaves no message, so those that are here came early."""
+        """Count afresh. A step that succeeds leaves no message, so any that are here came early."""
         with self.lock:
             self._number, self.bell, self._hear = number, bell, hear
             self.arrived: dict[int, int] = {}  # By the sender.
@@ -120,7 +120,7 @@ class Mail:
         self._hear(notice, self, notify)
 
     def recall(self, source: int, turn: int) -> Message | None:
-        """With the lock: drop a message, unless it has been matched."""
+        """Drop a message and return it, unless it has been matched. The caller holds the lock."""
         for message in reversed(self._waiting):
             if message.turn == turn and message.channel.source == source:
                 self._release(message)
@@ -141,7 +141,7 @@ class Mail:
         self.bell.ring()
 
     def complete(self, message: Message) -> None:
-        """A message that was delivered before its arrays had been filled is now whole."""
+        """Mark a message as whole, if it was delivered before its arrays had been filled."""
         with self.lock:
             message.is_whole, is_matched = True, message.receive is not None
         if is_matched:
@@ -162,19 +162,19 @@ class Mail:
             hand_over(message)
 
     def withdraw(self, receive: Receive) -> bool:
-        """Returns False if it has been matched."""
+        """Take a receive back. Returns False if it has been matched."""
         with self.lock:
             if is_open := receive in self._posted:
                 self._unpost(receive)
         return is_open
 
     def on_offer(self, pattern: Pattern) -> list[Message]:
-        """What a new receive could take."""
+        """The messages that a new receive could take."""
         with self.lock:
             return list(itertools.islice(self._oldest_of_each(pattern), 1))
 
     def unmatched(self) -> dict[Channel, Held]:
-        """The caller holds the lock."""
+        """Count the messages that wait, by channel. The caller holds the lock."""
         found: dict[Channel, Held] = {}
         for message in self._waiting:
             count, first = found.get(message.channel) or (0, message.turn)
@@ -255,7 +255,7 @@ class Mail:
                 self._messages, self._waiting = None, {}
 
     def _match(self, receive: Receive, message: Message) -> bool:
-        """Returns whether the message is whole. If not, `complete` will hand it over."""
+        """Pair the two. Returns False if the message is not yet whole, and needs `complete`."""
         receive.on, message.receive = None, receive
         self.changes += 1
         return message.is_whole

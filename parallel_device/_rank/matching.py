@@ -59,7 +59,7 @@ class ChannelIndex(Generic[T]):
             self._queues.remove(_key_for(channel, wildcards), item)
 
     def candidates_for(self, pattern: Pattern) -> Iterable[T]:
-        """Oldest first. Some may be from a sender that the pattern does not take."""
+        """The messages that may fit, oldest first. Some may be from the wrong sender."""
         key, wildcards = _key_of(pattern)
         if wildcards not in self._wildcards:
             self._wildcards.add(wildcards)

@@ -31,7 +31,7 @@ class Visit(Job):
 
 
 class Meter:
-    """On a real clock. Whatever lies between two collectives counts as compute."""
+    """Times a rank on a real clock. Whatever lies between two collectives counts as compute."""
 
     def __init__(self, waits: Waits, name: str) -> None:
         self._waits = waits
@@ -49,12 +49,12 @@ class Meter:
         return arrays
 
     def pause(self) -> float:
-        """The rank stops computing, to start something or to wait for it. Returns the time."""
+        """End a stretch of computing, to start something or to wait for it. Returns the time."""
         self._computed()
         return self._now()
 
     def meet(self, transport: Transport, seat: Seat, visit: Visit) -> bool:
-        """In the thread that performs a collective. Returns whether any input has no data."""
+        """Begin a collective, in the thread that performs it. Returns whether it is abstract."""
         return visit.is_abstract
 
     def depart(self, call: Call, visit: Visit) -> None:
@@ -71,23 +71,23 @@ class Meter:
         self._communicated("recv", message.time, exchange)
 
     def waited(self, name: str, until: float) -> None:
-        """The end of a wait in which no data came."""
+        """Record the end of a wait in which no data came."""
         self._communicated(name, until, (0, (), None, 0))
 
     def stall(self, seconds: float) -> float:
-        """An injected delay. Returns how much of it has still to pass in real time."""
+        """Record an injected delay, and return how much of it must pass in real time."""
         return seconds
 
     def charge(self, name: str, flops: float, nbytes: float, seconds: float, dtype: Any) -> None:
-        """Only a simulator needs to be told what work costs."""
+        """Record what some work costs. Only a simulator needs to be told."""
 
     def turn_to(self, name: str, line: str) -> None:
-        """A step that does many of the user's ops begins the next."""
+        """Begin the next op, in a step that does many of the user's."""
         self._computed()
         self._name, self._waits.driver_line = name, line
 
     def share_out(self, shares: Mapping[str, float]) -> None:
-        """That op is done. Divide its time among the lines that were fused into it."""
+        """End an op, and divide its time among the lines that were fused into it."""
         self._computed()
         if self._spans:
             name, _, start, end, _ = self._spans.pop()
@@ -108,7 +108,7 @@ class Meter:
         self._record(self._name, self._waits.driver_line)
 
     def _communicated(self, name: str, until: float, exchange: Exchange) -> None:
-        """`until` is the end, on a simulator's clock."""
+        """Record an exchange. `until` is its end, on a simulator's clock."""
         self._record(name, self._waits.line(), exchange)
 
     def _record(self, name: str, line: str, exchange: Exchange | None = None) -> None:

@@ -42,7 +42,7 @@ ANY = Wildcard.ANY
 
 
 class Channel(NamedTuple):
-    """Messages on one channel are received in the order sent."""
+    """A route for messages, which are received in the order sent."""
 
     source: int
     to: int
@@ -71,7 +71,7 @@ class MpiLine(str):
 
 
 class Wait(NamedTuple):
-    """For a group's `turn`-th collective, a message, or the receipt of one on a channel.
+    """What a rank waits for: a group's `turn`-th collective, a message, or its receipt.
 
     Turns count from 0 in each step. A message's counts all that went to the same rank before it.
     """
@@ -119,7 +119,7 @@ class Sent:
         return Sent(self.count, self.latest.copy())
 
     def add(self, channel: Channel, line: str) -> int:
-        """Returns the message's turn."""
+        """Count a message, and return its turn."""
         turn, latest = self.count, self.latest
         latest[channel] = latest.pop(channel, (0,))[0] + 1, turn, line
         if len(latest) > _MOST_CHANNELS:

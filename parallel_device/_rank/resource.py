@@ -32,7 +32,7 @@ class Resource:
         return math.prod(sys.maxsize if length is None else length for length in self.value_shape)
 
     def emptied(self) -> Resource:
-        """The same slot, as it is once its worker has died."""
+        """A copy of the slot without its value, as after its worker's death."""
         return Resource(self.label, self.value_shape, self.value_dtype, generation=-1)
 
     def __repr__(self) -> str:

@@ -39,14 +39,14 @@ def dead(cause: str) -> Sighting:
 
 
 def current_frames() -> Frames:
-    """Without the caller's, which would otherwise be in a cycle with the result."""
+    """The other threads' frames. The caller's would be in a cycle with the result."""
     frames = sys._current_frames()
     del frames[threading.get_ident()]
     return frames
 
 
 def sight(waits: Waits, thread: int, frames: Frames) -> Sighting:
-    """Of a rank that is under way, on that thread."""
+    """Look at a rank whose step is under way on that thread."""
     members = {thread: waits} | (waits.crew.members() if waits.crew else {})
     stacks = (stack_at(frames[member]) for member in members if member in frames)
     sent = (own.count for own in waits.sent.copy().values())

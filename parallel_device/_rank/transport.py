@@ -62,7 +62,7 @@ class Transport(ABC):
     repeats: dict[Hashable, Repeat | None] | None = None
 
     def sleeper(self, rank: int, is_lane: bool) -> Sleeper:
-        """For a thread that is about to start."""
+        """Make the place to sleep for a thread that is about to start."""
         return Sleeper()
 
     @abstractmethod
@@ -73,7 +73,7 @@ class Transport(ABC):
 
     @abstractmethod
     def conclude(self, seat: Seat, note: Any, combine: Combine = identity) -> Any:
-        """`combine` of every member's small `note`. Members in one process work it out once."""
+        """Give `combine` of every member's small `note`. Members in one process call it once."""
 
     @abstractmethod
     def route(
@@ -126,7 +126,7 @@ class Transport(ABC):
 
     @abstractmethod
     def dumps(self, value: Any) -> bytes:
-        """A pickle that any rank of this step can load, whatever classes it uses."""
+        """Pickle a value so that any rank of this step can load it, whatever its classes."""
 
     @abstractmethod
     def loads(self, pickled: Array) -> Any: ...
@@ -137,7 +137,7 @@ class Transport(ABC):
 
 
 def fold_whole(flats: Sequence[Flat], reducer: Reducer) -> Array:
-    """Fold a chunk at a time, so that the running total stays in the cache."""
+    """Fold flat arrays into a new one, a chunk at a time, so that the total stays in the cache."""
     result = np.empty(flats[0].size, reducer.dtype)
     is_one_pass = len(flats) <= 2 and reducer.accumulator == reducer.dtype
     if result.nbytes <= CHUNK_BYTES or (is_one_pass and Strided not in map(type, flats)):

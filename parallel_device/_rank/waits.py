@@ -26,7 +26,7 @@ class Sleeper(Bell):
     """Where one thread of a step sleeps. Backends that decide who runs when have their own."""
 
     def choose(self, find: Callable[[], Sequence[Event]], is_poll: bool) -> Event | None:
-        """One of the things that have happened. Only a poll may find none."""
+        """Pick one of the things that have happened. Only a poll may find none."""
         if found := find():
             return found[0]
         os.sched_yield()  # Or a loop of polls would keep the GIL from those that it waits for.
@@ -38,14 +38,14 @@ class Sleeper(Bell):
         return usual
 
     def give_way(self) -> None:
-        """Under a schedule, another thread may run first."""
+        """Let another thread run first, if a schedule says so."""
 
     def dawdle(self, timeout: float) -> None:
         """Sleep, for an injected delay."""
         self.sleep(timeout)
 
     def retire(self) -> None:
-        """The thread has no more to do in this step."""
+        """Say that the thread has no more to do in this step."""
 
 
 class Waiter:
@@ -79,7 +79,7 @@ class Waiter:
             raise Voided(call, turn)
 
     def until(self, is_over: Callable[[], Any]) -> None:
-        """Whoever makes `is_over` true must then ring the sleeper."""
+        """Sleep until `is_over`, and report a long wait. Whoever ends it must ring the sleeper."""
         report_at = None
         while not is_over():
             self.check_cancelled()
@@ -101,7 +101,7 @@ class Waiter:
         raise NotImplementedError
 
     def stall(self, call: Call) -> NoReturn:
-        """The ranks disagree on `call`. The driver will see that too, and cancel the step."""
+        """Report a call on which the ranks disagree, and wait for the driver to cancel."""
         self.check_not_void()
         self._restate(call)
         self.report_waiting()
@@ -192,11 +192,11 @@ class Waits(Waiter):
             self.cancel()
 
     def disown(self) -> None:
-        """In a forked child: refuse to communicate, and leave the parent's links alone."""
+        """Make a forked child refuse to communicate, and leave its parent's links alone."""
         self.cancelled = self._is_disowned = True
 
     def close(self) -> None:
-        """The rank has finished, and no other thread of it may report after that."""
+        """End the rank's lanes and crew, none of which may report once it has finished."""
         if self.lanes or self.crew:
             with self.mail.lock:
                 self._report = None
@@ -218,14 +218,14 @@ class Waits(Waiter):
             super().check_cancelled()
 
     def count_entry(self, call: Call) -> int:
-        """Returns the call's turn in its group."""
+        """Count an entry to a collective, and return its turn in its group."""
         key = call.group.key
         turn = self.entered.get(key, 0)
         self.entered[key] = turn + 1
         return turn
 
     def enter(self, awaited: tuple[Call, int] | list[Pending]) -> None:
-        """From now until `leave`, this rank depends on others."""
+        """Begin to wait for a collective, or for any one of some requests, until `leave`."""
         self._awaited, self._reported = awaited, None
         if self.cancelled:
             self.check_cancelled()
@@ -234,13 +234,13 @@ class Waits(Waiter):
         self._awaited = None
 
     def finish(self, pending: Pending, time: float) -> None:
-        """From any thread."""
+        """Mark something as done, and wake whoever waits for it. Any thread may call."""
         pending.time = time
         pending.finish()
         self.mail.bell.ring()
 
     def polled_in_vain(self) -> None:
-        """A rank that only polls never blocks, but its request may be past hope."""
+        """Count a poll, and report now and then, since the request may be past hope."""
         self.mail.vain_polls += 1
         now = time.monotonic()
         if self._polling_since is None:
@@ -259,14 +259,14 @@ class Waits(Waiter):
             self.report()
 
     def report(self) -> None:
-        """From any thread. The lock keeps reports in order."""
+        """Tell the driver the rank's progress. Any thread may call; the lock keeps the order."""
         with self.mail.lock:
             if self._report is not None and (progress := self.progress()) != self._last_report:
                 self._last_report = progress if self.crew else None
                 self._report(Waiting(self.rank, progress, self.passage))
 
     def progress(self) -> Progress:
-        """The counts are read last, so they are never older than the waits."""
+        """How far the rank has come. The counts are read last, so are no older than the waits."""
         if self.relayed is not None:
             return self.relayed
         with self.mail.lock:
@@ -281,7 +281,7 @@ class Waits(Waiter):
             return Progress(*counts, waits, underway, self.may_leave_mail, notices)
 
     def blocked_on(self) -> list[Wait]:
-        """Nothing, until the thread has waited long enough to look for its line."""
+        """What this thread waits for, once it has waited long enough to look for its line."""
         awaited, line = self._located
         if awaited is not self._awaited or awaited is None:
             return []
@@ -300,7 +300,7 @@ class Waits(Waiter):
         return self.find_line() or self.driver_line
 
     def _locate(self) -> None:
-        """Only this thread can see its own line."""
+        """Note the line of the present wait, which only the waiting thread can see."""
         self._located = self._awaited, self.line()
 
     def _restate(self, call: Call) -> None:

@@ -28,7 +28,7 @@ Loader = Callable[[Holdings], tuple[Command, Settings, tuple[Any, ...]]]
 
 
 class Worker:
-    """A step is begun, started, and then either committed or discarded."""
+    """Runs one rank's steps. Each is begun, started, and then either committed or discarded."""
 
     def __init__(self, rank: int, layout: Layout, generation: int, component: Component) -> None:
         self.rank = rank
@@ -63,7 +63,7 @@ class Worker:
         self._runner.jobs.put((context, load, report))
 
     def look(self, frames: Frames, patience: float) -> Sighting:
-        """From any thread."""
+        """See where the rank is. Any thread may call."""
         context = self.context
         if context is None or context.finished:
             threads = [thread.ident or 0 for thread in self._abandoned if thread.is_alive()]
@@ -97,7 +97,7 @@ class Worker:
             self.context = None
 
     def close(self) -> threading.Thread | None:
-        """Returns the thread, if there is one, that is now about to end."""
+        """Drop any step, and return the worker's thread, if it has one, which is about to end."""
         self.discard()
         return self._retire_runner()
 

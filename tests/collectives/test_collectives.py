@@ -83,18 +83,10 @@ def test_a_sum_over_part_of_the_mesh_is_still_a_piece(quad):
 def test_the_other_collectives_from_the_driver(quad):
     rows = quad.split(np.arange(5))
     assert collectives.all_gather(rows).tolist() == [0, 1, 2, 3, 4]
-    assert lists(quad, collectives.reduce_scatter(quad.replicate(np.arange(3)))) == [
-        [0],
-        [4],
-        [8],
-        [],
-    ]
-    assert lists(quad, collectives.permute(rows, ((r, r + 1) for r in range(3)))) == [
-        [0, 0],
-        [0, 1],
-        [2],
-        [3],
-    ]
+    scattered = collectives.reduce_scatter(quad.replicate(np.arange(3)))
+    assert lists(quad, scattered) == [[0], [4], [8], []]
+    shifted = collectives.permute(rows, ((r, r + 1) for r in range(3)))
+    assert lists(quad, shifted) == [[0, 0], [0, 1], [2], [3]]
     counts = quad.pack(np.array([[0, 1, 0, 1], [1, 0, 0, 0], [1, 0, 0, 0], [0, 0, 0, 1]]))
     assert lists(quad, collectives.all_to_all(rows, counts=counts)) == [[2, 3], [0], [], [1, 4]]
 

@@ -16,11 +16,15 @@ from parallel_device._driver.engine import Engine
 pytestmark = pytest.mark.every_backend
 
 
+@pytest.fixture
+def short_grace(monkeypatch):
+    """A rank that the interrupted step never reached is waited for this long, each time."""
+    monkeypatch.setattr("parallel_device._driver.step.GRACE_SECONDS", 0.01)
+
+
 @pytest.mark.parametrize("failing", [False, True])
 @pytest.mark.slow
-def test_at_every_point_of_a_step(dev, backend, failing, monkeypatch):
-    # A rank that the interrupted step never reached is waited for this long, each time.
-    monkeypatch.setattr("parallel_device._driver.step.GRACE_SECONDS", 0.01)
+def test_at_every_point_of_a_step(dev, backend, failing, short_grace):
     count = pdev.Variable(0, device=dev)
 
     def step():
@@ -38,8 +42,7 @@ def test_at_every_point_of_a_step(dev, backend, failing, monkeypatch):
 
 
 @pytest.mark.slow
-def test_at_every_point_of_start_execute(devices, monkeypatch, signal):
-    monkeypatch.setattr("parallel_device._driver.step.GRACE_SECONDS", 0.01)
+def test_at_every_point_of_start_execute(devices, short_grace, signal):
     dev = devices("threads", 2)
     count = pdev.Variable(0, device=dev)
     for point in itertools.count():
@@ -57,8 +60,7 @@ def test_at_every_point_of_start_execute(devices, monkeypatch, signal):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("call", [variables.save, variables.restore])
-def test_at_every_point_of_a_checkpoint(devices, tmp_path, monkeypatch, call):
-    monkeypatch.setattr("parallel_device._driver.step.GRACE_SECONDS", 0.01)
+def test_at_every_point_of_a_checkpoint(devices, tmp_path, monkeypatch, short_grace, call):
     monkeypatch.setattr(os, "fsync", id)  # Hundreds of them take a while.
     v = pdev.Variable(1, device=devices("threads", 1))
     variables.save(tmp_path / "c", v)
@@ -88,8 +90,7 @@ def assert_threads_end(before):
 
 @pytest.mark.parametrize("count", [1, 3])
 @pytest.mark.slow
-def test_at_every_point_of_a_resize(count, monkeypatch, request):
-    monkeypatch.setattr("parallel_device._driver.step.GRACE_SECONDS", 0.01)
+def test_at_every_point_of_a_resize(count, short_grace, request):
     before, dev = set(threading.enumerate()), pdev.ParallelDevice(2)
     w, ids = pdev.Variable(7, device=dev), dev.device_ids
     gc.disable()  # Python would swallow an interrupt that lands in a finalizer.
@@ -121,8 +122,7 @@ def test_at_the_last_point_of_a_resize_on_ray(cluster, monkeypatch):
 
 
 @pytest.mark.slow
-def test_at_every_point_of_a_recovery(monkeypatch):
-    monkeypatch.setattr("parallel_device._driver.step.GRACE_SECONDS", 0.01)
+def test_at_every_point_of_a_recovery(short_grace):
     with pdev.ParallelDevice(2) as dev:
         w = pdev.Variable(7, device=dev)
         for point in itertools.count():

@@ -25,8 +25,8 @@ _Instruction = tuple[Callable[..., Any], Any, list[int], nests.Structure, int, l
 _ARRAYS = Handle, np.ndarray, Promise
 
 
-class _Program:
-    """A class of its own, so that nothing searches it for tensors: they are all in `arrays`."""
+class _Bytecode:
+    """A batch's ops. It is no nest, so nothing searches it for tensors, which go beside it."""
 
     def __init__(self) -> None:
         self.instructions: list[_Instruction] = []
@@ -36,9 +36,9 @@ class _Program:
 
 
 def combine(batch: Sequence[Queued], ranks: int) -> tuple[Run, list[Promise]]:
-    """One op for the batch, and the promises that its outputs fulfil. The rest have no reader."""
-    program, arrays = _Program(), []
-    registers = program.registers
+    """Make one command of the batch, and list the promises that its outputs fulfil."""
+    code, arrays = _Bytecode(), []
+    registers = code.registers
     register_of: dict[int, int] = {}  # By the id of a promise, tensor or host array.
     last_use: dict[Promise, list[int]] = {}
     uses: dict[Promise, int] = {}
@@ -53,7 +53,7 @@ def combine(batch: Sequence[Queued], ranks: int) -> tuple[Run, list[Promise]]:
                 register = len(registers)
                 if isinstance(leaf, _ARRAYS):
                     register_of[id(leaf)] = register
-                    program.array_registers.append(register)
+                    code.array_registers.append(register)
                     arrays.append(leaf.result() if type(leaf) is Promise else leaf)
                     leaf = None
                 registers.append(leaf)
@@ -63,31 +63,31 @@ def combine(batch: Sequence[Queued], ranks: int) -> tuple[Run, list[Promise]]:
             inputs.append(register)
         if queued.per_rank is not None:
             for values, value in zip(own, queued.per_rank, strict=True):
-                values[len(program.instructions)] = value
+                values[len(code.instructions)] = value
         arguments = queued.arguments
         arguments = None if arguments is None else structures.setdefault(arguments, arguments)
         instruction = queued.fn, arguments, inputs, queued.structure, len(registers), cleared
-        program.instructions.append(instruction)
+        code.instructions.append(instruction)
         for promise in queued.outputs:
             register_of[id(promise)], last_use[promise], uses[promise] = len(registers), cleared, 0
             registers.append(None)
     kept = []
     for promise, readers in uses.items():
         is_kept = promise.has_other_readers(readers)
-        (program.kept if is_kept else last_use[promise]).append(register_of[id(promise)])
+        (code.kept if is_kept else last_use[promise]).append(register_of[id(promise)])
         if is_kept:
             kept.append(promise)
     per_rank = own if own[0] else None
-    args: list[Any] = [program, arrays] if per_rank else [{}, program, arrays]
+    args: list[Any] = [code, arrays] if per_rank else [{}, code, arrays]
     return Run("a batch of ops", _run, args, per_rank=per_rank), kept
 
 
-def _run(own: dict[int, Any], program: _Program, arrays: list[Any]) -> Any:
-    waits, registers, dtypes = current("A batch").waits, list(program.registers), []
-    for register, array in zip(program.array_registers, arrays, strict=True):
+def _run(own: dict[int, Any], code: _Bytecode, arrays: list[Any]) -> Any:
+    waits, registers, dtypes = current("A batch").waits, list(code.registers), []
+    for register, array in zip(code.array_registers, arrays, strict=True):
         registers[register] = array
     load, ufunc, ndarray = registers.__getitem__, np.ufunc, np.ndarray
-    for index, (fn, arguments, inputs, expected, first, cleared) in enumerate(program.instructions):
+    for index, (fn, arguments, inputs, expected, first, cleared) in enumerate(code.instructions):
         if waits.cancelled:
             waits.check_cancelled()
         if index in own:
@@ -105,7 +105,7 @@ def _run(own: dict[int, Any], program: _Program, arrays: list[Any]) -> Any:
         for register in cleared:
             registers[register] = None
     # The ranks must agree on the key, so this checks the dtypes even of outputs that nobody reads.
-    return {digest(dtypes): list(map(load, program.kept))}
+    return {digest(dtypes): list(map(load, code.kept))}
 
 
 def _store(result: Any, expected: nests.Structure, registers: list[Any], first: int) -> list[str]:

@@ -105,7 +105,7 @@ class AsyncEngine(Engine):
     # Issuing
 
     def _enqueue(self, queued: Queued) -> Any:
-        """The caller holds the tensors that it reads."""
+        """Queue an op, and return the tensors that it will fill. The caller holds its inputs."""
         is_piece, most, _ = queued.expected
         if most is not None:
             queued.expected.check([[]] * queued.structure.num_leaves, queued.name)

@@ -37,7 +37,7 @@ class Promise(Pending):
         self._readers = 0
 
     def add_reader(self) -> None:
-        """Another queued op will read this."""
+        """Count another queued op that will read this, or raise if this has failed."""
         if self._failure is not None:
             self.result()
         self._readers += 1
@@ -65,7 +65,7 @@ class Promise(Pending):
 
 
 class Queued:
-    """It has promises in place of the tensors yet to come, and its own copies of host arrays."""
+    """A queued command, with promises for the tensors yet to come, and copies of host arrays."""
 
     # Most ops keep these, and setting them on each would be a good part of its cost.
     per_rank: Sequence[Any] | None = None

@@ -24,6 +24,7 @@ from parallel_device._backends.ray.exchange.wires.doorbell import Doorbell
 from parallel_device._backends.ray.exchange.wires.shared_memory import Segment
 from parallel_device._backends.ray.exchange.wires.tcp import TcpWire
 from parallel_device._rank.context import current
+from parallel_device._rank.layout import Group
 
 APART = [f"/job:worker/task:{task}/device:CPU:0" for task in range(2)]
 SECRET = b"a secret"
@@ -58,6 +59,10 @@ def assert_linked_by(dev, kind, checksums):
     assert (kinds.item(), lists(dev, totals)) == (kind, checksums)
 
 
+def refuse(*args):
+    raise PermissionError
+
+
 def relink_after(dev, change):
     with pytest.raises(ZeroDivisionError):
         dev.run(lambda: (change(), collectives.barrier(), 1 / 0))
@@ -78,18 +83,12 @@ def test_direct_connections_can_be_declined(cluster, checksums):
 
 
 def test_ranks_that_cannot_connect_go_through_ray(cluster, checksums):
-    def refuse_to_listen():
-        def refuse(*args):
-            raise PermissionError
-
-        handshake.Listener.__init__ = refuse
-
     with pdev.ParallelDevice(APART, backend="ray") as dev:
-        relink_after(dev, refuse_to_listen)
+        relink_after(dev, lambda: setattr(handshake.Listener, "__init__", refuse))
         assert_linked_by(dev, "RemoteWire", checksums)
 
 
-def test_neighbours_that_may_not_read_each_other_use_shared_memory(cluster, checksums):
+def test_neighbours_fall_back_on_shared_memory_and_then_on_ray(cluster, checksums):
     def forbid_reading():
         if pdev.rank():
             PeerMemory.is_readable = lambda self: False
@@ -98,6 +97,8 @@ def test_neighbours_that_may_not_read_each_other_use_shared_memory(cluster, chec
         relink_after(dev, forbid_reading)
         assert_linked_by(dev, "SharedWire", checksums)
         assert dev.run(lambda: own_wire().memory is None)
+        relink_after(dev, lambda: setattr(Segment, "attach", refuse))
+        assert_linked_by(dev, "RemoteWire", checksums)
 
 
 @pytest.mark.parametrize("breaker", [0, 1])
@@ -153,6 +154,24 @@ def test_a_repeated_call_notices_that_a_peers_length_or_call_has_changed(devices
 
     with pytest.raises(errors.CollectiveMismatchError, match="on collective 28 of"):
         devices("ray", 2).run(step)
+
+
+@pytest.mark.parametrize("setting", ["ray", "two nodes"])
+def test_idle_groups_are_forgotten_and_those_in_use_are_not(devices, cluster, setting):
+    def step():
+        me, transport = pdev.rank(), current("A test").transport
+        for _ in range(3):  # The last is a repeat, which holds on to its team.
+            collectives.all_gather(np.zeros(1))
+        late = Group(99, (0, 1))
+        early = collectives.all_reduce(1, group=late, wait=False) if me else None
+        for key in range(100, 1100):
+            assert collectives.all_reduce(key, group=Group(key, (0, 1))) == 2 * key
+        assert (early.result() if me else collectives.all_reduce(1, group=late)) == 2
+        assert collectives.all_gather(np.zeros(1 + me)).size == 3  # Rank 0's repeat gives up.
+        return transport._teams.cache_info().currsize, len(transport._board.peers[1 - me].frames)
+
+    dev = devices(setting, 2)
+    assert np.max(dev.unpack(dev.run(step, timeout=60))) < 300
 
 
 def test_a_link_that_falls_silent_with_data_under_way_is_noticed(monkeypatch):

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
@@ -12,6 +14,8 @@ from parallel_device._rank.layout import Group
 from parallel_device._rank.transport import Seat
 
 T = TypeVar("T")
+
+_MOST_GROUPS = 256  # A program may make new groups for ever, as with `Dup` and `Free`.
 
 
 class Team:
@@ -91,20 +95,45 @@ class Teams(NamedTuple):
         return self.nodes in (1, len(self.whole.peers) + 1)
 
 
-def form_teams(
-    board: Switchboard, rank: int, nodes: Sequence[str], far_capacity: int, group: Group
-) -> Teams:
-    def team(ranks: Sequence[int]) -> Team:
+class Roster:
+    """Forms each group's teams on first use, and forgets those of groups that have fallen idle."""
+
+    def __init__(
+        self, board: Switchboard, rank: int, nodes: Sequence[str], far_capacity: int
+    ) -> None:
+        """`far_capacity` is a size of frame that every wire between nodes can carry."""
+        self._board, self._rank, self._nodes, self._far_capacity = board, rank, nodes, far_capacity
+        self.teams_of = functools.cache(self._form_teams)
+        # A lane or a repeat may still hold a team that has left the cache.
+        self._in_use: weakref.WeakValueDictionary[Group, Team] = weakref.WeakValueDictionary()
+
+    def _form_teams(self, group: Group) -> Teams:
+        by_node: dict[str, list[int]] = {}
+        for member in group.ranks:
+            by_node.setdefault(self._nodes[member], []).append(member)
+        with self._board.baton:
+            if self.teams_of.cache_info().currsize >= _MOST_GROUPS:
+                self._forget_idle_groups()
+            whole = self._in_use.get(group) or self._form_team(group, group.ranks)
+            self._in_use[group] = whole
+        neighbours, firsts = by_node[self._nodes[self._rank]], [r[0] for r in by_node.values()]
+        local = whole if len(by_node) == 1 else self._form_team(group, neighbours)
+        leaders = self._form_team(group, firsts) if local.me == 0 else None
+        return Teams(whole, local, leaders, len(by_node))
+
+    def _form_team(self, group: Group, ranks: Sequence[int]) -> Team:
+        board, rank, nodes = self._board, self._rank, self._nodes
         peers = {index: board.peers[other] for index, other in enumerate(ranks) if other != rank}
         is_near = all(nodes[other] == nodes[rank] for other in ranks)
         capacities = (peer.wire.capacity for peer in peers.values())
-        capacity = min(capacities, default=1 << 20) if is_near else far_capacity
+        capacity = min(capacities, default=1 << 20) if is_near else self._far_capacity
         return Team(board, group.key, ranks.index(rank), peers, capacity)
 
-    by_node: dict[str, list[int]] = {}
-    for member in group.ranks:
-        by_node.setdefault(nodes[member], []).append(member)
-    whole = team(group.ranks)
-    local = whole if len(by_node) == 1 else team(by_node[nodes[rank]])
-    leaders = team([ranks[0] for ranks in by_node.values()]) if local.me == 0 else None
-    return Teams(whole, local, leaders, len(by_node))
+    def _forget_idle_groups(self) -> None:
+        """Drop the queues that are empty and that no team reads. The caller holds the baton."""
+        self.teams_of.cache_clear()
+        in_use = {group.key for group in self._in_use}
+        for peer in self._board.peers.values():
+            for key in peer.frames.keys() - in_use:
+                if not peer.frames[key]:
+                    del peer.frames[key]

@@ -13,7 +13,7 @@ from parallel_device._backends.ray.exchange.letters import Letters
 from parallel_device._backends.ray.exchange.repeats import RepeatedFold, RepeatedRoute
 from parallel_device._backends.ray.exchange.site import Site
 from parallel_device._backends.ray.exchange.switchboard import Switchboard
-from parallel_device._backends.ray.exchange.teams import form_teams
+from parallel_device._backends.ray.exchange.teams import Roster
 from parallel_device._backends.ray.pickling import between_ranks
 from parallel_device._base.arrays import Array, cut
 from parallel_device._base.flat import Flat
@@ -31,12 +31,10 @@ class ProcessTransport(Transport):
     patience = 0.01
 
     def __init__(self, site: Site, board: Switchboard, far_capacity: int) -> None:
-        """`far_capacity` is a size of frame that every wire between nodes can carry."""
         rank, nodes = site.rank, site.nodes
         self.repeats, self.site, self._nodes = {}, site, nodes
         self._rank, self._board, self._letters = rank, board, Letters(rank, board)
-        form = functools.partial(form_teams, board, rank, nodes, far_capacity)
-        self._teams = functools.cache(form)  # Repeats hold on to teams, so none may be made twice.
+        self._teams = Roster(board, rank, nodes, far_capacity).teams_of
 
     def mail(self, rank: int) -> Mail:
         return self._letters.mail

@@ -2,13 +2,14 @@ import ctypes
 
 import numpy as np
 import pytest
-from helpers import assert_usable, in_thread, make_device, notes
+from helpers import assert_usable, in_thread, notes
 
 import parallel_device as pdev
 from parallel_device import collectives, errors
 from parallel_device.testing import inject, schedule, sweep
 
 FAILURES = {"error": RuntimeError, "cancel": errors.CancelledError, "kill": errors.UnavailableError}
+FAILURES["cancel_one"] = errors.CollectiveCancelledError
 
 
 def step(w):
@@ -23,25 +24,54 @@ def line(offset):
     return f"test_sweep.py:{step.__code__.co_firstlineno + offset}"
 
 
-@pytest.mark.every_backend
-def test_every_kind_strikes_every_point_of_every_rank(backend):
+def sweep_step(dev, kinds, **options):
+    """Where each fault struck. Each must have had its effect."""
     seen = []
-    with make_device(backend, 2) as dev:
-        for fault in sweep(dev):
-            w = pdev.Variable(0.0, device=dev)
-            with fault:
-                dev.run(step, w)
-            assert isinstance(fault.error, FAILURES.get(fault.kind, type(None)))
-            assert fault.fired == (fault.kind is not None)
-            if fault.kind != "kill":
-                assert float(w) == (0 if fault.error else 2)
-            seen.append((fault.kind, fault.rank, fault.source))
-        assert_usable(dev)
+    for fault in sweep(dev, kinds, **options):
+        w = pdev.Variable(0.0, device=dev)
+        with fault:
+            dev.run(step, w)
+        assert isinstance(fault.error, FAILURES.get(fault.kind, type(None)))
+        assert fault.fired == (fault.kind is not None)
+        if fault.kind != "kill":
+            assert float(w) == (0 if fault.error else 2)
+        seen.append((fault.kind, fault.rank, fault.source))
+    assert_usable(dev)
+    return seen
+
+
+@pytest.mark.every_backend
+def test_every_kind_strikes_every_point_of_every_rank(dev, backend):
+    kinds = ["error", "cancel", "delay"] + ["kill"] * (backend != "ray")
+    seen = sweep_step(dev, kinds)
     end = seen[3][2]
     points = [(0, line(1)), (0, line(5)), (0, end), (1, line(1)), (1, line(3)), (1, end)]
-    kinds = "error", "cancel", "kill", "delay"
     assert seen == [(None, None, None)] + [(kind, *point) for kind in kinds for point in points]
     assert end.startswith("test_sweep.py:") and end > line(5)
+    # Ray takes seconds to replace a worker. Other tests kill one in a call.
+    assert sweep_step(dev, ["kill"], only="kill-1-2")[1:] == [("kill", 1, end)]
+
+
+@pytest.mark.every_backend
+def test_the_step_and_the_group_go_on_after_each_cancelled_collective(devices, setting):
+    def attempt(call, *args):
+        try:
+            return int(np.sum(call(*args)))
+        except errors.CollectiveCancelledError:
+            return -1
+
+    def carry_on():
+        sums = [attempt(collectives.all_reduce, np.ones(n)) for n in (1, 1, 600_000)]
+        request = collectives.all_gather(np.ones(2), wait=False)
+        return np.array([*sums, attempt(request.result), attempt(collectives.broadcast, 5)])
+
+    dev, seen = devices(setting, 2), []
+    for fault in sweep(dev, ["cancel_one"]):
+        with fault:
+            seen.append(dev.run(carry_on, timeout=60).numpy())
+    assert np.array_equal(seen, np.where(np.vstack([[0] * 5, *[np.eye(5)] * 2]), -1, seen[0]))
+    assert seen[0].tolist() == [2, 2, 1_200_000, 4, 5]
+    assert sweep_step(dev, ["cancel_one"])[1:] == [("cancel_one", r, line(1)) for r in range(2)]
 
 
 def test_small_ops_are_steps_and_reads_are_not(dev):

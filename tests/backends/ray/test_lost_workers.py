@@ -79,32 +79,33 @@ def test_only_a_cluster_that_is_managed_may_grow(cluster, monkeypatch):
         assert growth.may_grow()
 
 
-@pytest.mark.parametrize("has_spare", [True, False])
-def test_a_node_is_removed_during_a_collective(cluster, signal, request, has_spare):
+def test_a_node_is_removed_during_a_collective_with_a_spare_and_without(cluster, signal, request):
     def add_node():
         with private_environment():
-            return cluster.add_node(**NODE, resources={"spare": 1})
+            nodes.append(cluster.add_node(**NODE, resources={"spare": 1}))
 
-    running, never = signal(), signal()
+    def lose_node():
+        def step():
+            running.set()
+            never.wait() if pdev.rank() == 0 else collectives.barrier()
 
-    def step():
-        running.set()
-        never.wait() if pdev.rank() == 0 else collectives.barrier()
-
-    nodes = [add_node(), add_node()]
-    request.addfinalizer(lambda: list(map(cluster.remove_node, nodes)))
-    backend = pdev.Ray(resources={"spare": 1}, startup_timeout=3600)
-    with pdev.ParallelDevice(2, backend=backend) as dev:
-        w = pdev.Variable([1, 2], device=dev)
+        running, never = signal(), signal()
         outcome = in_thread(dev.run, step)
         running.wait()
         cluster.remove_node(nodes.pop(), allow_graceful=False)
         with pytest.raises(errors.UnavailableError, match=r"(?s)rank \d: .*recover\(\)"):
             outcome.result()
-        if has_spare:
-            nodes.append(add_node())
-            assert len(dev.recover(heal=w)) == 1 and lists(dev, w) == [[1, 2]] * 2
-            return
+
+    nodes = []
+    request.addfinalizer(lambda: list(map(cluster.remove_node, nodes)))
+    add_node(), add_node()
+    backend = pdev.Ray(resources={"spare": 1}, startup_timeout=3600)
+    with pdev.ParallelDevice(2, backend=backend) as dev:
+        w = pdev.Variable([1, 2], device=dev)
+        lose_node()
+        add_node()
+        assert len(dev.recover(heal=w)) == 1 and lists(dev, w) == [[1, 2]] * 2
+        lose_node()
         with pytest.raises(errors.ResourceExhaustedError, match="no spare node") as caught:
             dev.recover(heal=w)
         smaller, w = dev.resize(2 - len(caught.value.ranks), w)

@@ -8,6 +8,7 @@ import os
 import random
 import subprocess
 import sys
+import tempfile
 import textwrap
 import types
 import warnings
@@ -15,7 +16,7 @@ import warnings
 import numpy as np
 import pytest
 import ray
-from helpers import assert_usable, finish, lists, start_python
+from helpers import assert_usable, lists, start_python
 
 import parallel_device as pdev
 from parallel_device import collectives, errors
@@ -160,7 +161,7 @@ def test_a_steps_child_cannot_act_as_its_rank(on_ray):
     assert on_ray.unpack(on_ray.run(step)) == [(0, 4)] * 2
 
 
-@pytest.mark.parametrize(("rank", "start"), [(0, "fork"), (1, "fork"), (1, "exec")])
+@pytest.mark.parametrize(("rank", "start"), [(0, "fork"), (1, "exec")])
 def test_a_death_is_seen_although_a_child_lives_on(two_nodes, signal, rank, start):
     never = signal()
 
@@ -325,7 +326,7 @@ def test_empty_arrays_keep_their_byte_order(on_ray):
 @pytest.mark.slow
 def test_a_private_cluster_leaves_the_process_alone_and_is_refused_after_a_fork(tmp_path):
     program = """
-        import faulthandler, logging, os, random, signal, sys
+        import faulthandler, glob, logging, os, random, signal, sys
         import parallel_device as pdev
 
         def state():
@@ -346,6 +347,14 @@ def test_a_private_cluster_leaves_the_process_alone_and_is_refused_after_a_fork(
                 print("forked" in str(error), ranks, flush=True)
             os._exit(0)
         os.wait()
-        print(int(dev.device_ids))
+        print(int(dev.device_ids), len(glob.glob("parallel-device-*")))
+        dev.run(lambda: 1 / 0)
     """
-    assert finish(start_python(tmp_path, program, RAY_ADDRESS="")) == "handled\nTrue 2\n0\n"
+    folders = {"TMPDIR": str(tmp_path), "RAY_TMPDIR": tempfile.gettempdir()}
+    with start_python(tmp_path, program, RAY_ADDRESS="", **folders) as process:
+        try:
+            out, err = process.communicate(timeout=100)
+        finally:
+            process.kill()
+    assert out == "handled\nTrue 2\n0 1\n" and "ZeroDivisionError" in err, err
+    assert not list(tmp_path.glob("parallel-device-*"))

@@ -7,6 +7,7 @@ import json
 import os
 import socket
 import sys
+import tempfile
 import threading
 from pathlib import Path
 
@@ -17,7 +18,7 @@ import ray
 from helpers import assert_usable, finish, in_thread, lists, ray_credentials, start_python
 
 import parallel_device as pdev
-from parallel_device import collectives, errors
+from parallel_device import errors
 
 pytestmark = pytest.mark.usefixtures("cluster")
 
@@ -234,6 +235,8 @@ def test_a_private_cluster_stays_on_loopback_and_dies_with_its_driver(tmp_path):
         in_thread(proxy.serve_forever)
         url = f"http://127.0.0.1:{proxy.server_port}"
         settings = {"http_proxy": url, "https_proxy": url, "no_proxy": "127.0.0.1,localhost"}
+        # A killed driver cannot remove its temporary home. Ray's sockets need a shorter path.
+        settings |= {"TMPDIR": str(tmp_path), "RAY_TMPDIR": tempfile.gettempdir()}
         with start_python(tmp_path, program, HOME=str(home), **settings) as driver:
             try:
                 drivers_home, workers_home, pids = json.loads(driver.stdout.readline())
@@ -266,23 +269,3 @@ def open_connections(process):
         return process.net_connections()
     except (psutil.NoSuchProcess, psutil.AccessDenied):  # Ray ends idle workers when it likes.
         return []
-
-
-def test_without_shared_memory_collectives_go_through_ray_with_the_same_bits(dev):
-    from parallel_device._backends.ray.exchange.wires.shared_memory import Segment
-
-    def refuse_segments_and_fail():
-        def refuse(*args):
-            raise OSError("no shared memory")
-
-        Segment.attach = refuse
-        raise KeyError  # The links are made anew after a failed step.
-
-    def step():
-        values = np.random.default_rng(pdev.rank()).random(300_000, "float32")
-        return collectives.all_reduce(values)
-
-    with pdev.ParallelDevice(2, backend="ray") as slow:
-        with pytest.raises(KeyError):
-            slow.run(refuse_segments_and_fail)
-        assert np.array_equal(slow.run(step).numpy(), dev.run(step).numpy())

@@ -1,6 +1,5 @@
 """Connecting the driver to a cluster, or starting a private one that stays on loopback."""
 
-import atexit
 import contextlib
 import functools
 import ipaddress
@@ -22,6 +21,7 @@ from ray._private import ray_constants
 from parallel_device._backends.ray.cluster.manners import leaving_the_process_alone
 from parallel_device._base.background import Background
 from parallel_device._base.blas import core_count
+from parallel_device._base.ending import after_exit_handlers
 from parallel_device._base.locks import new_lock
 from parallel_device._base.signals import HeldSignals
 from parallel_device.errors import FailedPreconditionError, InvalidArgumentError, UnavailableError
@@ -111,7 +111,8 @@ def private_environment() -> Iterator[dict[str, str]]:
 def _decoy_home() -> Path:
     """A head asks the cloud metadata addresses who hosts it, unless its HOME has this config."""
     home = Path(tempfile.mkdtemp(prefix="parallel-device-"))
-    atexit.register(_remove_if_ours, home, os.getpid())
+    # It must outlast the head, which one of Ray's exit handlers ends.
+    after_exit_handlers(functools.partial(_remove_if_ours, home, os.getpid()))
     (home / "ray_bootstrap_config.yaml").write_text("{}")
     (home / ".ray").mkdir()
     (home / ".ray" / "auth_token").write_text(os.urandom(32).hex())

@@ -32,14 +32,14 @@ class Allowance:
         self.check("waiting for an earlier save to that place")
 
     def for_step(self) -> Limits:
-        """What is left."""
+        """Return the limits for a step: the cancellation, and the time that is left."""
         self.check("before the ranks could begin")
         if not self.has_timeout:
             return self._limits
         return self._limits._replace(timeout=max(self._deadline - time.monotonic(), 0))
 
     def wait_for(self, work: Callable[[], T]) -> T:
-        """For the ranks' work outside a step. That cannot be stopped, but it can be left behind."""
+        """Run the ranks' work outside a step. It cannot be stopped, so a limit abandons it."""
         if not self.is_limited:
             return work()
         self.check("before the ranks could begin")

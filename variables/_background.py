@@ -17,12 +17,12 @@ from parallel_device._base.ending import after_exit_handlers, fail_exit_status
 from parallel_device.variables._allowance import Allowance
 
 _unfinished: dict[Chore, str] = {}  # With the name of each one's place.
-_unseen: set[_Failure] = set()
+_unseen: set[_UnseenFailure] = set()
 os.register_at_fork(after_in_child=_unfinished.clear)
 os.register_at_fork(after_in_child=_unseen.clear)
 
 
-class _Failure:
+class _UnseenFailure:
     """A failed save that nobody has asked about."""
 
     def __init__(self, place: str, error: BaseException) -> None:
@@ -33,13 +33,13 @@ class _Failure:
             print(self._unsaid.pop(), file=sys.stderr)
 
 
-class _Outcome(Future[str]):
-    """A failure that nobody asks for is printed, when this is dropped or at exit."""
+class _SaveFuture(Future[str]):
+    """A future whose failure, if nobody asks for it, is printed when it is dropped or at exit."""
 
-    _failure: _Failure
+    _failure: _UnseenFailure
 
     def fail(self, place: str, error: BaseException) -> None:
-        self._failure = _Failure(place, error)
+        self._failure = _UnseenFailure(place, error)
         _unseen.add(self._failure)
         weakref.finalize(self, self._failure.report).atexit = False
         traceback.clear_frames(error.__traceback__)  # They hold the values.
@@ -62,7 +62,7 @@ def saves_to(place: str) -> list[Chore]:
 def start(
     errands: set[Chore], place: str, work: Callable[[], str], allowance: Allowance
 ) -> Future[str]:
-    future, chore, earlier, jobs = _Outcome(), Chore(), saves_to(place), [work]
+    future, chore, earlier, jobs = _SaveFuture(), Chore(), saves_to(place), [work]
     future.set_running_or_notify_cancel()
 
     def perform() -> None:
@@ -96,7 +96,7 @@ def start(
 
 
 def _conclude() -> None:
-    """Nobody can ask any more, so a failure that is still unseen becomes the program's."""
+    """Wait for the saves at exit, and fail the program if a failure is still unseen."""
     await_all(_unfinished)
     if _unseen:
         fail_exit_status()

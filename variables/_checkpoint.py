@@ -17,7 +17,7 @@ from parallel_device.variables._folder import Folder
 from parallel_device.variables._location import Location
 from parallel_device.variables._restoring import Restoring
 from parallel_device.variables._saving import Saving
-from parallel_device.variables._store import Store
+from parallel_device.variables._store import ObjectStore
 
 Where = str | os.PathLike[str]
 Options = Mapping[str, Any] | None
@@ -106,4 +106,4 @@ def _locate(path: Any, options: Any, is_read: bool = False) -> Location:
         return Folder(local_path(path, is_read=is_read).resolve())
     if re.match(r"[\w+.-]+::", url):
         raise InvalidArgumentError("A checkpoint cannot be at a chained URL: a cache may be stale.")
-    return Store(url, {**getattr(path, "storage_options", {}), **(options or {})})
+    return ObjectStore(url, {**getattr(path, "storage_options", {}), **(options or {})})

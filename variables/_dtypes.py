@@ -8,7 +8,7 @@ from parallel_device.errors import InvalidArgumentError
 
 
 def describe_dtype(dtype: np.dtype[Any]) -> Any:
-    """The `descr` of a .npy header. Where that cannot say it all, a name or a table of fields."""
+    """Describe it as JSON: the `descr` of a .npy header, or else a name or a table of fields."""
     if _is_foreign(dtype):
         return dtype.name
     if has_descr(dtype):
@@ -25,7 +25,7 @@ def describe_dtype(dtype: np.dtype[Any]) -> Any:
 
 
 def descr_of(dtype: np.dtype[Any]) -> Any:
-    """The `descr` of a piece's header. Metadata, such as h5py's, is no part of a dtype's value."""
+    """The `descr` for a piece's header, without the dtype's metadata, such as h5py's."""
     stored = dtype if has_descr(dtype) else np.dtype(f"V{dtype.itemsize}")
     return np.lib.format.dtype_to_descr(np.lib.format.drop_metadata(stored))
 
@@ -42,16 +42,16 @@ def has_descr(dtype: np.dtype[Any]) -> bool:
 
 
 def _is_foreign(dtype: np.dtype[Any]) -> bool:
-    """Such as bfloat16."""
+    """Whether another package defines it, as with bfloat16."""
     return dtype.fields is None and dtype.type.__module__ != "numpy"
 
 
-def described_dtype(described: Any) -> np.dtype[Any]:
+def parse_dtype(described: Any) -> np.dtype[Any]:
     if not isinstance(described, dict):
         return np.lib.format.descr_to_dtype(_with_titles(described))
     if "base" in described:
-        return np.dtype((described_dtype(described["base"]), tuple(described["shape"])))
-    table: Any = {**described, "formats": list(map(described_dtype, described["formats"]))}
+        return np.dtype((parse_dtype(described["base"]), tuple(described["shape"])))
+    table: Any = {**described, "formats": list(map(parse_dtype, described["formats"]))}
     return cast(np.dtype[Any], np.dtype(table))
 
 

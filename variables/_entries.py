@@ -16,7 +16,7 @@ from parallel_device.variables._manifest import Key, show
 from parallel_device.variables._variable import Variable, variable_record
 
 
-def by_key(nest: Any, caller: str) -> dict[Key, Any]:
+def flatten_by_key(nest: Any, caller: str) -> dict[Key, Any]:
     leaves, structure = nests.flatten(nest)
     entries = {}
     for accessor, leaf in zip(structure.accessors(), leaves, strict=True):
@@ -34,7 +34,7 @@ def by_key(nest: Any, caller: str) -> dict[Key, Any]:
 
 
 def engine_for(entries: dict[Key, Any]) -> Any:
-    """An array that is small enough to stay in the driver can go with any device."""
+    """Find the leaves' engine. An array that stays in the driver can go with any device."""
     leaf = min(entries.values(), key=lambda leaf: host_value_of(leaf) is not leaf)
     engine = variable_record(leaf).engine if isinstance(leaf, Variable) else placement_of(leaf)
     engine.check_usable()
@@ -43,7 +43,7 @@ def engine_for(entries: dict[Key, Any]) -> Any:
 
 
 @contextlib.contextmanager
-def about(key: Key) -> Iterator[None]:
+def blaming(key: Key) -> Iterator[None]:
     """Say which variable an error of ours concerns."""
     try:
         yield

@@ -32,13 +32,13 @@ Fill = Callable[[Draft], tuple[bytes, str]]  # Writes the pieces. Gives a manife
 
 
 class Location(ABC):
-    """The driver reads and writes the whole, and the workers its files."""
+    """A checkpoint's place. The driver reads and writes the whole, and the workers its files."""
 
     name: str
     remedy: str  # For a worker that cannot see it.
 
     def read(self, work: Callable[[bytes], T], allowance: Allowance) -> T:
-        """`work` is given the manifest. If a save removes its files meanwhile, it starts again."""
+        """Call `work` with the manifest, and again if a save replaces the files meanwhile."""
         manifest = self.manifest()
         for _ in range(_MOST_READS):
             if manifest is None:
@@ -64,14 +64,14 @@ class Location(ABC):
 
     @abstractmethod
     def size(self, file: str) -> int | None:
-        """None unless it is a plain file."""
+        """The file's length in bytes, or None unless it is a plain file."""
 
     @abstractmethod
     def reading(self, file: str) -> AbstractContextManager[BinaryIO]: ...
 
     @abstractmethod
     def writing(self, file: str, nbytes: int) -> AbstractContextManager[BinaryIO]:
-        """After the block it is durable."""
+        """Open a new file, which is durable once the block has ended."""
 
     def name_of(self, file: str) -> str:
         return f"{self.name}/{file}"
@@ -84,7 +84,7 @@ class Location(ABC):
             )
 
     def check_replaceable(self, names: set[str]) -> None:
-        """It may be empty, hold what an interrupted save left, or have a damaged manifest."""
+        """Raise unless `names` are a checkpoint, even a damaged or unfinished one, or none."""
         is_damaged = names != {_manifest.NAME} and all(map(is_our_file, names - {_manifest.NAME}))
         if not (is_damaged or _manifest.is_ours(self.manifest())):
             raise FailedPreconditionError(
@@ -93,7 +93,7 @@ class Location(ABC):
 
 
 def tokens_in(manifest: bytes | None) -> set[str]:
-    """Those of the files that it names, even if it is damaged."""
+    """The tokens of the files that the manifest names, even if it is damaged."""
     return {name[:16] for name in _manifest.PIECE_NAME.findall((manifest or b"").decode("latin-1"))}
 
 

@@ -12,7 +12,7 @@ import numpy as np
 from parallel_device._base.boxes import Box, Boxes, shape_of
 from parallel_device._base.text import shorten
 from parallel_device.errors import DataLossError, InvalidArgumentError, UnimplementedError
-from parallel_device.variables._dtypes import described_dtype
+from parallel_device.variables._dtypes import parse_dtype
 
 NAME = "manifest.json"
 FORMAT = "parallel-device checkpoint"
@@ -53,7 +53,7 @@ class Manifest(NamedTuple):
 def dtype_of(saved: Saved, path: str) -> np.dtype[Any]:
     damaged = f"{path} is damaged: its dtype for {show(saved.key)} cannot be right."
     try:
-        dtype = described_dtype(saved.dtype)
+        dtype = parse_dtype(saved.dtype)
     except (TypeError, ValueError, LookupError, OverflowError, SyntaxError) as error:
         if not (isinstance(error, TypeError) and re.search(r"'\w+' not understood", str(error))):
             raise DataLossError(damaged) from error
@@ -76,8 +76,8 @@ def sha256(value: object) -> str:
     return hashlib.sha256(text.encode()).hexdigest()
 
 
-def checked_metadata(metadata: Any) -> Any:
-    """A copy, as it will be read."""
+def copy_metadata(metadata: Any) -> Any:
+    """Copy the metadata as it will be read back, or raise if it is not JSON."""
     try:
         return json.loads(json.dumps(metadata, allow_nan=False))
     except (TypeError, ValueError, RecursionError) as error:
@@ -85,7 +85,7 @@ def checked_metadata(metadata: Any) -> Any:
 
 
 def encode(variables: Sequence[Saved], metadata: Any) -> bytes:
-    """In the oldest version that can hold it, which the most releases can read."""
+    """Make a manifest, in the oldest version that can hold it, which most releases can read."""
     listed = [{**v._asdict(), "pieces": [p._asdict() for p in v.pieces]} for v in variables]
     manifest = {"format": FORMAT, "version": 1, "variables": listed}
     manifest |= {} if metadata is None else {"version": 2, "metadata": metadata}
@@ -103,7 +103,7 @@ def decode(data: bytes, path: str) -> Manifest:
             )
         if version not in (1, 2) or manifest["sha256"] != _checksum(manifest):
             raise ValueError("it does not match its checksum")
-        variables = list(map(_decode, manifest["variables"]))
+        variables = list(map(_decode_variable, manifest["variables"]))
         files = [piece.file for saved in variables for piece in saved.pieces]
         if len({saved.key for saved in variables}) < len(variables) or len(set(files)) < len(files):
             raise ValueError("it lists a key or a file twice")
@@ -133,31 +133,35 @@ def _load(data: bytes) -> dict[str, Any]:
     return manifest
 
 
-def _decode(entry: dict[str, Any]) -> Saved:
-    pieces = [
-        Piece(p["file"], _lengths(p["shape"]), _lengths(p["offsets"]), p["bytes"], p["xxh3_128"])
-        for p in entry["pieces"]
-    ]
-    for piece in pieces:
-        if not PIECE_NAME.fullmatch(piece.file):
-            raise ValueError(f"it names the file {piece.file!r}, which no checkpoint would hold")
-        if type(piece.bytes) is not int or len(piece.offsets) != len(piece.shape):
-            raise ValueError(f"its size or offsets for {piece.file} cannot be right")
+def _decode_variable(entry: dict[str, Any]) -> Saved:
+    pieces = list(map(_decode_piece, entry["pieces"]))
     if not pieces:
         raise ValueError("it lists a variable without data")
     key, layout = entry["key"], entry["layout"]
     if type(key) is not list or not {str, int}.issuperset(map(type, key)):
         raise ValueError(f"{key!r} is not a key")
-    shape = None if entry["shape"] is None else _lengths(entry["shape"])
+    shape = None if entry["shape"] is None else _decode_shape(entry["shape"])
     if layout == "per_rank":
         if shape is not None or any(any(piece.offsets) for piece in pieces):
             raise ValueError("it gives per-rank values a place in one array")
-    elif shape is None or not _tile(pieces, shape) or (layout == "mirrored" and len(pieces) > 1):
+    elif (
+        shape is None or not _is_tiling(pieces, shape) or (layout == "mirrored" and len(pieces) > 1)
+    ):
         raise ValueError(f"its pieces do not make up a {layout} array of shape {shape}")
     return Saved(tuple(key), entry["dtype"], layout, shape, pieces)
 
 
-def _tile(pieces: list[Piece], shape: tuple[int, ...]) -> bool:
+def _decode_piece(entry: dict[str, Any]) -> Piece:
+    shape, offsets = _decode_shape(entry["shape"]), _decode_shape(entry["offsets"])
+    piece = Piece(entry["file"], shape, offsets, entry["bytes"], entry["xxh3_128"])
+    if not PIECE_NAME.fullmatch(piece.file):
+        raise ValueError(f"it names the file {piece.file!r}, which no checkpoint would hold")
+    if type(piece.bytes) is not int or len(offsets) != len(shape):
+        raise ValueError(f"its size or offsets for {piece.file} cannot be right")
+    return piece
+
+
+def _is_tiling(pieces: list[Piece], shape: tuple[int, ...]) -> bool:
     for piece in pieces:
         if any(stop > length for (_, stop), length in zip(piece.box, shape, strict=True)):
             return False
@@ -168,7 +172,7 @@ def _tile(pieces: list[Piece], shape: tuple[int, ...]) -> bool:
     return all(len(index.overlaps(box)) == 1 for box in boxes)
 
 
-def _lengths(values: list[Any]) -> tuple[int, ...]:
+def _decode_shape(values: list[Any]) -> tuple[int, ...]:
     if len(values) > 64 or not all(type(value) is int and 0 <= value < 2**63 for value in values):
         raise ValueError(f"{shorten(str(values))} is not a shape")
     return tuple(values)

@@ -54,7 +54,7 @@ def read_variable(handle: Resource) -> Array:
 
 
 def value_or_state(handle: Resource) -> Any:
-    """Its value or, if it is uninitialised or destroyed, what it holds in place of one."""
+    """Read the variable, or return its state if it is uninitialised or destroyed."""
     held = current("read").holdings.read(handle)
     return held if held is None or held is _State.DESTROYED else read_variable(handle)
 
@@ -81,7 +81,7 @@ def assign_variable(handle: Resource, value: Any) -> None:
 def take_over(handle: Resource, holder: list[Any]) -> None:
     """Assign the value in `holder`, without a copy if nothing else refers to it."""
     context = _open(handle, "assign to")
-    shape, dtype = _declared(context, handle)
+    shape, dtype = _required_type(context, handle)
     holder.append(_cast(handle, context.component.adapt(holder.pop()), dtype))
     if shape is not None and not fits(holder[0].shape, shape):
         raise _wrong_shape(handle, holder[0], shape)
@@ -104,7 +104,7 @@ def destroy_resource(handle: Resource) -> None:
     current("destroy_resource").holdings.write(handle, _State.DESTROYED)
 
 
-def _declared(
+def _required_type(
     context: StepContext, handle: Resource
 ) -> tuple[tuple[int | None, ...] | None, np.dtype[Any] | None]:
     """The shape and dtype that a new value must have, as far as they are settled."""
@@ -118,7 +118,7 @@ def _update(handle: Resource, ufunc: np.ufunc, delta: Any) -> None:
     old, context = read_variable(handle), current("assign")
     if not context.component.is_host:
         old, delta = context.component.adapt(old), context.component.adapt(delta)
-    change = _checked(handle, delta, old.dtype)
+    change = _as_castable(handle, delta, old.dtype)
     if change.ndim and change.shape != old.shape:
         raise _wrong_shape(handle, change, old.shape)
     if old.dtype.kind in "iu" and np.result_type(old.dtype, change.dtype).kind == "f":
@@ -148,11 +148,11 @@ def _check_handle(handle: object) -> None:
 def _cast(handle: Resource, value: Any, dtype: np.dtype[Any] | None) -> Array:
     if dtype is None:
         return as_array(value)
-    return cast_exactly(_checked(handle, value, dtype), dtype, handle.label)
+    return cast_exactly(_as_castable(handle, value, dtype), dtype, handle.label)
 
 
-def _checked(handle: Resource, value: Any, dtype: np.dtype[Any]) -> Array:
-    """`value` as an array that `same_kind` casting lets into the variable."""
+def _as_castable(handle: Resource, value: Any, dtype: np.dtype[Any]) -> Array:
+    """Return `value` as an array, or raise unless `same_kind` casting lets it become `dtype`."""
     # As in NumPy, a Python number takes the dtype of the array that it meets.
     is_number = type(value) in (int, float) and dtype.kind in "iufc"
     if is_number and np.result_type(dtype, value) == dtype:

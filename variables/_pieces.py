@@ -36,7 +36,7 @@ def write(location: Location, name: str, array: Array, offsets: tuple[int, ...])
 
 
 def check_sizes(location: Location, pieces: Sequence[Piece]) -> None:
-    """Before any memory is spent on what the manifest claims."""
+    """Check that the files have the manifest's sizes, before memory is spent on its claims."""
     for piece in pieces:
         path, size = location.name_of(piece.file), location.size(piece.file)
         if size is None:
@@ -57,7 +57,7 @@ def read(location: Location, pieces: Sequence[Piece], box: Box, array: Array) ->
 
 
 def read_stripe(location: Location, piece: Piece, dtype: Any, start: int, stripe: Array) -> Any:
-    """Some bytes of the data. If they are its first, returns the checksum so far."""
+    """Read the data's bytes from `start`. For the first stripe, returns the checksum so far."""
     with location.reading(piece.file) as file:
         if start:
             file.seek(_header_bytes(piece, dtype) + start)
@@ -85,7 +85,7 @@ def _header_bytes(piece: Piece, dtype: np.dtype[Any]) -> int:
 
 
 def _header(location: Location, file: BinaryIO, piece: Piece, dtype: np.dtype[Any]) -> bytes:
-    """All that comes before the data. It must say what the manifest says."""
+    """Read all that comes before the data, and check that it agrees with the manifest."""
     length, path = _header_bytes(piece, dtype), location.name_of(piece.file)
     header = io.BytesIO(file.read(min(length, _LONGEST_HEADER)))
     try:
@@ -103,7 +103,7 @@ def _header(location: Location, file: BinaryIO, piece: Piece, dtype: np.dtype[An
 
 
 def _bands(source: Box, array: Array, box: Box) -> Iterator[Array]:
-    """Buffers for a piece's rows. Once one has been filled, what `array` needs is copied out."""
+    """Yield buffers for a piece's rows, and copy what `array` needs from each once it is filled."""
     (first, last), *rest = source
     rows = max(1, _BAND_BYTES // (math.prod(shape_of(tuple(rest))) * array.itemsize))
     for start in range(first, last, rows):

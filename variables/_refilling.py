@@ -53,22 +53,22 @@ class _Copy:
 
 def heal(moves: Sequence[Move], handles: list[Resource]) -> None:
     holdings = current("heal").holdings
-    for handle, value in zip(handles, _refilled(moves, handles), strict=True):
+    for handle, value in zip(handles, _refill(moves, handles), strict=True):
         if holdings.is_lost(handle):
             holdings.write(handle, value)
 
 
 def cross(moves: Sequence[Move], handles: list[Resource]) -> list[Resource]:
     holdings, successors = current("resize").holdings, []
-    for move, old, value in zip(moves, handles, _refilled(moves, handles), strict=True):
+    for move, old, value in zip(moves, handles, _refill(moves, handles), strict=True):
         box = move.wanted[holdings.rank]
         shape = shape_of(box) if box else old.value_shape
         successors.append(Resource(old.label, shape, old.value_dtype, holdings.generation, value))
     return successors
 
 
-def _refilled(moves: Sequence[Move], handles: list[Resource]) -> list[Any]:
-    """What this rank is to hold of each variable."""
+def _refill(moves: Sequence[Move], handles: list[Resource]) -> list[Any]:
+    """Exchange blocks with the other ranks, and return this one's new value of each variable."""
     context = current("heal")
     has = [not context.holdings.is_lost(handle) for handle in handles]
     holders = share_quietly(context, has, combine=functools.partial(_find_holders, moves))
@@ -104,9 +104,8 @@ def _transfer(
     new: Any = None
     if want not in (None, have):
         shape = shape_of(want) if want else like.shape
-        memory = (meta_array if is_abstract else np.empty)(
-            [shape[a] for a in like.order], like.dtype
-        )
+        allocate: Any = meta_array if is_abstract else np.empty
+        memory = allocate([shape[axis] for axis in like.order], like.dtype)
         new = memory.transpose(np.argsort(like.order))
     outgoing, incoming = collections.defaultdict(list), collections.defaultdict(list)
     for source, target, part in transfers.get(me, ()):
@@ -159,7 +158,7 @@ def _plan(
 
 
 def _route(move: Move, holders: _Holders) -> _Transfers:
-    """A rank takes what it can from itself, and the holders of a block take turns to send it."""
+    """Plan the transfers. A rank takes what it can from itself, and other holders take turns."""
     blocks, by_rank = list(holders), collections.defaultdict(list)
     index, turns = Boxes(blocks), [itertools.cycle(ranks) for ranks in holders.values()]
     own = {rank: box for box, ranks in holders.items() for rank in ranks}

@@ -22,7 +22,7 @@ from parallel_device.collectives._entry import share_quietly
 from parallel_device.errors import InvalidArgumentError, NotFoundError, UnimplementedError
 from parallel_device.variables import _manifest, _ops, _pieces
 from parallel_device.variables._allowance import Allowance
-from parallel_device.variables._entries import about, by_key, engine_for
+from parallel_device.variables._entries import blaming, engine_for, flatten_by_key
 from parallel_device.variables._location import Location
 from parallel_device.variables._manifest import Key, Piece, Saved, show
 from parallel_device.variables._variable import Variable, variable_record
@@ -39,22 +39,22 @@ class _Share(NamedTuple):
 
 
 class Restoring:
-    """The driver's part."""
+    """The driver's part of a restore: it tells each rank what to read, in one step."""
 
     def __init__(self, nest: Any, allowance: Allowance) -> None:
-        self._entries, self._allowance = by_key(nest, "restore"), allowance
-        self.engine, self._is_repeat = engine_for(self._entries), False
+        self._entries, self._allowance = flatten_by_key(nest, "restore"), allowance
+        self._engine, self._is_repeat = engine_for(self._entries), False
         self._targets, self._templates = zip(*map(self._target, self._entries), strict=True)
 
     def read(self, location: Location, manifest: bytes) -> None:
         if self._is_repeat:  # The store's checkpoint was replaced, and that failure is forgiven.
-            self.engine.clear_error()
+            self._engine.clear_error()
         self._is_repeat = True
-        path, ranks = location.name_of(_manifest.NAME), self.engine.layout.size
+        path, ranks = location.name_of(_manifest.NAME), self._engine.layout.size
         available = _manifest.decode(manifest, path).variables
         wanted = [_find(key, available, location.name, ranks) for key in self._entries]
         dtypes = [_manifest.dtype_of(saved, path) for saved in wanted]
-        shares = map(_shares, wanted, self._templates, itertools.repeat(ranks))
+        shares = map(_plan_shares, wanted, self._templates, itertools.repeat(ranks))
         args = location, nests.Sealed(list(self._entries)), dtypes, self._targets
         per_rank = list(map(nests.Sealed, zip(*shares, strict=True)))
         # Arrays are written once the step has changed the variables, so Ctrl-C waits for both.
@@ -67,20 +67,20 @@ class Restoring:
         on_host = [i for i, leaf in enumerate(leaves) if host_value_of(leaf) is not leaf]
         if on_host:  # Their values come back with the step, so that no failure can come between.
             command = Report("restore", _read_own_files, (*args, on_host), per_rank=per_rank)
-            tensors, (values, *_) = self.engine.run(command, limits=limits)
+            tensors, (values, *_) = self._engine.run(command, limits=limits)
         else:
             stream = Stream("restore", _read_own_files, (*args, []), per_rank)
-            tensors = self.engine.run(stream, limits=limits)
+            tensors = self._engine.run(stream, limits=limits)
         with HeldSignals():
             for i, (leaf, template) in enumerate(zip(leaves, self._templates, strict=True)):
                 if tensors[i] is not None:
                     leaf[...] = values[i] if i in on_host else template.wrap(tensors[i])
 
     def _target(self, key: Key) -> tuple[Any, Template | None]:
-        """A variable's handle, or the dtype of an array."""
+        """Return a variable's handle or an array's dtype, and how the ranks divide it."""
         if isinstance(leaf := self._entries[key], Variable):
             return variable_record(leaf).handle, variable_record(leaf).template
-        if (template := room_in(leaf, self.engine)) is None:
+        if (template := room_in(leaf, self._engine)) is None:
             raise InvalidArgumentError(f"Cannot restore {show(key)}: that array is read-only.")
         return leaf.dtype, template
 
@@ -93,12 +93,12 @@ def _read_own_files(
     targets: Sequence[Resource | np.dtype[Any]],
     on_host: list[int],
 ) -> list[Array | None]:
-    """The blocks of those that are not variables."""
+    """Read this rank's shares into the variables, and return those of the arrays."""
     location.check_shared(_manifest.NAME)
     context, blocks = current("restore"), []
     for key, share, dtype, target in zip(keys, shares, dtypes, targets, strict=True):
         handle = target if isinstance(target, Resource) else _ops.var_handle(dtype=target)
-        with about(key):
+        with blaming(key):
             _ops.take_over(handle, [_read_share(context, location, share, dtype)])
         context.holdings.release_inputs()  # If it was cast, what was read is of no more use.
         blocks.append(None if handle is target else _ops.read_variable(handle))
@@ -111,10 +111,8 @@ def _read_share(context: StepContext, location: Location, share: _Share, dtype: 
     ranks = context.transport.on_this_node(share.ranks)
     if len(ranks) == 1:
         return _read_alone(location, share, dtype)
-    group, position = (
-        None if len(ranks) == context.layout.size else ranks,
-        ranks.index(context.rank),
-    )
+    group = None if len(ranks) == context.layout.size else ranks
+    position = ranks.index(context.rank)
     if context.transport.shares_objects:  # Nobody can change it, so one array serves them all.
         array = None if position else _read_alone(location, share, dtype)
         if array is not None:
@@ -133,13 +131,11 @@ def _read_alone(location: Location, share: _Share, dtype: Any) -> Array:
 def _read_together(
     location: Location, share: _Share, dtype: Any, group: Any, me: int, size: int
 ) -> Array:
-    """Each member reads a stripe of the bytes, which may be all or none, and gets the others'."""
+    """Read a stripe of the bytes, which may be all or none, and get the other members'."""
     _pieces.check_sizes(location, share.pieces)
     array, checksum = np.empty(shape_of(share.box), dtype), None
-    data, is_one_file = (
-        array.reshape(-1).view(np.uint8),
-        [p.box for p in share.pieces] == [share.box],
-    )
+    data = array.reshape(-1).view(np.uint8)
+    is_one_file = [piece.box for piece in share.pieces] == [share.box]
     if is_one_file and data.size >= _STRIPED_BYTES:
         lengths = even_lengths(data.size, size)
         own = cut(data, lengths)[me]
@@ -156,7 +152,7 @@ def _read_together(
     return array
 
 
-def _shares(saved: Saved, template: Template | None, ranks: int) -> list[_Share]:
+def _plan_shares(saved: Saved, template: Template | None, ranks: int) -> list[_Share]:
     if saved.shape is None and template is None:
         return [_Share([piece], piece.box, [rank]) for rank, piece in enumerate(saved.pieces)]
     if saved.shape is None or (template and template.shape != saved.shape):

@@ -20,7 +20,7 @@ from parallel_device.errors import InvalidArgumentError
 from parallel_device.variables import _manifest, _ops, _pieces
 from parallel_device.variables._allowance import Allowance
 from parallel_device.variables._dtypes import describe_dtype
-from parallel_device.variables._entries import about, by_key, engine_for
+from parallel_device.variables._entries import blaming, engine_for, flatten_by_key
 from parallel_device.variables._location import Draft, Fill
 from parallel_device.variables._manifest import Key, Piece, Saved, show
 from parallel_device.variables._variable import Variable, variable_record
@@ -38,11 +38,11 @@ class _Written(NamedTuple):
 
 
 class Saving:
-    """The driver's part."""
+    """The driver's part of a save: it has the ranks write, and makes the manifest."""
 
     def __init__(self, nest: Any, metadata: Any, allowance: Allowance) -> None:
         self._allowance = allowance
-        entries, self._metadata = by_key(nest, "save"), _manifest.checked_metadata(metadata)
+        entries, self._metadata = flatten_by_key(nest, "save"), _manifest.copy_metadata(metadata)
         self.engine, self._keys = engine_for(entries), list(entries)
         sources, self._templates = zip(*map(_source_of, entries.values()), strict=True)
         self._boxes = nests.Sealed([template and template.boxes() for template in self._templates])
@@ -50,10 +50,10 @@ class Saving:
 
     def in_one_step(self, draft: Draft) -> tuple[bytes, str]:
         command = Stream("save", _save_at_once, (draft, *self._args), fetches=True)
-        return self._manifest(self.engine.run(command, limits=self._allowance.for_step()))
+        return self._make_manifest(self.engine.run(command, limits=self._allowance.for_step()))
 
     def set_aside(self) -> Fill:
-        """Values are immutable, so the ranks need only hold on to them as they are now."""
+        """Have the ranks hold on to the present values, and return what writes them later."""
         allowance, command = self._allowance, Stream("save", _hold, self._args, only_reads=True)
         holder, self._args = self.engine.run(command, limits=allowance.for_step()), None
         timeout = math.inf if allowance.has_timeout else None  # It replaces the device's.
@@ -65,11 +65,11 @@ class Saving:
 
         def beside_the_steps(draft: Draft) -> tuple[bytes, str]:
             plans = _choose_writers(self._boxes, errand("survey"))
-            return self._manifest(errand("write", draft, plans))
+            return self._make_manifest(errand("write", draft, plans))
 
         return beside_the_steps
 
-    def _manifest(self, by_rank: list[list[_Written]]) -> tuple[bytes, str]:
+    def _make_manifest(self, by_rank: list[list[_Written]]) -> tuple[bytes, str]:
         by_variable = list(zip(*by_rank, strict=True))
         saved = list(map(_describe, self._keys, self._templates, by_variable))
         fingerprint = _manifest.sha256(sorted(map(_fingerprint, saved, by_variable)))
@@ -77,12 +77,12 @@ class Saving:
 
 
 class _RanksPart:
-    """It is made in a step, and needs none after that."""
+    """One rank's values for a save. It is made in a step, and needs none after that."""
 
     def __init__(self, keys: Sequence[Key], boxes: Sequence[Any], sources: Sequence[Any]) -> None:
         self._rank, self._keys, self._boxes, self._arrays = current("save").rank, keys, boxes, []
         for key, source in zip(keys, sources, strict=True):
-            with about(key):
+            with blaming(key):
                 value = _ops.read_variable(source) if isinstance(source, Resource) else source
                 self._arrays.append(np.asarray(value))
 
@@ -105,11 +105,8 @@ class _RanksPart:
             piece = None
             if rank in writers:
                 box = self._boxes[index][rank] if layout == "sharded" else [(0, 0)] * array.ndim
-                name, offsets = (
-                    f"{draft.token}-{index}-{rank}.npy",
-                    tuple(start for start, _ in box),
-                )
-                piece = _pieces.write(draft.location, name, array, offsets)
+                name = f"{draft.token}-{index}-{rank}.npy"
+                piece = _pieces.write(draft.location, name, array, tuple(start for start, _ in box))
             written.append(_Written(array.dtype, layout, self._contents[index], piece))
         return written
 
@@ -133,15 +130,15 @@ def _hold(*args: Any) -> Resource:
 def _choose_writers(boxes: Sequence[Any], notes: Sequence[Any]) -> _Plans:
     workloads, plans = [0] * len(notes), []
     for index, own_boxes in enumerate(boxes):
-        layout, copies = _copies([contents[index] for contents, _ in notes], own_boxes)
+        layout, copies = _find_layout([contents[index] for contents, _ in notes], own_boxes)
         plans.append((layout, {min(ranks, key=workloads.__getitem__) for ranks in copies}))
         for writer in plans[-1][1]:
             workloads[writer] += notes[writer][1][index] if layout == "mirrored" else 0
     return plans
 
 
-def _copies(contents: list[str], boxes: list[Box] | None) -> tuple[str, list[list[int]]]:
-    """A variable's layout, if any fits, and for each of its pieces the ranks that hold it."""
+def _find_layout(contents: list[str], boxes: list[Box] | None) -> tuple[str, list[list[int]]]:
+    """Return a variable's layout, or "" if none fits, and the ranks that hold each piece."""
     holders = holders_of(boxes or [()] * len(contents))
     if all(len({contents[rank] for rank in ranks}) == 1 for ranks in holders.values()):
         return "sharded" if len(holders) > 1 else "mirrored", list(holders.values())

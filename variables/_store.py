@@ -21,7 +21,7 @@ _BLOCK_BYTES = 16 * 1024 * 1024
 _MOST_PARTS = 9000  # S3 allows an object 10,000.
 
 
-class Store(Location):
+class ObjectStore(Location):
     remedy = "Use a store that every process can reach."
 
     def __init__(self, url: str, options: Mapping[str, Any]) -> None:
@@ -29,7 +29,7 @@ class Store(Location):
         self.name = show_place(url).rstrip("/")
 
     def has(self, file: str) -> bool:
-        """Another save may have removed a draft's marker, but only after leaving a manifest."""
+        """Whether it or the manifest exists. A save that removes a marker leaves a manifest."""
         return any(self.size(name) is not None for name in {file: 0, _manifest.NAME: 0})
 
     def size(self, file: str) -> int | None:
@@ -80,7 +80,7 @@ class Store(Location):
                 if self.size(claim) is None and self.manifest() == manifest:
                     # The client repeated that request, after another save had cleared this one up.
                     return self.write(fill, allowance)
-                finished = {draft.token, *tokens_in(replaced), *self._abandoned(names, claim)}
+                finished = {draft.token, *tokens_in(replaced), *self._find_abandoned(names, claim)}
                 self._clear_up(names, finished)
             elif replaced in (first, None):
                 raise DataLossError(f"The files of this save were removed from {self.name}.")
@@ -90,7 +90,7 @@ class Store(Location):
                 with contextlib.suppress(OSError):
                     self._remove(name for name in self._list() if name.startswith(draft.token))
 
-    def _abandoned(self, names: set[str], own: str) -> set[str]:
+    def _find_abandoned(self, names: set[str], own: str) -> set[str]:
         """The tokens of saves that claimed long ago, by the store's clock, and never went on."""
         tokens = set()
         for name in filter(is_our_file, names - {own}):
@@ -106,10 +106,10 @@ class Store(Location):
         return math.nan
 
     def _clear_up(self, names: set[str], finished: set[str]) -> None:
-        """`names` were there before this save took effect, so it overrides their unfinished saves.
+        """Remove the files of old checkpoints, and of the unfinished saves that this overrides.
 
-        Such a save claims and then looks for its marker. This removes markers and then looks for
-        claims, so at least one of the two gives way.
+        `names` were there before this save took effect. An unfinished save claims and then looks
+        for its marker. This removes markers and then looks for claims, so at least one gives way.
         """
         markers = {name for name in filter(is_our_file, names) if name.endswith(".draft")}
         with contextlib.suppress(OSError):  # The checkpoint stands, and the next save tries again.
@@ -136,7 +136,7 @@ class Store(Location):
 
     @contextlib.contextmanager
     def _access(self, file: str) -> Iterator[tuple[Any, str]]:
-        """The client's errors are retold, since they may quote the options."""
+        """Yield the client and the file's path. Its errors are reworded, to hide the options."""
         from fsspec.core import url_to_fs
 
         try:
@@ -145,13 +145,13 @@ class Store(Location):
         except ParallelDeviceError:
             raise
         except Exception as error:
-            retold = self._retold(error, self.name_of(file))
+            reworded = self._reword(error, self.name_of(file))
             try:
-                raise retold from None
+                raise reworded from None
             finally:  # `from None` only asks that it not be printed.
-                retold.__context__ = None
+                reworded.__context__ = None
 
-    def _retold(self, error: Exception, name: str) -> Exception:
+    def _reword(self, error: Exception, name: str) -> Exception:
         said = hide_secrets(str(error), self._url, nests.leaves_of(self._options))
         if isinstance(error, ImportError):
             extra = ': pip install "parallel-device[s3]"' * self.name.startswith("s3")

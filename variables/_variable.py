@@ -122,9 +122,9 @@ class Variable(Operand):
         """A snapshot: a tensor or sharded array on the driver; this rank's array inside a step."""
         engine, handle, _, template = self._record
         if template is None or running.context:
-            return self._do(_ops.read_variable)
+            return self._run_op(_ops.read_variable)
         if template.copies == () or isinstance(handle, Resource):
-            return template.wrap(self._do(_ops.read_variable))
+            return template.wrap(self._run_op(_ops.read_variable))
         read = functools.partial(_ops.read_copies, group=template.copies)
         return template.wrap(
             engine.run(Run("read_variable", read, (handle,), structure=nests.LEAF))
@@ -137,19 +137,19 @@ class Variable(Operand):
 
     def assign(self, value: Any) -> None:
         """Replace the value. Inside a step, this lasts only if the step succeeds."""
-        self._do(_ops.assign_variable, value)
+        self._run_op(_ops.assign_variable, value)
 
     def assign_add(self, delta: Any) -> None:
         """Add an array of the variable's shape, or a scalar."""
-        self._do(_ops.assign_add_variable, delta)
+        self._run_op(_ops.assign_add_variable, delta)
 
     def assign_sub(self, delta: Any) -> None:
         """Subtract an array of the variable's shape, or a scalar."""
-        self._do(_ops.assign_sub_variable, delta)
+        self._run_op(_ops.assign_sub_variable, delta)
 
     def destroy(self) -> None:
         """Free the value now. The variable can no longer be read or assigned."""
-        self._do(_ops.destroy_resource)
+        self._run_op(_ops.destroy_resource)
 
     def __iadd__(self, delta: Any) -> Self:  # type: ignore[misc]
         self.assign_add(delta)
@@ -196,18 +196,18 @@ class Variable(Operand):
         handle, context = self._record.handle, running.context
         return [context.holdings.borrow(handle)] if context else list(record_of(handle).parts)
 
-    def _do(self, fn: Callable[..., Any], *values: Any) -> Any:
+    def _run_op(self, fn: Callable[..., Any], *values: Any) -> Any:
         engine, handle, _, _ = self._record
         if running.context is not None:
             return fn(running.context.holdings.borrow(handle), *values)
-        args = handle, *(self._blocks(_one_value(value), fn) for value in values)
+        args = handle, *(self._split_value(_one_value(value), fn) for value in values)
         if isinstance(handle, Resource):
             refuse_inside_step()  # This is a thread that a step on Ray has started.
         structure = nests.of_outputs(built_ins[fn.__name__].outputs)
         return engine.run(Compute(fn.__name__, fn, args, structure=structure))
 
-    def _blocks(self, value: Any, fn: Callable[..., Any]) -> Any:
-        """What the ranks of a sharded variable get of a value for the whole."""
+    def _split_value(self, value: Any, fn: Callable[..., Any]) -> Any:
+        """Split a value for a whole sharded variable into the ranks' blocks."""
         engine, _, _, template = self._record
         if template is None or isinstance(value, Handle):
             return value
@@ -231,7 +231,7 @@ def variable_of(record: VariableRecord) -> Variable:
 
 
 def _one_value(value: Any) -> Any:
-    """A variable holds one array, so here a list is an array and not a nest."""
+    """Make `value` one array or tensor, so that a list is not taken for a nest."""
     value = value_of(value)
     is_ready = isinstance(value, Handle | Distributed) or type(value) in (int, float)
     return value if is_ready else as_array(value)

@@ -23,7 +23,7 @@ class BackendOptions(ABC):
 
     @abstractmethod
     def _open(self, layout: Layout, given: Mapping[int, object]) -> Backend:
-        """`given` has the components that the user listed, by rank."""
+        """Start the backend. `given` has the components that the user listed, by rank."""
 
 
 class Handover:
@@ -33,7 +33,7 @@ class Handover:
 
 
 class Look:
-    """The ranks' word on where they are. Any thread may answer, and one waits, when it suits it."""
+    """Collects where each rank is. Any thread may answer, and one waits for the result."""
 
     def __init__(self, patience: float) -> None:
         self._patience, self._deadline = patience, time.monotonic() + patience
@@ -45,7 +45,7 @@ class Look:
         self._bell.ring()
 
     def result(self, ranks: Collection[int]) -> dict[int, Sighting]:
-        """It waits no longer than the patience, which counts from the asking."""
+        """Wait for the answers, until the patience has passed since the ranks were asked."""
         while any(rank not in self._answers for rank in ranks):
             if (remaining := self._deadline - time.monotonic()) <= 0:
                 break
@@ -68,11 +68,11 @@ class Backend(ABC):
 
     @abstractmethod
     def prepare(self, command: Command, settings: Settings) -> Any:
-        """What `start` takes, or an error if it cannot be delivered. Any thread may call."""
+        """Make `command` ready for `start`, or raise if it cannot be sent. From any thread."""
 
     @abstractmethod
     def define(self, fn: Callable[..., Any]) -> Callable[..., Any]:
-        """A stand-in for `fn` that commands can use without sending it again."""
+        """Return a stand-in for `fn`, which commands can use without sending it again."""
 
     @abstractmethod
     def settle(self, check: Callable[[], None]) -> None:
@@ -84,10 +84,10 @@ class Backend(ABC):
 
     @abstractmethod
     def read(self, item: Any) -> News | None:
-        """The news in an item from the inbox."""
+        """Turn an item from the inbox into news, if it holds any."""
 
     def check_alive(self) -> None:
-        """Called at least once a tick during a step. Raises if news can no longer arrive."""
+        """Raise if news can no longer arrive. The driver calls this each tick of a step."""
 
     @abstractmethod
     def look(self, patience: float) -> Look:
@@ -110,7 +110,7 @@ class Backend(ABC):
 
     @abstractmethod
     def hold(self, number: int, index: int, parts: list[Any]) -> Sequence[Any]:
-        """Output `index` of a committed step. It is freed when the returned object is.
+        """Keep output `index` of a committed step, until the returned object is freed.
 
         Strings may be longer on one rank than on another, and all are to get the widest dtype.
         """
@@ -127,7 +127,7 @@ class Backend(ABC):
 
     @abstractmethod
     def workers(self) -> list[Any]:
-        """By rank. They are of use only to `seat`."""
+        """Return each rank's worker, as an object that only `seat` understands."""
 
     @abstractmethod
     def seat(
@@ -139,7 +139,7 @@ class Backend(ABC):
     def dismiss_idle(self) -> None: ...
 
     def reordered(self, parts: Sequence[Any], picked: list[Any]) -> Sequence[Any]:
-        """What stands for `parts` once their workers have other ranks, for as long as those do."""
+        """Return `picked` as an alias of `parts`, for workers that now have other ranks."""
         return picked
 
     @abstractmethod
@@ -151,7 +151,7 @@ class Backend(ABC):
 
     @abstractmethod
     def close(self) -> None:
-        """If this is interrupted, another call does the rest."""
+        """End the workers. If this is interrupted, another call does the rest."""
 
     def now(self) -> float:
         """The time on the clock that the ranks' meters use."""
@@ -159,7 +159,7 @@ class Backend(ABC):
 
     @functools.cached_property
     def memory_bytes(self) -> float:
-        """No larger array can fit, however it is split."""
+        """The memory of all the ranks. No larger array can fit, however it is split."""
         return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
     def bytes_held(self) -> list[int] | None:

@@ -44,7 +44,7 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     test = metafunc.definition
     if test.get_closest_marker("spmd") or _FIXTURE in metafunc.fixturenames:
         try:
-            counts = choices.of(test).counts
+            counts = choices.for_test(test).counts
         except choices.BadMarker:
             return  # It is the test's error, not the whole file's.
         if len(counts) > 1:
@@ -54,7 +54,7 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_runtest_setup(item: pytest.Item) -> None:
-    _unfinished_sweeps()
+    _take_unfinished_sweeps()
     is_spmd = isinstance(item, pytest.Function) and item.get_closest_marker("spmd")
     if is_spmd and _FIXTURE not in (names := vars(item)["fixturenames"]):
         vars(item)["fixturenames"] = [*names, _FIXTURE]
@@ -63,14 +63,14 @@ def pytest_runtest_setup(item: pytest.Item) -> None:
 @pytest.fixture
 def parallel_device(request: pytest.FixtureRequest) -> Iterator[ParallelDevice]:
     """A device, which is closed after the test. The --pdev options choose it."""
-    from parallel_device._plugin.devices import Pool
+    from parallel_device._plugin.devices import DevicePool
 
     config = request.config
     if _POOL not in config.stash:
-        config.stash[_POOL] = Pool()
+        config.stash[_POOL] = DevicePool()
         config.add_cleanup(config.stash[_POOL].close)
     try:
-        lending = config.stash[_POOL].lend(choices.of(request.node))
+        lending = config.stash[_POOL].lend(choices.for_test(request.node))
     except choices.BadMarker as error:
         problem = f"{request.node.nodeid}: bad spmd marker: {error}"
         raise pytest.fail.Exception(problem, pytrace=False) from None
@@ -88,7 +88,7 @@ def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> bool | None:
         pyfuncitem.stash[_REPORT] = report
 
     dev: Any = pyfuncitem.funcargs[_FIXTURE]
-    run_on_ranks(pyfuncitem, dev, choices.of(pyfuncitem), keep)
+    run_on_ranks(pyfuncitem, dev, choices.for_test(pyfuncitem), keep)
     return True
 
 
@@ -98,7 +98,7 @@ def pytest_runtest_makereport(
 ) -> Generator[None, Any, None]:
     is_brief = not item.config.option.fulltrace
     if call.excinfo is not None and call.when == "call":
-        for note in _unfinished_sweeps():
+        for note in _take_unfinished_sweeps():
             if note not in getattr(call.excinfo.value, "__notes__", ()):
                 vars(call.excinfo.value).setdefault("__notes__", []).append(note)
         if is_brief and _FIXTURE in getattr(item, "fixturenames", ()):
@@ -108,14 +108,14 @@ def pytest_runtest_makereport(
         report.longrepr = item.stash[_REPORT] if report.failed else report.longrepr
 
 
-def _unfinished_sweeps() -> list[str]:
-    """Where each stood. They are then forgotten."""
+def _take_unfinished_sweeps() -> list[str]:
+    """Return where each unfinished sweep stood, and forget them."""
     sweeps = getattr(sys.modules.get("parallel_device.testing._sweep"), "unfinished", {})
     return [sweeps.pop(key) for key in list(sweeps)]
 
 
 def _counts(text: str) -> list[int]:
     try:
-        return choices.checked_counts([int(part) for part in text.split(",")])
+        return choices.parse_counts([int(part) for part in text.split(",")])
     except (ValueError, choices.BadMarker):
         raise argparse.ArgumentTypeError(f"{text!r} is not like 4 or 2,5") from None

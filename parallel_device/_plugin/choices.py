@@ -23,8 +23,8 @@ class Choices(NamedTuple):
     seed: int | None  # For a test that only has the fixture.
 
 
-def of(test: Any) -> Choices:
-    """For a test that has been parametrized, `counts` has only its own."""
+def for_test(test: Any) -> Choices:
+    """Read a test's marker and the options. Once parametrized, it has only its own count."""
     marker, options = test.get_closest_marker("spmd"), test.config.option
     if marker is not None:
         _check_can_run_on_ranks(test)
@@ -37,7 +37,7 @@ def of(test: Any) -> Choices:
         raise BadMarker(f"mesh must map axis names to sizes, but got {mesh!r}.")
     if isinstance(backend, str) and backend not in BACKENDS:
         raise BadMarker(f"backend must be one of {BACKENDS}, but got {backend!r}.")
-    counts = checked_counts(given.get("ranks", math.prod(mesh.values()) if mesh else 2))
+    counts = parse_counts(given.get("ranks", math.prod(mesh.values()) if mesh else 2))
     counts = counts if mesh else options.pdev_ranks or counts
     if hasattr(test, "callspec") and RANKS in test.callspec.params:
         counts = [test.callspec.params[RANKS]]
@@ -46,7 +46,7 @@ def of(test: Any) -> Choices:
     return Choices(counts, mesh, backend, seeds, None if marker else options.pdev_seed)
 
 
-def checked_counts(ranks: Any) -> list[int]:
+def parse_counts(ranks: Any) -> list[int]:
     counts = list(ranks) if isinstance(ranks, Iterable) else [ranks]
     if not counts or not all(map(_is_count, counts)):
         raise BadMarker(f"ranks must be a count from 1, or a list of them, but got {ranks!r}.")

@@ -11,7 +11,7 @@ from parallel_device._plugin.choices import BadMarker, Choices, is_ray
 _MOST_IDLE_WORKERS = 16
 
 
-class Pool:
+class DevicePool:
     def __init__(self) -> None:
         self._idle: dict[str, Engine] = {}  # The least recently used comes first.
 

@@ -76,7 +76,7 @@ class _Ledger:
         self._dicts: dict[int, tuple[dict[Any, Any], set[Hashable]]] = {}
 
     def enter_mock(self, patcher: Any) -> Any:
-        """A decorator's patcher serves every rank but has room for one use, so each gets a copy."""
+        """Begin a mock on a copy of its patcher, which all ranks share if it is a decorator."""
         own, target = copy.copy(patcher), patcher.getter()
         own.getter, slot = lambda: target, (id(target), patcher.attribute)
         with self._lock:
@@ -98,7 +98,7 @@ class _Ledger:
                 _exit(patcher, *error)
 
     def enter_dict(self, patcher: Any) -> None:
-        """Key by key, since the usual way empties the dict under the other ranks' feet."""
+        """Patch a dict key by key, since the usual way empties it while other ranks read it."""
         if isinstance(patcher.in_dict, str):
             patcher.in_dict = pkgutil.resolve_name(patcher.in_dict)
         items, keys = patcher.in_dict, pytest.MonkeyPatch()
@@ -125,7 +125,7 @@ class _Ledger:
                 _exit_dict(patcher)
 
     def change(self, name: str, patcher: Any, /, *args: Any, **kwargs: Any) -> None:
-        """A method of `MonkeyPatch`. Every rank may delete what only the first one finds."""
+        """Do a method of `MonkeyPatch`. Every rank may delete what only the first one finds."""
         own, named = pytest.MonkeyPatch(), [x if isinstance(x, str) else id(x) for x in args[:2]]
         deletion = (name, *named) if name.startswith("del") else None
         with self._lock:
@@ -144,14 +144,14 @@ class _Ledger:
             _USUAL["undo"](patcher)  # What fixtures did with it.
 
     def undo_all(self) -> None:
-        """What was started is forgotten too, or a fixture's `stopall` would undo it again."""
+        """Undo and forget every patch, so that a fixture's `stopall` does not undo it again."""
         with self._lock:
             started, left = vars(_PATCH)["_active_patches"], {id(c.patcher) for c in self._changes}
             started[:] = [patcher for patcher in started if id(patcher) not in left]
             self._end(list(self._changes))
 
     def _undo_writes(self, items: Any) -> None:
-        """The last `patch.dict` to end also takes back what was written to the dict directly."""
+        """Take back what was written to the dict directly, once its last `patch.dict` ends."""
         if self._stack(id(items)):
             return
         (before, patched), absent = self._dicts.pop(id(items)), object()
@@ -172,7 +172,7 @@ class _Ledger:
         return [change for change in self._changes if change.slot == slot]
 
     def _latest(self, patcher: Any) -> _Change | None:
-        """This thread's if it has one. `stopall` ends those of the others too."""
+        """Find the patcher's latest change, this thread's if it has one. `stopall` ends any."""
         ongoing = [c for c in reversed(self._changes) if c.patcher is patcher and not c.has_ended]
         return max(ongoing, key=_is_this_threads, default=None)
 

@@ -11,7 +11,7 @@ _parsing = threading.Lock()  # Python 3.11 cannot parse source in two threads at
 
 
 def without_our_frames(caught: pytest.ExceptionInfo[BaseException]) -> Any:
-    """The chain itself is made anew, since pytest goes back to it."""
+    """Return the traceback less our frames, as a new chain, since pytest walks the links."""
     links, chain = [caught.tb], None
     while links[-1].tb_next is not None:
         links.append(links[-1].tb_next)

@@ -23,14 +23,14 @@ from parallel_device.errors import CancelledError
 from parallel_device.testing import schedule
 
 # The weightier come first.
-_OUTCOMES: dict[str, Any] = {"fail": pytest.fail, "xfail": pytest.xfail, "skip": pytest.skip}
+_VERDICTS: dict[str, Any] = {"fail": pytest.fail, "xfail": pytest.xfail, "skip": pytest.skip}
 
 
-class _Outcome(Exception):
+class _Verdict(Exception):
     """Stands for one of pytest's own exceptions, which do not survive pickling."""
 
 
-class _Body:
+class _TestBody:
     def __init__(self, test: pytest.Function, plain: dict[str, Any], is_copied: bool) -> None:
         self._is_copied = is_copied
         # A worker needs none of what the driver's fixture has patched, which may not pickle.
@@ -53,7 +53,7 @@ class _Body:
             except BaseException as error:
                 if isinstance(error, CancelledError) and current("spmd").waits.cancelled:
                     raise
-                portable = _portable(error)
+                portable = _make_portable(error)
                 vars(portable)["spmd_report"] = describe(error, *self._style)
                 if portable is error:
                     raise
@@ -63,11 +63,11 @@ class _Body:
 def run_on_ranks(
     test: pytest.Function, dev: ParallelDevice, choices: Choices, keep: Callable[[str], None]
 ) -> None:
-    """On a failure, `keep` is given the report."""
+    """Run the test on every rank, for each seed. On a failure, `keep` is given the report."""
     given = {name: test.funcargs[name] for name in test._fixtureinfo.argnames}  # noqa: SLF001
     arrays = {name: value for name, value in given.items() if _holds_arrays(value)}
     plain = {name: value for name, value in given.items() if name not in arrays}
-    body = _Body(test, plain, is_copied=is_ray(choices.backend))
+    body = _TestBody(test, plain, is_copied=is_ray(choices.backend))
     failures: dict[int, BaseException] = {}
 
     def plan(trial: Trial) -> Trial:
@@ -90,31 +90,31 @@ def run_on_ranks(
             error = raised if raised not in failures.values() else _weightiest(failures)
             replay = "" if seed is None else f"Its seed is {seed}. To replay it: --pdev-seed={seed}"
             keep(f"{_report(error, failures, len(dev))}\n\n{replay}".rstrip())
-            if isinstance(error, _Outcome):
+            if isinstance(error, _Verdict):
                 if error.args[0] == "skip":
                     raise pytest.skip.Exception(error.args[1], _use_item_location=True) from None
-                _OUTCOMES[error.args[0]](error.args[1])
+                _VERDICTS[error.args[0]](error.args[1])
             if replay:
                 add_note(error, replay)
             raise error from error.__cause__
 
 
 def _holds_arrays(value: Any) -> bool:
-    """Those become read-only, as a step's arguments do. Other fixtures stay the very objects."""
+    """Whether a fixture holds arrays, and so is to be read-only, like a step's arguments."""
     with contextlib.suppress(RecursionError):
         return any(isinstance(leaf, np.ndarray | Proxy) for leaf in nests.leaves_of(value))
     return False
 
 
-def _portable(error: BaseException) -> BaseException:
+def _make_portable(error: BaseException) -> BaseException:
     for name in "xfail", "skip", "fail":  # The first is a subclass of the last.
-        if isinstance(error, _OUTCOMES[name].Exception):
-            return _Outcome(name, str(error))
-    return _Outcome("skip", str(error)) if isinstance(error, unittest.SkipTest) else error
+        if isinstance(error, _VERDICTS[name].Exception):
+            return _Verdict(name, str(error))
+    return _Verdict("skip", str(error)) if isinstance(error, unittest.SkipTest) else error
 
 
 def _weight(error: BaseException) -> int:
-    return list(_OUTCOMES).index(error.args[0]) if isinstance(error, _Outcome) else 0
+    return list(_VERDICTS).index(error.args[0]) if isinstance(error, _Verdict) else 0
 
 
 def _weightiest(failures: dict[int, BaseException]) -> BaseException:
@@ -130,7 +130,7 @@ def _report(error: BaseException, failures: dict[int, BaseException], size: int)
         text = vars(own).get("spmd_report") or f"{type(own).__name__}: {own}"
         ranks_by_text.setdefault(text, []).append(number)
     kind, message = (
-        ("Failed", error.args[1]) if isinstance(error, _Outcome) else (type(error).__name__, error)
+        ("Failed", error.args[1]) if isinstance(error, _Verdict) else (type(error).__name__, error)
     )
     headline = f"{kind} on {name_ranks(failed)} of {size}: {message}".splitlines()[0]
     parts = [f"On {name_ranks(ranks)}:\n\n{text}" for text, ranks in ranks_by_text.items()]

@@ -79,7 +79,7 @@ class Injection:
 
 
 def has_fired(fault: Fault, step: Step) -> bool:
-    """A rank that is killed has no time to say so."""
+    """Whether the fault struck in that step. A rank that is killed has no time to say so."""
     if fault.kill and fault.rank in step.died:
         return True
     trial, passage = step.settings.trial, step.passages.get(fault.rank)

@@ -66,7 +66,7 @@ def _scheduled(engine: Engine, seed: int) -> Iterator[None]:
 
 
 class _Scheduler(Arbiter):
-    """Only the thread that it has picked draws from `random`, or rings another."""
+    """Picks the next thread by its seed. Only that thread draws numbers, or rings another."""
 
     idle_seconds = 3.0
 
@@ -89,7 +89,7 @@ class _Scheduler(Arbiter):
         return _Scheduled(self, sleeper, rank, self._random())
 
     def pick(self, options: Sequence[Option]) -> Option:
-        """Matches mostly come last, when a wildcard has the most messages to choose from."""
+        """Pick a thread or a match. Matches mostly come last, when a wildcard has most choice."""
         matches = [option for option in options if option.source >= 0]
         threads = cast(list[_Scheduled], list(self.paused))
         ready = [thread for thread in threads if thread.has_news]
@@ -120,7 +120,7 @@ class _Scheduler(Arbiter):
 
 
 class _Scheduled(Watched):
-    """A thread that wakes without news only reports that it waits, and so changes no schedule."""
+    """A sleeper under a schedule. Waking without news, only to report a wait, changes nothing."""
 
     has_news = polls_in_vain = False
 
@@ -143,7 +143,7 @@ class _Scheduled(Watched):
         self.wait_for_turn(has_news=True)
 
     def dawdle(self, timeout: float) -> None:
-        """It keeps its turn meanwhile, or the clock would decide. Then it comes last."""
+        """Sleep without giving up the turn, or the clock would decide. Then come last."""
         self.priority = _LAST
         self._sleeper.sleep(timeout)
 

@@ -10,7 +10,7 @@ import pytest
 from helpers import in_thread
 
 import parallel_device as pdev
-from parallel_device.variables import _folder, _pieces, metadata, restore, save
+from parallel_device.variables import _locking, _pieces, metadata, restore, save
 
 
 def save_number(path, number):
@@ -51,8 +51,8 @@ def test_a_wait_for_the_folders_own_lock_is_announced(tmp_path, locked, monkeypa
         said.append(text)
         fcntl.flock(locked, fcntl.LOCK_UN)
 
-    monkeypatch.setattr(_folder, "_QUIET_SECONDS", 0)
-    monkeypatch.setattr(_folder, "print", hear, raising=False)
+    monkeypatch.setattr(_locking, "_QUIET_SECONDS", 0)
+    monkeypatch.setattr(_locking, "print", hear, raising=False)
     in_thread(save_number, tmp_path, 1).result(60)
     assert len(said) == 1 and f"lock on {tmp_path}" in said[0]
 

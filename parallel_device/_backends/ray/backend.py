@@ -24,12 +24,12 @@ from parallel_device._backends.ray.pickling.pickler import (
     HeldParts,
     Pickled,
     Pickler,
-    pickle_for_step,
     unpickle,
 )
-from parallel_device._backends.ray.request import Request
+from parallel_device._backends.ray.pickling.steps import pickle_for_step
+from parallel_device._backends.ray.request import ClusterRequest
 from parallel_device._backends.ray.workers.messages import StepRequest, Updates, decode_reply
-from parallel_device._backends.ray.workers.output import Player
+from parallel_device._backends.ray.workers.output import OutputPlayer
 from parallel_device._backends.ray.workers.pool import Member, WorkerPool
 from parallel_device._base.arrays import widest_text
 from parallel_device._base.background import TICK_SECONDS, Background, Bell, Inbox
@@ -61,7 +61,7 @@ class RayBackend(Backend):
     is_local = False
 
     def __init__(
-        self, layout: Layout, request: Request, devices: Mapping[int, CustomDevice]
+        self, layout: Layout, request: ClusterRequest, devices: Mapping[int, CustomDevice]
     ) -> None:
         self._layout = layout
         self._devices = devices
@@ -80,7 +80,7 @@ class RayBackend(Backend):
         self._surveyed: weakref.WeakKeyDictionary[HeldFunction, tuple[Command, str]]
         self._surveyed = weakref.WeakKeyDictionary()
         self._surveyor = Surveyor(enters_modules=True)
-        self._player = Player()
+        self._player = OutputPlayer()
         self._warned: dict[int, Warning] = {}
         # Handles are collected in any thread at any time, so releasing takes no lock.
         self._released: collections.deque[Hashable] = collections.deque()
@@ -110,13 +110,13 @@ class RayBackend(Backend):
         shared = pickle_for_step((command, settings), fn, self._layout, in_band_bytes=room)
         function = fn if isinstance(fn, HeldFunction) else None
         surveyed = (command, shared.by_value) if function is None else self._surveyed[function]
-        claims = self._surveyor.claims(*surveyed) if shared.uses_modules or function else {}
+        claims = self._surveyor.make_claims(*surveyed) if shared.uses_modules or function else {}
         room = math.inf if isinstance(command, Stream) else room
         pickler = functools.partial(Pickler, self._layout, in_band_bytes=room)
-        own = [_put_if_large(pickler().dumps(own)) for own in per_rank or ()]
+        own = [_put_if_large(pickler().dumps(part)) for part in per_rank or ()]
         is_small = in_caller or not command.fetches
-        sent = _put_if_large(shared.pickled), own, function, claims
-        return _Prepared(*sent, in_caller, is_small, shared.handles)
+        sent = _put_if_large(shared.pickled)
+        return _Prepared(sent, own, function, claims, in_caller, is_small, shared.handles)
 
     def define(self, fn: Callable[..., Any]) -> Callable[..., Any]:
         function = HeldFunction(next(self._function_keys), self._release)
@@ -132,7 +132,7 @@ class RayBackend(Backend):
         if not self._is_settled and not self.dead:
             self._finish_clearing()
             self.abort()  # In case Ctrl-C came in the way of the first.
-            self._pool.relink(self._updates(), self._number, check)
+            self._pool.relink(self._take_updates(), self._number, check)
             self._is_settled = not self.dead
 
     def start(self, number: int, prepared: _Prepared, inbox: Inbox[Any]) -> None:
@@ -140,7 +140,7 @@ class RayBackend(Backend):
         self._number, self._warned, self._has_cancels = number, {}, False
         shared, per_rank, function, claims, in_caller, self._replies_are_small, _ = prepared
         self._pool.listen(number, inbox)
-        updates, around = self._updates(), look_around()
+        updates, around = self._take_updates(), look_around()
         if around != self._sent_surroundings:
             self._sent_surroundings = None
         is_new = function is not None and function not in self._sent_functions
@@ -151,6 +151,7 @@ class RayBackend(Backend):
                 changes = changes_for(around, self._pool.is_near(rank))
                 updates = updates._replace(surroundings=changes)
             own = per_rank[rank] if per_rank else None
+            # Ray resolves a reference only if it is an argument of the call itself.
             small = [part if type(part) is bytes else None for part in (shared, own)]
             large = [] if small == [shared, own] else [None if small[0] else shared, own]
             request = StepRequest(
@@ -253,8 +254,7 @@ class RayBackend(Backend):
         self._finish_clearing()
         if not self._is_settled:
             self.abort()
-        updates = self._updates()
-        self._pool.ask_all(lambda rank, actor: actor.update.remote(updates), lambda: None)
+        self._pool.ask_all("update", self._take_updates())
 
     def replace_dead(self, generation: int) -> None:
         self._expect_new_workers()
@@ -315,7 +315,7 @@ class RayBackend(Backend):
         self._sent_functions.clear()
 
     def _close_devices(self) -> None:
-        answers = self._pool.ask_all(lambda rank, actor: actor.close_device.remote(), lambda: None)
+        answers = self._pool.ask_all("close_device")
         replies = [decode_reply(answers[rank]) for rank in sorted(answers)]
         for reply in replies:
             self._player.replay(reply.output)
@@ -323,7 +323,7 @@ class RayBackend(Backend):
             if reply.error is not None:
                 raise reply.error.rebuild()
 
-    def _updates(self) -> Updates:
+    def _take_updates(self) -> Updates:
         released = []
         try:
             while True:
@@ -338,7 +338,7 @@ class RayBackend(Backend):
         self._updates_due.ring()
 
     def _update_if_idle(self) -> None:
-        """Lets the workers free what is no longer needed, even if the driver goes idle."""
+        """Send commits and releases when no step comes to carry them, so that memory is freed."""
         while True:
             self._updates_due.sleep(None)
             number = self._number
@@ -348,19 +348,19 @@ class RayBackend(Backend):
             if number != self._number:
                 self._updates_due.ring()
             elif self._released or self._told_committed != self._committed:
-                updates = self._updates()
+                updates = self._take_updates()
                 for actor in self._pool.actors.values():
                     if self._pool.connection.is_open():
                         actor.update.remote(updates)
 
 
 def _put_if_large(pickled: Pickled) -> Any:
-    """Large arrays are copied now, and once, however many ranks read them."""
+    """Return the bytes, or put large arrays in Ray's store, once for all the ranks."""
     return pickled.data if type(pickled.compact()) is bytes else ray.put(pickled)
 
 
 def _without_unpicklable_printing(settings: Settings) -> Settings:
-    """A step is not worth failing for the sake of a formatter."""
+    """Drop print options that do not pickle, since a formatter is not worth a failed step."""
     try:
         Pickler().dumps(settings.numpy.printing)
     except Exception:

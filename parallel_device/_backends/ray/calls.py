@@ -9,7 +9,7 @@ from parallel_device._base.text import shorten
 
 
 def when_done(call: Any, callback: Callable[[Any], None]) -> None:
-    """One of Ray's threads passes `callback` the value or the `RayError`. It must not block."""
+    """Have one of Ray's threads pass `callback` the value or the error. It must not block."""
     # This is what `call.future()` uses; `_base.background` says why a Future will not do.
     # The lambda keeps `call` alive: Ray aborts the process if a large value outlives its reference.
     call._on_completed(lambda outcome, keep=call: callback(outcome))
@@ -21,7 +21,7 @@ def is_death(outcome: object) -> bool:
 
 
 def cause_of(error: BaseException) -> str:
-    """The telling part of one of Ray's long messages."""
+    """Shorten one of Ray's long messages to the sentence that gives the cause."""
     lines = str(error).strip().splitlines() or [""]
     telling = lines[0] if "memory" in lines[0] else lines[-1]
     return shorten(f"{type(error).__name__}: {telling.strip().split('. ')[0]}", 300)

@@ -16,7 +16,7 @@ class OpenFile(NamedTuple):
         return OpenFile(os.getpid(), fd, os.fstat(fd).st_ino)
 
     def open(self, mode: str) -> Any:
-        """Raises `OSError` in another container, as another user, or on a system without /proc."""
+        """Open the file. Raises `OSError` in another container, as another user, or off Linux."""
         path = f"/proc/{self.pid}/fd/{self.fd}"
         if os.stat(path).st_ino != self.inode:
             raise OSError("The processes do not share their ids.")

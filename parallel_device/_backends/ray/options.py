@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from parallel_device._backends.interface import Backend, BackendOptions
 from parallel_device._backends.ray.cluster.forks import check_not_forked
 from parallel_device._backends.ray.cluster.manners import leaving_the_process_alone
-from parallel_device._backends.ray.request import Request
+from parallel_device._backends.ray.request import ClusterRequest
 from parallel_device._base.checks import seconds
 from parallel_device._base.signals import HeldSignals
 from parallel_device._rank.custom import CustomDevice
@@ -71,8 +71,14 @@ class Ray(BackendOptions):
             from parallel_device._backends.ray.backend import RayBackend
 
         devices = {rank: item for rank, item in given.items() if isinstance(item, CustomDevice)}
-        wanted = self.address, dict(self.resources or {}), self.placement, self.startup_timeout
-        return RayBackend(layout, Request(*wanted, self.direct), devices)
+        request = ClusterRequest(
+            self.address,
+            dict(self.resources or {}),
+            self.placement,
+            self.startup_timeout,
+            self.direct,
+        )
+        return RayBackend(layout, request, devices)
 
 
 def _is_amount(value: object) -> bool:

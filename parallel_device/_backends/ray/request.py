@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 
-class Request(NamedTuple):
+class ClusterRequest(NamedTuple):
     address: str | None
     resources: Mapping[str, float]
     placement: str

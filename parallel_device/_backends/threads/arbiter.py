@@ -46,7 +46,7 @@ class Arbiter(ABC):
     def choose(
         self, thread: Watched, find: Callable[[], Sequence[Event]], is_poll: bool
     ) -> Event | None:
-        """As `Sleeper.choose`."""
+        """Do `Sleeper.choose` for that thread."""
 
     def mail(self) -> Mail:
         return ArbitratedMail(self)
@@ -55,7 +55,7 @@ class Arbiter(ABC):
         return Watched(self, sleeper, rank)
 
     def rest(self) -> None:
-        """One thread fewer is running. The caller holds the lock."""
+        """Count one thread fewer as running. The caller holds the lock."""
         self.running -= 1
         self._rests += 1
         self.decide()
@@ -65,7 +65,7 @@ class Arbiter(ABC):
             self.pick(options).take()
 
     def give_up_if_stalled(self) -> None:
-        """The driver calls this at least once a tick."""
+        """Leave choices to timing if no thread has rested for long. It is called each tick."""
         now, worked = time.monotonic(), time.process_time()
         if self._rests != self._rests_seen or not (self.deferring or self.paused):
             self._rests_seen, self._still_at = self._rests, (now, worked)
@@ -87,7 +87,7 @@ class Arbiter(ABC):
 
 
 class Watched(Sleeper):
-    """A thread counts as running from when it is rung, not from when it wakes."""
+    """A sleeper under an arbiter. It counts as running once it is rung, even before it wakes."""
 
     def __init__(self, arbiter: Arbiter, sleeper: Sleeper, rank: int) -> None:
         self.rank = rank

@@ -11,7 +11,7 @@ from parallel_device._rank.transport import Reducer, Seat
 
 
 class CardTransport(ThreadTransport):
-    """All else needs no change, since one adapter can be assigned to another.
+    """Reduces on the cards. All else is inherited, since one adapter can be assigned to another.
 
     Arrays of a dtype that the cards lack are NumPy's on every rank.
     """

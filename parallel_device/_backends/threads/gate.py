@@ -44,7 +44,7 @@ class Gate:
         self._passes.put(None)
 
     def widen_if_stalled(self) -> None:
-        """The driver calls this at least once a tick."""
+        """Let more ranks in if those inside do little work. The driver calls this each tick."""
         now = time.monotonic()
         if self._checked is None or now - self._checked >= TICK_SECONDS / 2:
             if self._checked and self._passes.empty() and self._worked < (now - self._checked) / 10:
@@ -52,7 +52,7 @@ class Gate:
             self._checked, self._worked = now, 0.0
 
     def open(self) -> None:
-        """The step is over, and the driver will no longer look after the gate."""
+        """Let all ranks in, since the step is over and the driver no longer tends the gate."""
         self._widen(self._ranks)
         if gc.get_threshold() == self._relaxed:
             gc.set_threshold(*self._usual)

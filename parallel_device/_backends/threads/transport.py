@@ -38,7 +38,7 @@ class _Meeting:
         self.outcome: list[Any] = []
 
     def wake_next(self) -> None:
-        """In a large group each rank wakes the next, since a crowd would fight over the GIL."""
+        """Wake one sleeper. In a large group each wakes the next, or all fight over the GIL."""
         try:
             self.sleepers.popleft().ring()
         except IndexError:
@@ -141,10 +141,10 @@ class ThreadTransport(Transport):
         raise SystemExit
 
     def _finish_reading(self, seat: Seat) -> None:
-        """No rank may return, and change its input, while another still reads it."""
+        """Wait for all members, so that none changes its input while another still reads it."""
         self.conclude(seat, None)
 
 
 def _key(waits: Waiter, call: Call) -> int:
-    """A group meets in a new place after each cancelled turn, where some may still be waiting."""
+    """The key of a group's meeting. It changes after a cancelled turn, where some may wait yet."""
     return call.group.key + waits.cancels.passed.get(call.group.key, 0)

@@ -49,7 +49,7 @@ class Connection:
         self.is_private = self.id[0] in _private_sessions
 
     def is_open(self) -> bool:
-        """To be asked before any call to Ray, which would otherwise start a cluster of its own."""
+        """Whether Ray is still up. Ask before any call, or Ray starts a cluster of its own."""
         return ray.is_initialized() and _connection_id() == self.id
 
     def check(self) -> None:
@@ -68,11 +68,14 @@ def connect(address: str | None, timeout: float) -> Connection:
             leaving_the_process_alone(),
             _constants(RAY_DISABLE_FAILURE_SIGNAL_HANDLER=True),
         ):
-            start_private() if address == "local" else _join(address, timeout)
+            if address == "local":
+                _start_private()
+            else:
+                _join(address, timeout)
         return Connection()
 
 
-def start_private() -> None:
+def _start_private() -> None:
     """Start a cluster that lasts until the program exits or calls `ray.shutdown()`."""
     with private_environment() as worker_environment:
         _from_lasting_thread(
@@ -109,7 +112,7 @@ def private_environment() -> Iterator[dict[str, str]]:
 
 @functools.cache
 def _decoy_home() -> Path:
-    """A head asks the cloud metadata addresses who hosts it, unless its HOME has this config."""
+    """Make a HOME whose config keeps a head from asking the cloud metadata addresses."""
     home = Path(tempfile.mkdtemp(prefix="parallel-device-"))
     # It must outlast the head, which one of Ray's exit handlers ends.
     after_exit_handlers(functools.partial(_remove_if_ours, home, os.getpid()))
@@ -157,7 +160,7 @@ def _environment(settings: Mapping[str, str]) -> Iterator[None]:
 
 
 def _from_lasting_thread(start: Callable[[], Any]) -> None:
-    """Linux kills Ray's processes as soon as the thread that started them ends."""
+    """Call `start` on a thread that never ends, since Ray's processes would die with it."""
     if threading.current_thread() is threading.main_thread():
         start()
     else:

@@ -7,7 +7,7 @@ from parallel_device.errors import FailedPreconditionError
 
 
 class _Ancestry:
-    """Ray's connections and threads do not survive a fork, but it still says that it is running."""
+    """Notes a fork under Ray, which then says that it runs, although its threads are gone."""
 
     has_dead_ray = False
 

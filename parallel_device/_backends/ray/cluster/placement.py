@@ -12,7 +12,7 @@ from ray.util.scheduling_strategies import (
     PlacementGroupSchedulingStrategy,
 )
 
-from parallel_device._backends.ray.request import Request
+from parallel_device._backends.ray.request import ClusterRequest
 from parallel_device._base.signals import HeldSignals
 from parallel_device._rank.cards import cupy_for
 from parallel_device._rank.layout import Place
@@ -31,10 +31,10 @@ class Slot(NamedTuple):
     gpus: float = 0  # A GPU rank's share of its card.
 
 
-class Placement:
-    """A rank whose name has a task goes to that node; the others share placement groups."""
+class Reservation:
+    """A device's room on the cluster: a node for a rank that names a task, or else a bundle."""
 
-    def __init__(self, request: Request, is_private: bool) -> None:
+    def __init__(self, request: ClusterRequest, is_private: bool) -> None:
         self._request, self._is_private = request, is_private
         wanted = {"CPU": 1, **request.resources}
         self._resources = {name: float(amount) for name, amount in wanted.items() if amount}
@@ -43,14 +43,14 @@ class Placement:
         self._gpus = 0.0  # The sum of the GPU ranks' shares.
 
     def reserve(self, places: Sequence[Place], taken: Collection[Slot]) -> list[Slot]:
-        """Bundles that are no longer `taken` are used again."""
+        """Return a slot for each place. Bundles that are no longer `taken` are used again."""
         for name, task, *_ in places:
             if task is not None and task >= len(self._nodes):
                 raise InvalidArgumentError(
                     f"{name} needs node number {task}, but the cluster has {len(self._nodes)} "
                     f"nodes, numbered from 0."
                 )
-        ranks, shares = len(places) + len(taken), self._shares(places)
+        ranks, shares = len(places) + len(taken), self._divide_cards(places)
         self._gpus = sum(shares)
         # A private cluster never grows, so there is nothing to wait for.
         if self._is_private and (error := self.shortage(ranks, ray.cluster_resources(), "has")):
@@ -84,7 +84,7 @@ class Placement:
         }
 
     def why_not_started(self, ranks: int) -> ResourceExhaustedError:
-        """For when `ranks` workers have not started in time."""
+        """Make the error for `ranks` workers that have not started in time."""
         free = ray.available_resources()
         return (
             self.shortage(ranks, ray.cluster_resources(), "has")
@@ -114,14 +114,14 @@ class Placement:
         )
 
     def release(self, taken: Collection[Slot]) -> None:
-        """Ray gives up only whole groups."""
+        """Give up the placement groups in which no slot is `taken`. Ray frees only whole ones."""
         needed = {slot.group for slot in taken}
         for group in self._groups() - needed:
             remove_placement_group(group)
         self._bundles = [slot for slot in self._bundles if slot.group in needed]
 
-    def _shares(self, places: Sequence[Place]) -> list[float]:
-        """Ranks of one name divide a card, unless the request says what each is to have."""
+    def _divide_cards(self, places: Sequence[Place]) -> list[float]:
+        """Return each place's share of its GPU, or 0 if the request itself asks for GPUs."""
         gpus = [place for place in places if place.card is not None]
         for place in gpus if self._is_private else ():  # Its machine is this one.
             cupy_for(place.card or 0, place.name)
@@ -148,7 +148,7 @@ class Placement:
 
 
 def _living_nodes() -> list[str]:
-    """The head, then the other nodes by address and id."""
+    """Return the ids of the head, and then of the other nodes by address and id."""
     nodes = [node for node in ray.nodes() if node["Alive"]]  # type: ignore[no-untyped-call]
     nodes.sort(
         key=lambda node: (

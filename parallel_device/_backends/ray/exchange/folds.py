@@ -52,9 +52,8 @@ def fold(
     """Send each member its piece, and fold those that arrive into `out`."""
     me, dtype = team.me, pieces[0].dtype
     length, longest = team.capacity // dtype.itemsize, max([piece.size for piece in pieces])
-    if _is_worth_reading(team, longest * dtype.itemsize) and _fold_by_reading(
-        seat, team, pieces, out, reducer, partial
-    ):
+    is_worth_reading = _is_worth_reading(team, longest * dtype.itemsize)
+    if is_worth_reading and _fold_by_reading(seat, team, pieces, out, reducer, partial):
         return
 
     def take(bodies: list[Any]) -> None:
@@ -68,9 +67,8 @@ def fold(
         own = np.asarray(pieces[me][chunk])
         for member in team.peers:
             piece = pieces[member]
-            team.send(
-                seat, member, b"", (own if piece is pieces[me] else np.asarray(piece[chunk]),)
-            )
+            block = own if piece is pieces[me] else np.asarray(piece[chunk])
+            team.send(seat, member, b"", (block,))
         team.receive(seat, take)
 
 

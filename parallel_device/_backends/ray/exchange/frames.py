@@ -11,7 +11,7 @@ _ALIGNMENT = 16
 
 
 def into_frames(arrays: Sequence[Array], capacity: int) -> Iterator[list[Array]]:
-    """Views of `arrays`, a frame's worth at a time. Arrays of equal shape are cut alike."""
+    """Yield views of `arrays`, a frame's worth at a time. Equal shapes are cut alike."""
     frame: list[Array] = []
     used = 0
     for array in arrays:

@@ -80,7 +80,7 @@ class Letters:
             self._unreceipted[number := next(self._numbers)] = on_receipt, arrays
             if message.on_receipt is None:
                 self.owed.add(number)
-        about = tag, space, _about(message), nbytes, message.on_receipt is not None
+        about = tag, space, _describe(message), nbytes, message.on_receipt is not None
         with board.baton:
             peer.put(LETTER, number, marshal.dumps((*about, contents)))
             if contents is None:
@@ -117,7 +117,10 @@ class Letters:
             self._board.fail(pickle.loads(body))
         elif self._board.error is None:
             try:
-                self._open(peer, number, body) if key == LETTER else self._fill(peer, body)
+                if key == LETTER:
+                    self._open(peer, number, body)
+                else:
+                    self._fill(peer, body)
             except Exception as error:
                 self._refuse(peer, error)
         elif key == LETTER and number:  # Its sender would wait for a receipt.
@@ -168,7 +171,7 @@ class Letters:
                 self._board.leave_to_courier()
 
     def _refuse(self, peer: Peer, error: Exception) -> None:
-        """Either rank may have finished already, so both are told."""
+        """Fail the step on both ends of the wire, since either rank may have finished."""
         if isinstance(error, OSError):
             error = broken_link(peer.rank, str(error))
         elif not isinstance(error, ParallelDeviceError):
@@ -183,7 +186,7 @@ class Letters:
 
 
 def _ignore(time: float) -> None:
-    """The receipt only frees our copy."""
+    """Hear a receipt that serves only to free our copy."""
 
 
 def _fragments(arrays: list[Array], wire: Wire) -> Iterator[list[Array]]:
@@ -191,8 +194,8 @@ def _fragments(arrays: list[Array], wire: Wire) -> Iterator[list[Array]]:
     return frames.into_frames(arrays, min(most, wire.capacity))
 
 
-def _about(message: Message) -> Any:
-    """One numeric array is described without a pickle, which would take longer than the rest."""
+def _describe(message: Message) -> Any:
+    """Describe a message's arrays. One numeric array needs no pickle, which is slow."""
     structure, arrays = message.structure, message.arrays
     if (structure is None or structure is nests.LEAF) and (code := _CODES.get(arrays[0].dtype)):
         return structure is None, arrays[0].shape, code

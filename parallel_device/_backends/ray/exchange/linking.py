@@ -23,7 +23,7 @@ from parallel_device._backends.ray.open_files import OpenFile
 
 
 class Limits(NamedTuple):
-    """What has been found not to work. Both ends of a wire must do without it."""
+    """The kinds of wire that have failed, and where. Both ends must do without them."""
 
     unshared: frozenset[str] = frozenset()  # Nodes without shared memory.
     unreadable: frozenset[str] = frozenset()  # Nodes whose workers cannot read each other's memory.
@@ -41,7 +41,7 @@ class Offer(NamedTuple):
 
 
 class Linker:
-    """Its wires serve until a step fails. Then they may be in any state, and are made anew."""
+    """Makes one worker's wires. After a failed step they are in any state, and are made anew."""
 
     def __init__(self) -> None:
         self._tls_files = rays_tls_files()
@@ -52,17 +52,17 @@ class Linker:
     def meet(self, site: Site) -> None:
         rank, nodes = site.rank, site.nodes
         self.site, self._rank, self._nodes, self._node = site, rank, nodes, nodes[rank]
-        self.neighbours = [other for other, node in enumerate(nodes) if node == self._node]
-        self._is_direct = site.host is not None and len(self.neighbours) < len(nodes)
+        self._neighbours = [other for other, node in enumerate(nodes) if node == self._node]
+        self._is_direct = site.host is not None and len(self._neighbours) < len(nodes)
 
     def offer(self, limits: Limits) -> Offer:
         self.withdraw_offer()
         self._unlink()
         self._doorbell = Doorbell()
         self._unlink = self._doorbell.close
-        if self.neighbours[0] == self._rank and self._shares_memory(limits):
+        if self._neighbours[0] == self._rank and self._shares_memory(limits):
             with contextlib.suppress(OSError):
-                self._segment = Segment.create(len(self.neighbours))
+                self._segment = Segment.create(len(self._neighbours))
         if any(other > self._rank for other in self._far_peers(limits)):
             with contextlib.suppress(OSError):
                 self._listener = handshake.Listener(cast(str, self.site.host))
@@ -72,7 +72,7 @@ class Linker:
     def link(
         self, offers: Mapping[int, Offer], limits: Limits, epoch: int, secret: bytes
     ) -> Limits:
-        """Returns what failed. If anything did anywhere, the ranks must start again."""
+        """Make the wires, and return what failed. If any rank had a failure, all start again."""
         flag, wires, failures = self._link_near(offers, limits)
         far = self._far_peers(limits)
         wires |= self._link_far(offers, far, secret)
@@ -107,7 +107,7 @@ class Linker:
             self._listener = None
 
     def _shares_memory(self, limits: Limits) -> bool:
-        return len(self.neighbours) > 1 and self._node not in limits.unshared
+        return len(self._neighbours) > 1 and self._node not in limits.unshared
 
     def _far_peers(self, limits: Limits) -> list[int]:
         return [
@@ -123,7 +123,7 @@ class Linker:
     def _link_near(
         self, offers: Mapping[int, Offer], limits: Limits
     ) -> tuple[memoryview, dict[int, Wire], Limits]:
-        neighbours, here = self.neighbours, frozenset([self._node])
+        neighbours, here = self._neighbours, frozenset([self._node])
         address, unheard = offers[neighbours[0]].segment, memoryview(bytearray(1))
         if address is None:
             return unheard, {}, Limits()
@@ -132,9 +132,8 @@ class Linker:
             segment = Segment.attach(address, len(neighbours))
             for index, other in enumerate(neighbours):
                 if index != me:
-                    wires[other] = segment.wire(
-                        me, index, Button(offers[other].doorbell.open("r+b"))
-                    )
+                    button = Button(offers[other].doorbell.open("r+b"))
+                    wires[other] = segment.wire(me, index, button)
         except OSError:
             return unheard, wires, Limits(unshared=here)
         if self._node in limits.unreadable:

@@ -40,7 +40,7 @@ class PeerMemory(NamedTuple):
         return PeerMemory(os.getpid(), address_of(_TOKEN), _TOKEN.tobytes())
 
     def is_readable(self) -> bool:
-        """The token shows that the process is the right one."""
+        """Whether its memory can be read. The token shows that it is the right process."""
         try:
             self.read(self.token_address, seen := np.empty_like(_TOKEN))
         except OSError:
@@ -48,7 +48,7 @@ class PeerMemory(NamedTuple):
         return seen.tobytes() == self.token
 
     def read(self, address: int, target: Array) -> None:
-        """From a row-major array of the same shape."""
+        """Fill `target` from the peer's row-major array of the same shape at `address`."""
         if target.flags.c_contiguous:
             self._copy(address, address_of(target), target.nbytes)
             return

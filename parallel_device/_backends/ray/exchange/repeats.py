@@ -44,7 +44,7 @@ class _Repeat:
 
     @classmethod
     def of(cls, *parts: Any) -> Repeat | None:
-        """The last two `parts` are the call's input and its result."""
+        """Make the repeat, if possible. The last two `parts` are the call's input and result."""
         nbytes = parts[-1].nbytes or getattr(parts[-2], "nbytes", 0)
         with contextlib.suppress(_Irregular):
             return cls(*parts) if 0 < nbytes <= _MOST_BYTES else None
@@ -113,7 +113,7 @@ class RepeatedFold(_Repeat):
 
 
 class RepeatedRoute(_Repeat):
-    """It gives up if a peer's opening frame differs from last time, as when its length does."""
+    """A route done again. It gives up if a peer's opening frame differs, as with a new length."""
 
     def __init__(self, seat: Seat, team: Team, routed: Routed, x: Any, result: Array) -> None:
         super().__init__(seat, team, result)

@@ -83,7 +83,7 @@ def route(
 
 
 def later_rounds(team: Team, routed: Routed) -> Iterator[Round]:
-    """Each pair swaps a frame in each round, if only an empty one, so neither runs ahead."""
+    """Yield the rounds after the opening. A pair swaps a frame in each, so neither runs ahead."""
     sent, heard, outgoing, incoming = routed
     rounds = {
         m: itertools.zip_longest(
@@ -140,7 +140,7 @@ def _copy(pairs: Iterable[tuple[Array, Array]]) -> None:
 def _stream(
     seat: Seat, team: Team, rounds: Iterator[Round], own: list[tuple[Array, Array]]
 ) -> None:
-    """A frame's worth of this member's `own` arrays is copied in each round, as the peers work."""
+    """Swap the rounds' frames. In each, copy a frame's worth of `own` while the peers work."""
     copies: Iterator[tuple[Array, Array]] = iter(own)
 
     def take(bodies: list[Any]) -> None:

@@ -19,6 +19,6 @@ class Site(NamedTuple):
     inboxes: dict[int, Callable[..., None]]  # By the epoch of the wires that they serve.
 
     def deliver(self, epoch: int, *record: Any) -> None:
-        """From any thread. What was sent on earlier wires is dropped."""
+        """Hand a record to its wire, from any thread. One for earlier wires is dropped."""
         if (inbox := self.inboxes.get(epoch)) is not None:
             inbox(*record)

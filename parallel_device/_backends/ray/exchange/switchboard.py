@@ -47,7 +47,7 @@ class Peer:
         self.skips: dict[int, int] = {}  # For a group: how many `_END`s to drop frames up to.
 
     def put(self, key: int, check: int, head: Head, blocks: Sequence[Array] = ()) -> None:
-        """As the wire's, but a head without blocks may have any length."""
+        """Put a record on the wire. A head without blocks may exceed the wire's capacity."""
         wire, start = self.wire, 0
         while len(head) - start > wire.capacity:
             wire.put(PART, 0, head[start : start + wire.capacity])
@@ -131,7 +131,7 @@ class Switchboard:
         return has_moved
 
     def wait(self, waits: Waiter, is_over: Callable[[], Any]) -> None:
-        """`is_over` advances the wires that concern it."""
+        """Spin, and then sleep, until `is_over`, which must advance the wires that it needs."""
         moves, until = -1, 0.0
         while not is_over():
             self._is_attended = True
@@ -146,7 +146,7 @@ class Switchboard:
                 waits.check_cancelled()
 
     def leave_to_courier(self) -> None:
-        """Something urgent has been put, and the caller will not wait for it."""
+        """Have the courier send what was put, since the caller will not wait for it."""
         self._doorbell.ring()
 
     def fail(self, error: Exception) -> None:
@@ -219,7 +219,7 @@ class Switchboard:
                     peer.wire.nudge()
 
     def _await_news(self, is_needed: bool, moves: int) -> None:
-        """`moves` is the count from before the last look, which found nothing."""
+        """Sleep until the doorbell or a socket stirs. `moves` is from before the last look."""
         poller, timeout = select.poll(), _RECHECK_MILLISECONDS if is_needed else None
         poller.register(self._doorbell, select.POLLIN)
         was_attended, self._is_attended = self._is_attended, False
@@ -231,9 +231,8 @@ class Switchboard:
                 timeout = 0
             for wire in self._sockets:
                 if not wire.fault:
-                    poller.register(
-                        wire.socket, select.POLLIN | select.POLLOUT * bool(wire.backlog)
-                    )
+                    writable = select.POLLOUT if wire.backlog else 0
+                    poller.register(wire.socket, select.POLLIN | writable)
         events, self._awaits_sockets = poller.poll(timeout), False
         if any(fd == self._doorbell.fileno() for fd, _ in events):
             self._doorbell.answer()

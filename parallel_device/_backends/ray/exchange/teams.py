@@ -31,18 +31,18 @@ class Team:
         self.has_opened = False
 
     def heeding(self, members: Iterable[int]) -> Team:
-        """The same team, for a round in which only these send anything here."""
+        """Return this team as it is for a round in which only `members` send anything here."""
         team = Team(self.board, self.key, self.me, {m: self.peers[m] for m in members}, 0)
         team._others = [peer for m, peer in self.peers.items() if m not in team.peers]
         return team
 
     def send(self, seat: Seat, member: int, head: Head, blocks: Sequence[Array] = ()) -> None:
-        """`blocks` are borrowed until the round's `receive`."""
+        """Send a member one frame. `blocks` are borrowed until the round's `receive`."""
         with self.board.baton:
             self.peers[member].put(self.key, seat.call.digest, head, blocks)
 
     def receive(self, seat: Seat, use: Callable[[list[Any]], T]) -> T:
-        """`use` of a frame from each peer. It must not block, nor keep the frames."""
+        """Wait for a frame from each peer, and call `use`, which must not block or keep them."""
         waits, digest = seat.waits, seat.call.digest
         self.board.wait(waits, self._is_round_over)
         if waits.cancelled:

@@ -25,22 +25,21 @@ from parallel_device._rank.waits import Waiter, Waits
 
 
 class ProcessTransport(Transport):
-    """It lasts for as long as steps succeed, since those leave nothing on the wires."""
+    """A worker's transport. It serves until a step fails, as others leave nothing on the wires."""
 
     # A report costs a Ray call, which a rank that is only a little late should not cause.
     patience = 0.01
 
     def __init__(self, site: Site, board: Switchboard, far_capacity: int) -> None:
-        rank, nodes = site.rank, site.nodes
-        self.repeats, self.site, self._nodes = {}, site, nodes
-        self._rank, self._board, self._letters = rank, board, Letters(rank, board)
-        self._teams = Roster(board, rank, nodes, far_capacity).teams_of
+        self.repeats, self.site = {}, site
+        self._rank, self._board, self._letters = site.rank, board, Letters(site.rank, board)
+        self._teams = Roster(board, site.rank, site.nodes, far_capacity).teams_of
 
     def mail(self, rank: int) -> Mail:
         return self._letters.mail
 
     def on_this_node(self, ranks: Sequence[int]) -> Sequence[int]:
-        return [rank for rank in ranks if self._nodes[rank] == self._nodes[self._rank]]
+        return [rank for rank in ranks if self.site.nodes[rank] == self.site.nodes[self._rank]]
 
     def conclude(self, seat: Seat, note: Any, combine: Combine = identity) -> Any:
         notes: list[Any] = []

@@ -6,13 +6,13 @@ import sys
 from collections.abc import Hashable
 from typing import NamedTuple
 
-from parallel_device._backends.ray.parity.survey import Place, Survey
+from parallel_device._backends.ray.parity.survey import Survey, Symbol
 from parallel_device._base import nests
 from parallel_device._rank.commands import Command
 from parallel_device._rank.layout import digest
 
 # What the driver sees in modules that the workers import for themselves.
-Claims = dict[Place, int]
+Claims = dict[Symbol, int]
 
 _EFFORT_PER_STEP = 100
 
@@ -23,7 +23,7 @@ class Advice(NamedTuple):
 
 
 class Surveyor:
-    """A function that reaches a great deal is surveyed only now and then, to keep steps quick."""
+    """Surveys steps' functions. To keep steps quick, it skips most runs of a costly one."""
 
     def __init__(self, *, enters_modules: bool) -> None:
         self._enters_modules = enters_modules
@@ -34,54 +34,56 @@ class Surveyor:
             self._debts[command.name] = debt
         return debt <= 0
 
-    def survey(self, command: Command) -> dict[Place, list[object]]:
+    def survey(self, command: Command) -> dict[Symbol, list[object]]:
         survey = Survey(enters_modules=self._enters_modules)
         try:
-            survey.of_call(command.fn, nests.flatten_arguments(command.args, command.kwargs)[0])
+            survey.visit_call(command.fn, nests.flatten_arguments(command.args, command.kwargs)[0])
         except Exception:  # Advice is not worth failing for, whatever the user's objects do.
             return {}
         if survey.effort > 3 * _EFFORT_PER_STEP:
             self._debts[command.name] = survey.effort
         return survey.found
 
-    def claims(self, command: Command, by_value: str) -> Claims:
-        """On the driver. The module `by_value`, and those inside it, travel with the function."""
+    def make_claims(self, command: Command, by_value: str) -> Claims:
+        """Digest the globals that a step reaches in modules that do not travel `by_value`."""
         found = self.survey(command) if self.is_due(command) else {}
         travelling = ".", "__main__.", f"{by_value}."
-        return {
-            p: digest(v[0]) for p, v in found.items() if not f"{p.module}.".startswith(travelling)
-        }
+        imported = (symbol for symbol in found if not f"{symbol.module}.".startswith(travelling))
+        return {symbol: digest(found[symbol][0]) for symbol in imported}
 
 
 class Inspector:
-    """On a worker."""
+    """On a worker, compares the user's state with the driver's, and before a step with after."""
 
     def __init__(self) -> None:
         self._surveyor = Surveyor(enters_modules=False)
         self._checked: Claims = {}
 
-    def stale(self, claims: Claims, line: str) -> list[Advice]:
-        """Steps may change a module here, so a claim is checked only when the driver's changes."""
+    def check_claims(self, claims: Claims, line: str) -> list[Advice]:
+        """Name the globals that differ here. Steps may change one, so a claim is checked once."""
         advice = []
-        for place, claim in claims.items() - self._checked.items():
-            if (module := sys.modules.get(place.module)) is None:
+        for symbol, claim in claims.items() - self._checked.items():
+            if (module := sys.modules.get(symbol.module)) is None:
                 continue
-            self._checked[place] = claim
-            if digest(Survey(enters_modules=False).summary(vars(module).get(place.name))) != claim:
+            self._checked[symbol] = claim
+            own = Survey(enters_modules=False).summarize(vars(module).get(symbol.name))
+            if digest(own) != claim:
                 text = (
-                    f"The step at {line} uses {place.module}.{place.name}, which is not the same "
-                    f"on the Ray workers, since they import {place.module} for themselves. Pass "
+                    f"The step at {line} uses {symbol.module}.{symbol.name}, which is not the same "
+                    f"on the Ray workers, since they import {symbol.module} for themselves. Pass "
                     f"the value as an argument or, after editing the module, make a new device."
                 )
-                advice.append(Advice(place, text))
+                advice.append(Advice(symbol, text))
         return advice
 
-    def before(self, command: Command) -> dict[Place, list[object]]:
+    def take_snapshot(self, command: Command) -> dict[Symbol, list[object]]:
         return self._surveyor.survey(command) if self._surveyor.is_due(command) else {}
 
-    def lost(self, command: Command, before: dict[Place, list[object]], line: str) -> list[Advice]:
+    def find_lost_changes(
+        self, command: Command, before: dict[Symbol, list[object]], line: str
+    ) -> list[Advice]:
         after = self._surveyor.survey(command) if before else {}
-        changed = [place.name for place in after if after[place] != before.get(place, after[place])]
+        changed = [symbol.name for symbol, now in after.items() if now != before.get(symbol, now)]
         text = (
             f"The step at {line} changed {', '.join(changed)}, but on Ray that was a copy, so the "
             f"change is lost and the next step starts from the same state. Return the value or "

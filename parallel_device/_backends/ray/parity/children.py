@@ -14,7 +14,7 @@ from parallel_device._backends.ray.pickling.users_code import CACHED, travels_by
 
 
 def prepare_for_children() -> None:
-    """Call this once the worker has opened all its connections."""
+    """Keep children off the connections that are open now, and let pools get our functions."""
     connections = {}
     for descriptor in map(int, os.listdir("/dev/fd")):
         with contextlib.suppress(OSError):  # The listing's own is gone again.
@@ -27,7 +27,7 @@ def prepare_for_children() -> None:
 
 
 def _let_go(connections: dict[int, int]) -> None:
-    """Ray notices a worker's death when its connections close, so a child must not hold them."""
+    """Drop a child's copies of the connections, by whose closing Ray sees a worker's death."""
     with open(os.devnull, "r+b") as nothing:
         for descriptor, inode in connections.items():
             with contextlib.suppress(OSError):
@@ -37,7 +37,7 @@ def _let_go(connections: dict[int, int]) -> None:
 
 
 def _send_by_value(pickler: object, value: Any) -> Any:
-    """The user's functions came here by value, so a pool's processes cannot find them by name."""
+    """Pickle the user's functions by value for a pool, which could not find them by name."""
     is_definition = isinstance(value, (FunctionType, type, CACHED))
     if is_definition and value.__module__ != "builtins" and travels_by_value(value):
         return unpickle, (Pickler(in_band_bytes=math.inf).dumps(value).data,)

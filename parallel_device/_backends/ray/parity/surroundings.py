@@ -40,7 +40,7 @@ class Changes(NamedTuple):
 
 
 def look_around() -> Surroundings:
-    """On the driver, before every step."""
+    """Read the driver's surroundings. This runs before every step."""
     folder, root = "", logging.root
     with contextlib.suppress(OSError):  # It has been removed.
         folder = os.getcwd()
@@ -52,7 +52,7 @@ def look_around() -> Surroundings:
 
 
 def changes_for(now: Surroundings, is_on_drivers_node: bool) -> Changes:
-    """What the driver merely inherited describes its own machine, and may be secret."""
+    """Choose what a worker gets. Inherited variables may be secret, and stay on this node."""
     own = {k: v for k, v in now.variables.items() if not k.startswith(_RAYS_OWN)}
     _changed.update(name for name, _ in now.variables.items() ^ _inherited.items())
     overrides = {name: own.get(name) for name in _changed.copy() if not name.startswith(_RAYS_OWN)}

@@ -28,7 +28,7 @@ _GENERATORS = random.Random, np.random.Generator, np.random.RandomState
 _NAMESPACES = SimpleNamespace, argparse.Namespace
 
 
-class Place(NamedTuple):
+class Symbol(NamedTuple):
     """A global of an imported module or, with no module, something that came with the function."""
 
     module: str
@@ -36,27 +36,26 @@ class Place(NamedTuple):
 
 
 class Survey:
-    """It looks at only so much of a large value, and at nothing inside other packages' objects."""
+    """Sums up the state that a call reaches, but little of large values or of other packages'."""
 
     def __init__(self, *, enters_modules: bool) -> None:
-        self.found: dict[Place, list[Any]] = collections.defaultdict(list)
+        self.found: dict[Symbol, list[Any]] = collections.defaultdict(list)
         self.effort = 0
         self._enters_modules = enters_modules
         self._seen: set[tuple[int, str]] = set()
         self._functions: list[FunctionType] = []
 
-    def of_call(self, fn: object, arguments: Iterable[Any]) -> Survey:
-        self.found[Place("", "the function's own state")].append(self.summary(fn))
+    def visit_call(self, fn: object, arguments: Iterable[Any]) -> None:
+        self.found[Symbol("", "the function's own state")].append(self.summarize(fn))
         for argument in arguments:
             if not isinstance(argument, (np.ndarray, *_PLAIN)):
-                place = Place("", f"the {type(argument).__name__} that it was given")
-                self.found[place].append(self.summary(argument))
+                symbol = Symbol("", f"the {type(argument).__name__} that it was given")
+                self.found[symbol].append(self.summarize(argument))
         while self._functions and self.effort < _MOST_VALUES:
             self._enter(self._functions.pop())
-        return self
 
-    def summary(self, value: Any, depth: int = 0) -> Any:
-        """The same for equal values in any process. Notes the user's functions that it meets."""
+    def summarize(self, value: Any, depth: int = 0) -> Any:
+        """Sum up a value, alike in any process, and note the user's functions in it."""
         self.effort += 1
         if isinstance(value, str | bytes):
             return len(value), value[:200]
@@ -67,16 +66,16 @@ class Survey:
             is_hashed &= value.nbytes <= _MOST_HASHED_BYTES
             return value.shape, is_hashed and content_hash(value)
         if isinstance(value, FunctionType):
-            return self._of_function(value, depth)
+            return self._summarize_function(value, depth)
         parts = () if depth == _DEEPEST else itertools.islice(_parts(value), _MOST_ITEMS)
-        return type(value).__name__, [self.summary(part, depth + 1) for part in parts]
+        return type(value).__name__, [self.summarize(part, depth + 1) for part in parts]
 
-    def _of_function(self, fn: FunctionType, depth: int) -> Any:
+    def _summarize_function(self, fn: FunctionType, depth: int) -> Any:
         if not is_users(fn.__module__):
             return fn.__qualname__
         if self._is_new(fn, ""):
             self._functions.append(fn)
-        return _code_digest(fn.__code__), self.summary(fn.__defaults__, min(depth + 1, _DEEPEST))
+        return _code_digest(fn.__code__), self.summarize(fn.__defaults__, min(depth + 1, _DEEPEST))
 
     def _enter(self, fn: FunctionType) -> None:
         names = names_in(fn.__code__)
@@ -85,10 +84,10 @@ class Survey:
         if self._enters_modules or not is_imported:
             self._look_in(fn.__globals__, fn.__module__ if is_imported else "", names)
             for name in imports_in(fn.__code__) & sys.modules.keys():
-                self._note(Place("", name), sys.modules[name], names)
+                self._note(Symbol("", name), sys.modules[name], names)
             for name, cell in zip(fn.__code__.co_freevars, fn.__closure__ or (), strict=True):
                 try:
-                    self._note(Place("", name), cell.cell_contents, names)
+                    self._note(Symbol("", name), cell.cell_contents, names)
                 except ValueError:  # It has yet to be assigned.
                     continue
 
@@ -97,11 +96,11 @@ class Survey:
             if module and name.startswith("_") and isinstance(namespace[name], dict):
                 continue  # A cache, which each process may well fill for itself.
             if self._is_new(namespace, name) or isinstance(namespace[name], ModuleType):
-                self._note(Place(module, name), namespace[name], names)
+                self._note(Symbol(module, name), namespace[name], names)
 
-    def _note(self, place: Place, value: Any, names: frozenset[str]) -> None:
+    def _note(self, symbol: Symbol, value: Any, names: frozenset[str]) -> None:
         if not isinstance(value, ModuleType):
-            self.found[place].append(self.summary(value))
+            self.found[symbol].append(self.summarize(value))
         elif (
             self._enters_modules and is_users(name := value.__name__) and self._is_new(names, name)
         ):

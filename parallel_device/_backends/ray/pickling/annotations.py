@@ -58,7 +58,7 @@ def _reduce_variable(variable: Any) -> Any:
 
 
 def _reduce_alias(alias: Any) -> Any:
-    """It would travel by name, which a worker cannot look up in the driver's script."""
+    """Pickle a type alias by value, unless a worker can import it by name."""
     if alias.__module__ != "__main__" and _is_global(alias):
         return NotImplemented
     return _alias, (type(alias), alias.__name__, _value_as_text(alias), alias.__type_params__)

@@ -11,7 +11,7 @@ _WORKER_MODULES = "parallel_device._rank.", "parallel_device._base.numpy_setting
 
 
 class PortableError:
-    """Each piece is pickled apart, so that one that fails spoils none of the others."""
+    """An exception, pickled piece by piece, so that one that fails spoils none of the others."""
 
     def __init__(self, error: BaseException) -> None:
         kind = type(error)
@@ -23,7 +23,7 @@ class PortableError:
         self._attributes = {name: _dumps(value) for name, value in vars(error).items()}
 
     def rebuild(self) -> BaseException:
-        """The most faithful copy that still has the type's name and the message."""
+        """Make the most faithful copy that still has the type's name and the message."""
         return next(
             error
             for error in self._candidates()
@@ -49,7 +49,7 @@ class PortableError:
 
 
 def users_traceback(error: BaseException) -> str:
-    """The traceback, from the first frame that is not the worker's own."""
+    """Format the traceback, from the first frame that is not the worker's own."""
     frames = error.__traceback__
     while frames and str(frames.tb_frame.f_globals.get("__name__")).startswith(_WORKER_MODULES):
         frames = frames.tb_next

@@ -48,22 +48,22 @@ def _globals_of(module: str) -> dict[str, Any]:
 
 
 def with_one_identity(cls: type, reduced: tuple[Any, ...]) -> tuple[Any, ...]:
-    """`reduced` is cloudpickle's recipe: how to make an empty class, and how to fill it."""
+    """Change cloudpickle's recipe for `cls`, so that it fills the imported class if it can."""
     name = cls.__module__, cls.__qualname__
     if find(*name) is not cls:
         return reduced
-    return _imported_or_made, (name, _frame_of(cls), *reduced[:2]), *reduced[2:]
+    return _imported_or_made, (name, _skeleton_of(cls), *reduced[:2]), *reduced[2:]
 
 
-def _imported_or_made(name: tuple[str, str], frame: Any, make: Any, arguments: Any) -> Any:
+def _imported_or_made(name: tuple[str, str], skeleton: Any, make: Any, arguments: Any) -> Any:
     importlib.import_module(name[0])
     imported = find(*name)
-    is_alike = isinstance(imported, type) and _frame_of(imported) == frame
+    is_alike = isinstance(imported, type) and _skeleton_of(imported) == skeleton
     return imported if is_alike else make(*arguments)
 
 
-def _frame_of(cls: type) -> Any:
-    """What cannot be changed in a class that exists."""
+def _skeleton_of(cls: type) -> Any:
+    """The parts of a class that cannot be changed once it exists."""
     members = {name: repr(m.value) for name, m in getattr(cls, "__members__", {}).items()}
     bases = [base.__qualname__ for base in cls.__bases__]
     return bases, members, getattr(cls, "_fields", None), vars(cls).get("__slots__")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import io
 import marshal
@@ -20,16 +19,11 @@ import numpy as np
 
 from parallel_device._backends.ray.pickling import users_code
 from parallel_device._backends.ray.pickling.annotations import REDUCERS, add_annotations
-from parallel_device._backends.ray.pickling.identity import (
-    ImportedGlobals,
-    is_imported_by,
-    with_one_identity,
-)
+from parallel_device._backends.ray.pickling.identity import ImportedGlobals, with_one_identity
 from parallel_device._base.arrays import Array, Proxy, Shape
 from parallel_device._rank.context import refuse_inside_step
 from parallel_device._rank.handles import Handle, Owner, record_of
 from parallel_device._rank.layout import Layout
-from parallel_device.errors import InvalidArgumentError
 
 _SMALL_BYTES = 32 * 1024
 # The functions and classes of these packages that travel by name, which is slow to find out.
@@ -53,7 +47,7 @@ class Pickled(NamedTuple):
 Payload = bytes | Pickled
 
 
-class Held:
+class _HeldOnWorkers:
     """Something that the workers keep under `key` for as long as the driver keeps this."""
 
     def __init__(self, key: object, release: Callable[[object], None]) -> None:
@@ -64,13 +58,13 @@ class Held:
         self._release(self.key)
 
 
-class HeldParts(Held, list[Any]):
+class HeldParts(_HeldOnWorkers, list[Any]):
     """A tensor's parts, as descriptions."""
 
     widened: np.dtype[Any] | None = None  # What the workers have yet to cast their strings to.
 
 
-class HeldFunction(Held):
+class HeldFunction(_HeldOnWorkers):
     pickled: Pickled
     handles: list[Handle]  # What it has captured.
 
@@ -199,42 +193,6 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         is_named = self._layout is not None and module in sys.modules
         if is_named and users_code.is_users(module) and not users_code.is_by_value(module):
             self.imports.add(module)
-
-
-class ForStep(NamedTuple):
-    pickled: Pickled
-    handles: list[Handle]
-    uses_modules: bool  # Whether the workers will import any of the user's.
-    by_value: str  # The module that travels with it, if any.
-
-
-def pickle_for_step(
-    value: Any, fn: object, layout: Layout, is_lasting: bool = False, in_band_bytes: float = 0
-) -> ForStep:
-    """Pickle `value`, which includes the user's `fn`, or say why that cannot be done."""
-
-    def attempt(by_value: str = "") -> ForStep:
-        for shared in "", by_value:
-            pickler = Pickler(layout, is_lasting, in_band_bytes)
-            pickler.shared = shared
-            pickled, used = pickler.dumps(value), {*pickler.imports, *pickler.late_imports}
-            if shared or not (by_value and used and is_imported_by(by_value, used)):
-                break
-        return ForStep(pickled, pickler.handles, bool(used), by_value)
-
-    if (module := users_code.users_module(fn)) is not None:
-        # A module may hold a lock, say. Then the workers import it, and get one of their own.
-        with contextlib.suppress(Exception):
-            return users_code.by_value(module, functools.partial(attempt, module.__name__))
-    try:
-        return attempt()
-    except InvalidArgumentError:
-        raise
-    except Exception as error:
-        raise InvalidArgumentError(
-            f"Cannot send {getattr(fn, '__name__', fn)} to the Ray workers, because it or "
-            f"something that it captures or is given cannot be pickled: {error}"
-        ) from error
 
 
 def unpickle(pickled: Payload, look_up: Callable[..., Any] | None = None) -> Any:

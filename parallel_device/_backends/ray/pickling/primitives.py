@@ -10,7 +10,7 @@ from autograd.tracer import primitive
 
 
 @functools.lru_cache(maxsize=256)
-def _placement(fn: Any) -> tuple[str, str] | None:
+def _find_name(fn: Any) -> tuple[str, str] | None:
     for module_name, module in list(sys.modules.items()):
         if module_name.partition(".")[0] == "autograd":
             for name, value in vars(module).items():
@@ -20,7 +20,7 @@ def _placement(fn: Any) -> tuple[str, str] | None:
 
 
 def reduce_primitive(fn: Any) -> tuple[Any, ...]:
-    if home := _placement(fn):
+    if home := _find_name(fn):
         return _autograds_own, home
     rules = primitive_vjps.get(fn), primitive_jvps.get(fn)
     return primitive, (fn.fun,), rules, None, None, _define

@@ -34,7 +34,7 @@ def _is_installed(module: str, path: str | None) -> bool:
 
 
 def is_users(module: str | None) -> bool:
-    """On a worker, the user's module may be one that was never imported."""
+    """Whether the module is the user's own. On a worker, it may never have been imported."""
     if module is None or module == "__main__":
         return module is not None
     imported = sys.modules.get(module)
@@ -63,7 +63,7 @@ def by_value(module: ModuleType, work: Callable[[], T]) -> T:
 
 
 def travels_by_value(fn: Any) -> bool:
-    """This has to agree with cloudpickle, or one module's functions would get separate globals."""
+    """Whether cloudpickle sends `fn` by value. An error here would split a module's globals."""
     return is_by_value(fn.__module__) or find(fn.__module__, fn.__qualname__) is not fn
 
 
@@ -85,7 +85,7 @@ def with_empty_cache(fn: FunctionType, parameters: dict[str, Any]) -> Any:
 
 
 def with_modules_hidden(fn: FunctionType, namespaces: dict[int, dict[str, Any]]) -> FunctionType:
-    """A copy for cloudpickle, which searches all of `sys.modules` for each package that it sees.
+    """Copy `fn` with its modules wrapped, so that cloudpickle does not search for submodules.
 
     That would be most of the cost of a step. `namespaces` keeps shared globals shared.
     """
@@ -95,7 +95,7 @@ def with_modules_hidden(fn: FunctionType, namespaces: dict[int, dict[str, Any]])
     names = names_in(fn.__code__)
     for name in names:
         if isinstance(module := fn.__globals__.get(name), ModuleType):
-            namespace[name] = _Module(module, names)
+            namespace[name] = _HiddenModule(module, names)
     copy = FunctionType(fn.__code__, namespace, fn.__name__, fn.__defaults__, fn.__closure__)
     for attribute in _ATTRIBUTES:
         setattr(copy, attribute, getattr(fn, attribute))
@@ -104,7 +104,7 @@ def with_modules_hidden(fn: FunctionType, namespaces: dict[int, dict[str, Any]])
     return copy
 
 
-class _Module:
+class _HiddenModule:
     """Unpickles as `module`, after importing those of its submodules that `names` may reach."""
 
     def __init__(self, module: ModuleType, names: frozenset[str]) -> None:
@@ -126,14 +126,14 @@ def _with_submodules(module: ModuleType, paths: list[str]) -> ModuleType:
 
 @functools.lru_cache(maxsize=1024)
 def names_in(code: CodeType) -> frozenset[str]:
-    """Its globals and attributes, and those of the functions inside it."""
+    """The globals and attributes that the code, and the functions inside it, refer to."""
     inner = (names_in(constant) for constant in code.co_consts if type(constant) is CodeType)
     return frozenset(code.co_names).union(*inner)
 
 
 @functools.lru_cache(maxsize=1024)
 def imports_in(code: CodeType) -> frozenset[str]:
-    """The modules that it, and the functions inside it, import as they run."""
+    """The modules that the code, and the functions inside it, import as they run."""
     names = {op.argval for op in dis.get_instructions(code) if op.opname == "IMPORT_NAME"}
     inner = (imports_in(constant) for constant in code.co_consts if type(constant) is CodeType)
     return frozenset(names).union(*inner)

@@ -24,7 +24,7 @@ from parallel_device._backends.ray.parity.children import prepare_for_children
 from parallel_device._backends.ray.parity.surroundings import Changes, Mirror
 from parallel_device._backends.ray.pickling.exceptions import PortableError, users_traceback
 from parallel_device._backends.ray.pickling.pickler import Payload, Pickled, Pickler, unpickle
-from parallel_device._backends.ray.request import Request
+from parallel_device._backends.ray.request import ClusterRequest
 from parallel_device._backends.ray.workers import pipes
 from parallel_device._backends.ray.workers.allocator import keep_freed_memory
 from parallel_device._backends.ray.workers.messages import (
@@ -33,7 +33,7 @@ from parallel_device._backends.ray.workers.messages import (
     describe_part,
     encode_reply,
 )
-from parallel_device._backends.ray.workers.output import Output, Recorder
+from parallel_device._backends.ray.workers.output import Output, OutputRecorder
 from parallel_device._backends.ray.workers.titles import name_process, name_worker
 from parallel_device._base.background import Inbox
 from parallel_device._base.blas import blas_threads, core_count, identify_cores, limit_this_thread
@@ -54,13 +54,13 @@ CONCURRENCY_GROUPS = {"control": 1, "mail": 1, "liveness": 1, "errands": 8}
 _OUTPUT_SECONDS = 0.1
 
 
-def _command(method: F) -> F:
+def _in_turn(method: F) -> F:
     @functools.wraps(method)
-    def in_turn(self: Any, *args: Any) -> Any:
+    def locked(self: Any, *args: Any) -> Any:
         with self._one_at_a_time:
             return method(self, *args)
 
-    return cast(F, in_turn)
+    return cast(F, locked)
 
 
 def _send(actors: list[Any], to: int, epoch: int, record: tuple[Any, ...], done: Done) -> None:
@@ -69,7 +69,7 @@ def _send(actors: list[Any], to: int, epoch: int, record: tuple[Any, ...], done:
 
 
 def _reserved_card() -> int:
-    """CUDA's number for it. Ray hides all other cards, unless it has been told not to."""
+    """CUDA's number for this worker's GPU. Ray hides all others, unless told not to."""
     reserved = ray.get_runtime_context().get_accelerator_ids()["GPU"][0]
     visible = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
     return visible.index(reserved) if reserved in visible else int(reserved)
@@ -82,7 +82,7 @@ class WorkerActor:
         self._worker = Worker(rank, layout, generation, Component())
         self._device_name = device
         name_process(name_worker(device, rank))
-        self._recorder = Recorder()
+        self._recorder = OutputRecorder()
         self._mirror, self._inspector = Mirror(), Inspector()
         self._after_step: Callable[[], list[Advice]] = list
         keep_freed_memory()
@@ -100,7 +100,7 @@ class WorkerActor:
     def set_up(
         self, surroundings: Changes, device: Pickled | None
     ) -> tuple[str, str | None, tuple[OpenFile, OpenFile]]:
-        """Returns the ids of this worker's node and of its cores, and the ends of its pipes."""
+        """Get ready for steps. Returns the ids of the node and its cores, and the pipes' ends."""
         self.update(Updates(0, surroundings=surroundings))
         if device is not None:
             self._device = unpickle(device)
@@ -115,7 +115,7 @@ class WorkerActor:
         prepare_for_children()
         return ray.get_runtime_context().get_node_id(), identify_cores(), ends
 
-    @_command
+    @_in_turn
     def take_seat(
         self,
         rank: int,
@@ -123,9 +123,9 @@ class WorkerActor:
         actors: list[Any],
         nodes: list[str],
         sharing: int,
-        request: Request,
+        request: ClusterRequest,
     ) -> None:
-        """`sharing` is how many of the ranks run on this one's cores."""
+        """Become `rank` of `layout`. `sharing` is how many ranks run on this one's cores."""
         self._worker.rank, self._worker.layout = rank, layout
         name_process(name_worker(self._device_name, rank))
         host = cast(Any, ray.util).get_node_ip_address() if request.direct else None
@@ -133,7 +133,7 @@ class WorkerActor:
         cpus = request.resources.get("CPU")
         self._blas_share = max(1, int(min(cpus or sys.maxsize, core_count() / sharing)))
 
-    @_command
+    @_in_turn
     def offer(self, updates: Updates, failed: int, limits: Limits) -> Offer:
         """Drop any failed step, and begin to make new wires."""
         self._dropped = failed
@@ -141,11 +141,11 @@ class WorkerActor:
         self._discard()
         return self._linker.offer(limits)
 
-    @_command
+    @_in_turn
     def link(self, offers: dict[int, Offer], limits: Limits, epoch: int, secret: bytes) -> Limits:
         return self._linker.link(offers, limits, epoch, secret)
 
-    @_command
+    @_in_turn
     def update(self, updates: Updates) -> None:
         self._commit(updates.committed)
         for key in updates.released:
@@ -154,15 +154,15 @@ class WorkerActor:
             self._mirror.adopt(updates.surroundings)
             self._recorder.forward_logs(updates.surroundings.surroundings.has_root_handler)
 
-    @_command
+    @_in_turn
     def forget_before(self, number: int) -> None:
         self._held = {k: v for k, v in self._held.items() if type(k) is tuple and k[0] >= number}
 
-    @_command
+    @_in_turn
     def define(self, key: Hashable, function: Pickled) -> None:
         self._held[key] = function
 
-    @_command
+    @_in_turn
     def execute(self, request: bytes, large: Any = None, large_own: Any = None) -> Payload:
         updates, number, in_caller, shared, own, *about = pickle.loads(request)
         load = functools.partial(self._load, shared or large, own or large_own, *about)
@@ -179,9 +179,9 @@ class WorkerActor:
         self._worker.start(context, load, self._news.put, in_caller)
         return self.resume(number)
 
-    @_command
+    @_in_turn
     def resume(self, number: int) -> Payload:
-        """The next thing that the driver should hear about the running step."""
+        """Wait for the next thing that the driver should hear about the running step."""
         context = self._worker.context
         while context is not None and context.number == number:
             try:
@@ -206,7 +206,7 @@ class WorkerActor:
 
     @ray.method(concurrency_group="errands")
     def errand(self, key: tuple[int, int], method: str, args: Pickled) -> Pickled | None:
-        """None if this worker never had the resource."""
+        """Call a method of a resource's value. Returns None if this worker never had it."""
         self._commit(key[0])  # The driver has, but may not have said so yet.
         if (resource := self._held.get(key)) is None:
             return None
@@ -250,7 +250,7 @@ class WorkerActor:
         self._uncommitted, self._after_step = (0, []), list
 
     def _take_log(self) -> list[str]:
-        """What the driver's instance of a `LoggingDevice` should learn from this copy."""
+        """Take the entries that the driver's instance of a `LoggingDevice` has yet to see."""
         if not isinstance(self._device, LoggingDevice):
             return []
         entries, self._device.ops = self._device.ops, []
@@ -269,10 +269,13 @@ class WorkerActor:
         self, command: Command, claims: Claims, is_registered: bool, line: str
     ) -> Callable[[], list[Advice]]:
         inspector = self._inspector
-        self._recorder.advise(inspector.stale(claims, line))
-        before = {} if is_registered else inspector.before(command)
+        self._recorder.advise(inspector.check_claims(claims, line))
+        before = {} if is_registered else inspector.take_snapshot(command)
         # The step itself may import some of the modules.
-        return lambda: inspector.stale(claims, line) + inspector.lost(command, before, line)
+        return lambda: (
+            inspector.check_claims(claims, line)
+            + inspector.find_lost_changes(command, before, line)
+        )
 
     def _look_up(
         self, holdings: Holdings, key: Hashable, generation: int, spares: Any, widened: Any

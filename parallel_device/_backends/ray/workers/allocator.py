@@ -8,7 +8,7 @@ _LARGEST_KEPT_BYTES = 32 * 1024 * 1024
 
 
 def keep_freed_memory() -> None:
-    """Otherwise each step hands its temporaries back to the system, and faults them in again.
+    """Have malloc keep freed memory, or each step would fault its temporaries in again.
 
     These are the values at which glibc arrives by itself, once it has freed an array that large.
     """

@@ -62,7 +62,7 @@ def describe_part(part: Any) -> Described | Resource:
 
 
 def encode_reply(reply: Reply) -> Payload:
-    """The usual reply goes as bare numbers. Pickling its classes is a fifth of a step's cost."""
+    """Encode a reply, the usual one as bare numbers: pickling is a fifth of a step's cost."""
     news = reply.news
     if isinstance(news, Finished) and not any(reply[1:]) and _is_usual(news):
         arrays = [(tuple(map(int, part.shape)), part.dtype.char) for part in news.result.parts]
@@ -81,7 +81,7 @@ def decode_reply(encoded: Payload) -> Reply:
 
 
 def _is_usual(news: Finished) -> bool:
-    """It succeeded, exchanged no messages, and gave None, a numeric array or a tuple of them."""
+    """Whether the step succeeded, sent no messages, and gave only numeric arrays or None."""
     if any(news.progress[1:]) or news.interrupted or news.trace or news.note or news.passage:
         return False
     result = news.result

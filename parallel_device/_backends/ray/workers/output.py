@@ -41,7 +41,7 @@ Output = list[_Printed | _Warned | _Logged | Advice]
 _PLAIN = type(None), bool, int, float, str
 
 
-class Recorder(logging.Handler):
+class OutputRecorder(logging.Handler):
     """Takes over this process's `sys.stdout`, `sys.stderr`, display of warnings and logs."""
 
     def __init__(self) -> None:
@@ -55,7 +55,7 @@ class Recorder(logging.Handler):
         logging.lastResort = self
 
     def forward_logs(self, has_root_handler: bool) -> None:
-        """If the driver's root logger has none, a step's `basicConfig` must still work."""
+        """Be a root handler only if the driver has one, so that a step's `basicConfig` works."""
         (logging.root.addHandler if has_root_handler else logging.root.removeHandler)(self)
 
     def advise(self, advice: list[Advice]) -> None:
@@ -99,7 +99,7 @@ def _plain(value: Any) -> Any:
 
 
 def _first_without_handlers(name: str) -> str:
-    """A module that gives its logger a handler on import has done so here as on the driver."""
+    """Name the first logger above those whose handlers have already had the record here."""
     logger = logging.getLogger(name)
     while (parent := logger.parent) is not None:
         if not all(isinstance(handler, logging.NullHandler) for handler in logger.handlers):
@@ -108,7 +108,7 @@ def _first_without_handlers(name: str) -> str:
     return name
 
 
-class Player:
+class OutputPlayer:
     """Prints, warns and logs on the driver."""
 
     def __init__(self) -> None:
@@ -116,7 +116,7 @@ class Player:
         self._advised: set[object] = set()
 
     def replay(self, output: Output) -> Warning | None:
-        """Returns a warning that the filters turn into an error."""
+        """Show the output. Returns the first warning that the filters turn into an error."""
         raised = None
         for item in output:
             try:
@@ -143,7 +143,7 @@ class Player:
 
 @functools.lru_cache(maxsize=256)
 def _module_name(filename: str) -> str:
-    """Warning filters match on this."""
+    """Find the name of the module in that file, which warning filters match on."""
     for name, module in list(sys.modules.items()):
         if getattr(module, "__dict__", {}).get("__file__") == filename:
             return name

@@ -36,7 +36,7 @@ def serve(answer: Callable[[str, Any], Any]) -> tuple[OpenFile, OpenFile]:
                     outcome = answer(method, argument)
                 except BaseException as error:  # Without a reply, the step would hang.
                     outcome = RuntimeError(f"The worker failed to {method} a step: {error!r}")
-                outgoing.write(_framed((number, outcome)))
+                outgoing.write(_frame((number, outcome)))
                 outgoing.flush()
 
     threading.Thread(target=loop, name="pipes", daemon=True).start()
@@ -65,13 +65,12 @@ class PipeClient:
         self._listener.start()
 
     def call(self, number: int, method: str, argument: Any) -> None:
-        data, earlier = _framed((number, method, argument)), self._writer
+        data, earlier = _frame((number, method, argument)), self._writer
         if len(data) <= _ONE_WRITE_BYTES and not (earlier and earlier.is_alive()):
             self._write(data)
         else:
-            name = "parallel-device pipes"
             writer = threading.Thread(
-                target=self._write, args=(data, earlier), name=name, daemon=True
+                target=self._write, args=(data, earlier), name="parallel-device pipes", daemon=True
             )
             writer.start()
             self._writer = writer
@@ -85,7 +84,7 @@ class PipeClient:
                 rest = rest[self._calls.write(rest) :]
 
     def close(self) -> None:
-        """If this is interrupted, another call does the rest."""
+        """Close the pipes. If this is interrupted, another call does the rest."""
         if not self._hang_up.closed:
             self._hang_up.write(b"!")
         self._listener.join()
@@ -109,7 +108,7 @@ class PipeClient:
                 del unread[:end]
 
 
-def _framed(message: object) -> bytes:
+def _frame(message: object) -> bytes:
     data = pickle.dumps(message)
     return _LENGTH.pack(len(data)) + data
 

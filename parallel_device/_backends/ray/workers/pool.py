@@ -12,15 +12,16 @@ from typing import Any
 
 import ray
 
+from parallel_device._backends.interface import Answers
 from parallel_device._backends.ray.calls import cause_of, when_done
 from parallel_device._backends.ray.cluster.connection import connect
 from parallel_device._backends.ray.cluster.growth import RoomWatch
-from parallel_device._backends.ray.cluster.placement import Placement, Slot
+from parallel_device._backends.ray.cluster.placement import Reservation, Slot
 from parallel_device._backends.ray.exchange.linking import Limits
 from parallel_device._backends.ray.open_files import OpenFile
 from parallel_device._backends.ray.parity.surroundings import changes_for, look_around
 from parallel_device._backends.ray.pickling.pickler import Pickled
-from parallel_device._backends.ray.request import Request
+from parallel_device._backends.ray.request import ClusterRequest
 from parallel_device._backends.ray.workers.actor import CONCURRENCY_GROUPS, WorkerActor
 from parallel_device._backends.ray.workers.messages import Updates
 from parallel_device._backends.ray.workers.pipes import PipeClient
@@ -77,7 +78,7 @@ class _ReplyRouter:
 
 
 class WorkerPool:
-    def __init__(self, request: Request, devices: Mapping[int, Pickled]) -> None:
+    def __init__(self, request: ClusterRequest, devices: Mapping[int, Pickled]) -> None:
         self.connection = connect(request.address, request.startup_timeout)
         self.members: list[Member] = []
         self.dead: dict[int, str] = {}
@@ -87,7 +88,7 @@ class WorkerPool:
         self._drivers_node: str = ray.get_runtime_context().get_node_id()
         self._router = _ReplyRouter()
         self._epochs = itertools.count(1)
-        self._placement = Placement(request, self.connection.is_private)
+        self._reservation = Reservation(request, self.connection.is_private)
 
     @property
     def actors(self) -> dict[int, Any]:
@@ -96,10 +97,10 @@ class WorkerPool:
     def seat(
         self, layout: Layout, members: Sequence[Any], dead: Mapping[int, str], generation: int
     ) -> None:
-        """As `Backend.seat`."""
+        """Give the members their ranks, and start an actor for each None."""
         vacant = [rank for rank, member in enumerate(members) if member is None]
         places, taken = [layout.components[r] for r in vacant], [m.slot for m in members if m]
-        slots = iter(self._placement.reserve(places, taken) if vacant else ())
+        slots = iter(self._reservation.reserve(places, taken) if vacant else ())
         seated = [member or Member(next(slots)) for member in members]
         self._idle = {*self._idle, *self.members}.difference(seated)
         for member in self._idle:
@@ -119,7 +120,7 @@ class WorkerPool:
         ranks = list(ranks)
         deadline = time.monotonic() + self._request.startup_timeout
         # Only a recovery gives up early. At the start, nodes may still be joining by hand.
-        room = RoomWatch(self._placement, self._request, [member.slot for member in self.members])
+        room = RoomWatch(self._reservation, self._request, [member.slot for member in self.members])
         check = room.check if is_recovery else lambda: None
         failures = self._start(ranks, generation, deadline, check) if ranks else {}
         # Ray is slow to write off a lost node, and until then it sends replacements there too.
@@ -158,20 +159,19 @@ class WorkerPool:
     def relink(self, updates: Updates, failed: int, check: Callable[[], None]) -> None:
         """Give the ranks new wires. If a kind fails somewhere, they start again without it."""
         limits = self._limits
-        offers = self.ask_all(
-            lambda rank, actor: actor.offer.remote(updates, failed, limits), check
-        )
+        offers = self.ask_all("offer", updates, failed, limits, check=check)
         if self.dead:
             return
         terms = offers, limits, next(self._epochs), secrets.token_bytes(32)
-        failures = self.ask_all(lambda rank, actor: actor.link.remote(*terms), check)
+        failures = self.ask_all("link", *terms, check=check)
         self._limits = limits.union(failures.values())
         if self._limits != limits and not self.dead:
             self.relink(updates, failed, check)
 
-    def ask_all(self, call: Callable[[int, Any], Any], check: Callable[[], None]) -> dict[int, Any]:
-        """The answers of the living. Those that give none are declared dead."""
-        calls = {rank: call(rank, a) for rank, a in self.actors.items() if rank not in self.dead}
+    def ask_all(self, method: str, *args: Any, check: Callable[[], None] = lambda: None) -> Answers:
+        """Call a method of each living actor. Those that give no answer are declared dead."""
+        living = {rank: actor for rank, actor in self.actors.items() if rank not in self.dead}
+        calls = {rank: getattr(actor, method).remote(*args) for rank, actor in living.items()}
         answers, failures = self.gather(calls, ANSWER_SECONDS, check)
         for rank in calls.keys() - answers.keys():
             self.mark_dead(rank, failures.get(rank, f"it gave no answer for {ANSWER_SECONDS:g} s"))
@@ -186,7 +186,7 @@ class WorkerPool:
         if self.connection.is_open():
             for actor in started:
                 ray.kill(actor)
-            self._placement.release([member.slot for member in self.members])
+            self._reservation.release([member.slot for member in self.members])
             last_calls = [actor.await_death.remote() for actor in started if waits]
             self.gather(dict(enumerate(last_calls)), ANSWER_SECONDS)
         for member in self._idle:
@@ -201,7 +201,7 @@ class WorkerPool:
     def _start(
         self, ranks: list[int], generation: int, deadline: float, check: Callable[[], None]
     ) -> dict[int, str]:
-        """Returns why some failed. Raises if some are still waiting for a place at `deadline`."""
+        """Start actors, and return why some failed. Raises if some lack room at `deadline`."""
         around, calls = changes_for(look_around(), is_on_drivers_node=False), {}
         for rank in ranks:
             old = self.members[rank]
@@ -212,14 +212,14 @@ class WorkerPool:
             placed = _actor_class(self.connection.id).options(
                 # Ray needs a name that no other actor has, not even one that is dying.
                 name=f"{name_worker(self._name, rank)} [{secrets.token_hex(4)}]",
-                **self._placement.actor_options(old.slot),
+                **self._reservation.actor_options(old.slot),
             )
             self.members[rank] = new = Member(old.slot, rank, old.actor)
             new.actor = placed.remote(rank, self._layout, generation, self._name)
             calls[rank] = new.actor.set_up.remote(around, self._devices.get(rank))
         nodes, failures = self.gather(calls, deadline - time.monotonic(), check)
         if len(nodes) < len(ranks) and not failures:
-            raise self._placement.why_not_started(len(ranks))
+            raise self._reservation.why_not_started(len(ranks))
         for rank, (node, cores, ends) in nodes.items():
             self.members[rank].cores = cores
             self._connect(self.members[rank], node, ends)
@@ -234,8 +234,8 @@ class WorkerPool:
 
     def gather(
         self, calls: Mapping[int, Any], timeout: float, check: Callable[[], None] = lambda: None
-    ) -> tuple[dict[int, Any], dict[int, str]]:
-        """The answers, and the causes of the failures, that come within `timeout`."""
+    ) -> tuple[Answers, dict[int, str]]:
+        """Wait up to `timeout` for the calls. Returns the answers, and the failures' causes."""
         outcomes: dict[int, Any] = {}
         bell = Bell()
 

@@ -13,7 +13,7 @@ _PUNCH_HOLE = 3  # With FALLOC_FL_KEEP_SIZE, so that writers go on appending.
 
 
 class CapturedStream:
-    """A pipe would fill up, and then block for good any native code that prints with the GIL."""
+    """Sends a standard stream to a file. A full pipe would block native code with the GIL."""
 
     def __init__(self, name: str) -> None:
         self._name = name

@@ -10,7 +10,7 @@ _set_title = vars(_raylet)["setproctitle"]
 
 
 def name_device() -> str:
-    """By the driver's process id, and the order in which it has made its devices on Ray."""
+    """Name a new device by the driver's process id, and its count of devices on Ray."""
     return f"parallel-device {os.getpid()}.{next(_devices)}"
 
 
@@ -19,6 +19,6 @@ def name_worker(device: str, rank: int) -> str:
 
 
 def name_process(name: str) -> None:
-    """In a worker. Ray would put each call's name there. `ray stop` looks for the prefix."""
+    """Set a worker's title, and keep Ray from changing it. `ray stop` looks for the prefix."""
     vars(_raylet)["setproctitle"] = lambda title: None
     _set_title(f"ray::{name}")

@@ -54,15 +54,15 @@ def connect(
     addresses: Mapping[int, Address],
     tls: Tls | None = None,
 ) -> dict[int, socket.socket]:
-    """The connections that could be made: from the ranks in `callers`, and to `addresses`."""
+    """Accept the ranks in `callers` and dial `addresses`. Returns the connections made."""
     loop = asyncio.SelectorEventLoop()
     with contextlib.closing(loop):
-        meeting = _Meeting(loop, rank, secret, callers, tls)
-        loop.run_until_complete(meeting.hold(listener, addresses))
-    return meeting.connections
+        handshake = _Handshake(loop, rank, secret, callers, tls)
+        loop.run_until_complete(handshake.connect_all(listener, addresses))
+    return handshake.connections
 
 
-class _Meeting:
+class _Handshake:
     def __init__(
         self,
         loop: asyncio.AbstractEventLoop,
@@ -77,7 +77,9 @@ class _Meeting:
         self._all_came = asyncio.Event()
         self._tasks: list[asyncio.Task[Any]] = []
 
-    async def hold(self, listener: Listener | None, addresses: Mapping[int, Address]) -> None:
+    async def connect_all(
+        self, listener: Listener | None, addresses: Mapping[int, Address]
+    ) -> None:
         awaited = [self._start(self._dial(peer, address)) for peer, address in addresses.items()]
         if listener is not None and self._absent:
             listener.expiry.cancel()

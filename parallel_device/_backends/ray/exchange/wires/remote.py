@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from parallel_device._backends.ray.exchange.frames import fill, frame_bytes
-from parallel_device._backends.ray.exchange.wires.wire import Head, Record, Wire
+from parallel_device._backends.ray.exchange.wires.wire import Head, Record, Wire, frame_capacity
 from parallel_device._base.arrays import Array
 
 # Ray spends milliseconds on each frame, whatever its size, so they are large.
@@ -21,8 +21,7 @@ _IN_CALL_BYTES, _ARGUMENT_BYTES = 1088 * 1024, 96 * 1024
 
 
 def remote_capacity(peers: int) -> int:
-    share = _FRAME_BYTES_PER_RANK // peers // _SMALLEST_FRAME * _SMALLEST_FRAME
-    return min(max(share, _SMALLEST_FRAME), _LARGEST_FRAME)
+    return frame_capacity(_FRAME_BYTES_PER_RANK, peers, _SMALLEST_FRAME, _LARGEST_FRAME)
 
 
 class RemoteWire(Wire):
@@ -36,7 +35,7 @@ class RemoteWire(Wire):
         self._undelivered: set[int] = set()
 
     def arrive(self, turn: int, key: int, check: int, *pieces: Any) -> None:
-        """From any thread."""
+        """Take a record that came through Ray, from any thread and in any order."""
         body = pieces[0] if len(pieces) == 1 else b"".join(pieces)
         self._arrived[turn] = key, check, memoryview(body)
         self._ring()

@@ -15,7 +15,13 @@ from typing import NamedTuple
 
 from parallel_device._backends.ray.exchange.frames import fill, frame_bytes
 from parallel_device._backends.ray.exchange.wires.doorbell import Button
-from parallel_device._backends.ray.exchange.wires.wire import HEADER, Head, Record, Wire
+from parallel_device._backends.ray.exchange.wires.wire import (
+    HEADER,
+    Head,
+    Record,
+    Wire,
+    frame_capacity,
+)
 from parallel_device._backends.ray.open_files import OpenFile
 from parallel_device._base.arrays import Array
 
@@ -42,7 +48,7 @@ class _Ring(NamedTuple):
 
 
 class Segment:
-    """A flag for each member, and a ring for each ordered pair."""
+    """A node's shared memory: a flag for each member, and a ring for each ordered pair."""
 
     def __init__(self, fd: int, members: int) -> None:
         self._members, self.capacity = members, _capacity(members)
@@ -51,7 +57,7 @@ class Segment:
 
     @staticmethod
     def create(members: int) -> OpenFile:
-        """The caller closes the address's `fd` once the other members have attached."""
+        """Make the memory. The caller closes its `fd` once the other members have attached."""
         if sys.platform != "linux":
             raise OSError("Semaphores in shared memory need Linux.")
         fd = _libc.memfd_create(b"parallel-device", 1)  # MFD_CLOEXEC
@@ -145,12 +151,11 @@ class SharedWire(Wire):
 
 
 def _capacity(members: int) -> int:
-    share = _FRAME_BYTES_PER_RANK // (members - 1) // _SMALLEST_FRAME * _SMALLEST_FRAME
-    return min(max(share, _SMALLEST_FRAME), _LARGEST_FRAME)
+    return frame_capacity(_FRAME_BYTES_PER_RANK, members - 1, _SMALLEST_FRAME, _LARGEST_FRAME)
 
 
 def _page_bytes(capacity: int) -> int:
-    """With a header, and room for the one that points to the next page."""
+    """The size of a page: a frame, its header, and the one that points to the next page."""
     return capacity + 2 * _LINE
 
 

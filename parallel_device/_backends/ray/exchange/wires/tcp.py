@@ -9,7 +9,13 @@ from collections.abc import Sequence
 import numpy as np
 
 from parallel_device._backends.ray.exchange.frames import aligned, fill, frame_bytes
-from parallel_device._backends.ray.exchange.wires.wire import HEADER, Head, Record, Wire
+from parallel_device._backends.ray.exchange.wires.wire import (
+    HEADER,
+    Head,
+    Record,
+    Wire,
+    frame_capacity,
+)
 from parallel_device._base.arrays import Array
 
 _HEADER_BYTES = aligned(HEADER.size)
@@ -24,8 +30,7 @@ _COUNTS, _SILENT_MILLISECONDS = struct.Struct("2x2B52xI"), 25_000
 
 
 def tcp_capacity(peers: int) -> int:
-    share = _FRAME_BYTES_PER_RANK // peers // _SMALLEST_FRAME * _SMALLEST_FRAME
-    return min(max(share, _SMALLEST_FRAME), _LARGEST_FRAME)
+    return frame_capacity(_FRAME_BYTES_PER_RANK, peers, _SMALLEST_FRAME, _LARGEST_FRAME)
 
 
 class TcpWire(Wire):

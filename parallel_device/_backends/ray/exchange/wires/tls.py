@@ -23,7 +23,7 @@ class TlsFiles(NamedTuple):
 
 
 def rays_tls_files() -> TlsFiles | None:
-    """None if Ray's TLS is off. Ask before a step can change the folder or the environment."""
+    """Find Ray's TLS files, if it is on. Ask before a step can change folder or environment."""
     if os.environ.get("RAY_USE_TLS", "").lower() not in ("1", "true"):
         return None
     return TlsFiles(*(os.path.abspath(os.environ.get(name, "")) for name in _VARIABLES))
@@ -45,7 +45,7 @@ class Tls:
         self.certificate = ssl.PEM_cert_to_DER_cert(first[0])
 
     def wrap(self, connection: socket.socket, is_server: bool) -> ssl.SSLSocket:
-        """The socket that takes the place of `connection`. Its handshake is yet to be made."""
+        """Return the socket that replaces `connection`. Its handshake is yet to be made."""
         context = self._server if is_server else self._client
         return context.wrap_socket(connection, is_server, do_handshake_on_connect=False)
 
@@ -60,9 +60,10 @@ def _context(protocol: ssl._SSLMethod, files: TlsFiles) -> ssl.SSLContext:
 
 
 class TlsWire(TcpWire):
-    """OpenSSL moves one small record at a time, and `poll` cannot see what it has kept of one.
+    """A TCP wire inside TLS.
 
-    So each call goes on until it is done or the socket itself would block, which `poll` does see.
+    OpenSSL moves one small record at a time, and `poll` cannot see what it has kept of one. So each
+    call goes on until it is done or the socket itself would block, which `poll` does see.
     """
 
     def _receive(self, room: memoryview, needed: int) -> None:

@@ -27,7 +27,7 @@ class Wire(ABC):
         self.is_urgent = False
 
     def put(self, key: int, check: int, head: Head, blocks: Sequence[Array] = ()) -> None:
-        """The body is `head` and then `blocks`. If there are both, `head` is padded already."""
+        """Send or queue a record of `head` and then `blocks`. If both, `head` must be padded."""
         if self.backlog or not self._write(key, check, head, blocks):
             self.backlog.append((key, check, head, blocks))
             self.is_urgent = True
@@ -46,7 +46,7 @@ class Wire(ABC):
 
     @abstractmethod
     def _write(self, key: int, check: int, head: Head, blocks: Sequence[Array]) -> bool:
-        """If this returns False, it is called with the same record again."""
+        """Try to write a record. If this returns False, it is called with the same one again."""
 
     def nudge(self) -> None:
         """Make the other end look at the wire, if it would not by itself."""
@@ -57,3 +57,8 @@ class Wire(ABC):
 
     def close(self) -> None:
         pass
+
+
+def frame_capacity(budget: int, peers: int, smallest: int, largest: int) -> int:
+    """Divide a rank's `budget` of bytes among its wires, in multiples of `smallest`."""
+    return min(max(budget // peers // smallest * smallest, smallest), largest)

@@ -115,12 +115,8 @@ def test_after_any_fault_the_old_device_is_as_it_was(cheap, count):
             assert fault.error.ranks == sorted({1, fault.rank} - {4, 5})
         elif fault.kind:
             assert dev.recover() == [1]
-            assert lists(dev, dev.run(lambda ids=ids: 1 if pdev.rank() == 1 else int(ids))) == [
-                0,
-                1,
-                2,
-                3,
-            ]
+            kept = dev.run(lambda ids=ids: 1 if pdev.rank() == 1 else int(ids))
+            assert lists(dev, kept) == [0, 1, 2, 3]
         dev, state = dev.resize(4, state)
         assert_whole(state)
         kinds.add((fault.kind, fault.rank))

@@ -107,12 +107,8 @@ def collective_skipped_after_an_error(dev, is_fixed, folder):
 @planted(AssertionError)
 def side_effect_repeated_by_a_retry(dev, is_fixed, folder):
     def step(log):
-        with (
-            open(log, "w" if is_fixed else "a")
-            if pdev.rank() == 0
-            else contextlib.nullcontext() as file
-        ):
-            if file:
+        if pdev.rank() == 0:
+            with open(log, "w" if is_fixed else "a") as file:
                 file.write("epoch 1\n")
         collectives.barrier()
 

@@ -122,23 +122,15 @@ def test_outcomes_and_reports(run, joining, backend):
         result.stdout.no_fnmatch_line("*parallel_device/*.py*")
 
 
-def test_a_failure_gives_its_seed_which_replays_it(run):
+def test_a_failure_gives_its_seed_and_the_command_line_chooses_that_and_the_ranks(run):
     source = """
-    @pytest.mark.spmd(ranks=4, schedules=50)
+    @pytest.mark.spmd(mesh={"all": 4}, schedules=50)
     def test_race():
         if pdev.rank():
             collectives.send(pdev.rank(), 0)
         else:
             assert [collectives.recv(collectives.ANY) for _ in range(3)] != [2, 3, 1]
-    """
-    result = run(source)
-    [option] = {line.split()[-1] for line in result.outlines if "To replay it" in line}
-    run(source, option).assert_outcomes(failed=1)
-    run(source, f"--pdev-seed={int(option.split('=')[1]) - 1}").assert_outcomes(passed=1)
 
-
-def test_the_command_line_chooses_the_ranks(run):
-    source = """
     @pytest.mark.spmd(ranks=7)
     def test_marked():
         assert pdev.size() in (1, 3)
@@ -146,8 +138,16 @@ def test_the_command_line_chooses_the_ranks(run):
     def test_fixture(parallel_device):
         assert len(parallel_device) in (1, 3)
     """
-    run(source, "--pdev-ranks=1,3", "--pdev-seed=5").assert_outcomes(passed=4)
-    assert "is not like 4 or 2,5" in run(source, "--pdev-ranks=0").stderr.str()
+    result = run(source, "-k", "race")
+    [option] = {line.split()[-1] for line in result.outlines if "To replay it" in line}
+    run(source, "-k", "race", option).assert_outcomes(failed=1)
+    earlier = f"--pdev-seed={int(option.split('=')[1]) - 1}"
+    run(source, "--pdev-ranks=1,3", earlier).assert_outcomes(passed=5)
+
+
+def test_bad_counts_on_the_command_line_are_refused(pytester):
+    with pytest.raises(pytest.UsageError, match="is not like 4 or 2,5"):
+        pytester.parseconfig("--pdev-ranks=0")
 
 
 def test_a_bad_marker_is_an_error_that_names_its_test(run):

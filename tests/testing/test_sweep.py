@@ -24,10 +24,10 @@ def line(offset):
     return f"test_sweep.py:{step.__code__.co_firstlineno + offset}"
 
 
-def sweep_step(dev, kinds, **options):
+def sweep_step(dev, *args, **options):
     """Where each fault struck. Each must have had its effect."""
     seen = []
-    for fault in sweep(dev, kinds, **options):
+    for fault in sweep(dev, *args, **options):
         w = pdev.Variable(0.0, device=dev)
         with fault:
             dev.run(step, w)
@@ -42,13 +42,14 @@ def sweep_step(dev, kinds, **options):
 
 @pytest.mark.every_backend
 def test_every_kind_strikes_every_point_of_every_rank(dev, backend):
-    kinds = ["error", "cancel", "delay"] + ["kill"] * (backend != "ray")
-    seen = sweep_step(dev, kinds)
+    kinds = ["error", "cancel", "kill", "delay"]
+    if backend == "ray":  # It takes seconds to replace a worker. Other tests kill one in a call.
+        kinds.remove("kill")
+    seen = sweep_step(dev, kinds) if backend == "ray" else sweep_step(dev)
     end = seen[3][2]
     points = [(0, line(1)), (0, line(5)), (0, end), (1, line(1)), (1, line(3)), (1, end)]
     assert seen == [(None, None, None)] + [(kind, *point) for kind in kinds for point in points]
     assert end.startswith("test_sweep.py:") and end > line(5)
-    # Ray takes seconds to replace a worker. Other tests kill one in a call.
     assert sweep_step(dev, ["kill"], only="kill-1-2")[1:] == [("kill", 1, end)]
 
 

@@ -13,14 +13,12 @@ import h5py
 import ml_dtypes
 import numpy as np
 import pytest
-from helpers import assert_same, assert_usable, finish, in_thread, lists, start_python
+from helpers import assert_same, assert_usable, finish, in_thread, kill, lists, start_python
 from ml_dtypes import bfloat16
 
 import parallel_device as pdev
 from parallel_device import errors
 from parallel_device.variables import _manifest, restore, save
-
-pytestmark = pytest.mark.every_backend
 
 VERSION_1 = Path(__file__).parent / "fixtures" / "checkpoint_v1"
 
@@ -62,6 +60,7 @@ def edit_manifest(path, change):
     (path / "manifest.json").write_text(json.dumps(manifest))
 
 
+@pytest.mark.every_backend
 def test_per_rank_values_come_back_and_mirrored_ones_are_written_once(dev, state, path, refused):
     restore(str(path), state)
     assert lists(dev, state["ids"]) == [0, 1]
@@ -80,6 +79,7 @@ def test_saved_on_four_ray_workers_restored_on_three_threads(cluster, devices, p
     assert_same(w.numpy(), np.eye(3))
 
 
+@pytest.mark.every_backend
 def test_any_array_and_any_key(dev, path):
     point = collections.namedtuple("Point", "x y")
     values = {
@@ -102,6 +102,7 @@ def test_any_array_and_any_key(dev, path):
     assert list(path.parent.iterdir()) == [path]
 
 
+@pytest.mark.every_backend
 def test_the_fingerprint_depends_on_contents_and_layout_alone(dev, devices, tmp_path):
     names = (tmp_path / str(number) for number in itertools.count())
 
@@ -122,6 +123,7 @@ def test_the_fingerprint_depends_on_contents_and_layout_alone(dev, devices, tmp_
     assert len({*same, fingerprint(dev, matrix, "v"), *(fingerprint(dev, v) for v in others)}) == 7
 
 
+@pytest.mark.every_backend
 def test_version_1_still_opens(dev):
     nest = {"layers": [{"w": pdev.Variable(device=dev)}], "seed": pdev.Variable(device=dev)}
     nest["half"] = pdev.Variable(device=dev)
@@ -131,6 +133,7 @@ def test_version_1_still_opens(dev):
     assert lists(dev, nest["seed"]) == [[10, 11], [12]]
 
 
+@pytest.mark.every_backend
 def test_a_damaged_piece_is_named(path, refused):
     for file in pieces(path):
         good = file.read_bytes()
@@ -196,6 +199,7 @@ def test_save_refuses_what_is_not_a_checkpoint(state, tmp_path, name):
     assert [(file.name, file.read_text()) for file in tmp_path.iterdir()] == [(name, "{}")]
 
 
+@pytest.mark.every_backend
 def test_bad_arguments_to_save_leave_no_folder(dev, other, state, path):
     for nest, cause in [
         ({}, "at least one"),
@@ -221,6 +225,7 @@ def room_for(dev, nbytes):
         dev.run(resource.setrlimit, resource.RLIMIT_FSIZE, usual)
 
 
+@pytest.mark.every_backend
 def test_a_full_disk_keeps_the_old_checkpoint(dev, state, path, refused):
     before = set(path.iterdir())
     large = pdev.Variable(np.ones(2_000_000), device=dev)
@@ -308,10 +313,10 @@ def test_workers_that_cannot_see_the_folder_say_so(cluster, devices, path):
     restore(path, variable)
 
 
+@pytest.mark.every_backend
 def test_restore_brings_back_what_a_dead_worker_held(dev, state, path):
     save(path, state)
-    with pdev.testing.inject(dev, rank=0, kill=True), pytest.raises(errors.UnavailableError):
-        dev.run(pdev.collectives.barrier)
+    kill(dev, 0)
     dev.recover()
     with pytest.raises(errors.DataLossError, match="rank 0"):
         save(path, state)

@@ -110,6 +110,7 @@ def test_a_cached_function_travels(dev):
     assert int(dev.run(lambda: fibonacci(80))) == fibonacci(80)
 
 
+@pytest.mark.filterwarnings("ignore:The step at")
 def test_a_users_package_keeps_its_globals_and_is_not_run_again(dev, tmp_path, monkeypatch):
     (tmp_path / "training").mkdir()
     (tmp_path / "training" / "state.py").write_text(

@@ -5,6 +5,7 @@ import json
 import os
 import signal
 import sys
+import types
 from collections.abc import Iterable, Iterator, Sequence
 from os.path import isdir, isfile
 
@@ -15,7 +16,7 @@ from parallel_device._cli import bench, calibrate
 from parallel_device._cli.imports import change_numpy_imports
 from parallel_device._cli.looking import show_program_on_request
 from parallel_device._cli.options import make_parser
-from parallel_device._cli.scripts import run_script
+from parallel_device._cli.programs import Program, call_excepthook, read_program
 from parallel_device._kernels.threads import pool
 from parallel_device._sharding.placement import set_process_default
 from parallel_device._simulator.machine import to_toml
@@ -51,10 +52,10 @@ def _main(argv: Sequence[str] | None) -> int:
     try:
         return _bench(args)
     except (pdev.errors.ParallelDeviceError, OSError, MemoryError) as error:
-        return _failed(error)
+        return _report_failure(error)
 
 
-def _failed(error: Exception) -> int:
+def _report_failure(error: Exception) -> int:
     if is_cut_off(error):
         raise error
     print(f"{type(error).__name__}: {error}", file=sys.stderr)
@@ -84,21 +85,34 @@ def _run(parser: argparse.ArgumentParser, args: argparse.Namespace) -> int:
         else:  # The device closes at exit, since the script's threads may outlast its end.
             set_process_default(_open_device(args))
     except pdev.errors.ParallelDeviceError as error:
-        return _failed(error)
+        return _report_failure(error)
     change_numpy_imports()
     if not args.profile:
-        return run_script(args.script)
+        return _run_script(*args.script)
     try:
         with pdev.profile() as report:
-            return run_script(args.script)
+            return _run_script(*args.script)
     finally:
         print(report, file=sys.stderr)
+
+
+def _run_script(path: str, *arguments: str) -> int:
+    # It stays `__main__`, since its threads and exit handlers may pickle what it defines.
+    sys.modules["__main__"] = main = types.ModuleType("__main__")
+    (program := Program("", path, arguments)).enter()
+    try:
+        program.run(main)
+    except Exception as error:
+        if is_cut_off(error):
+            raise
+        call_excepthook(error)
+        return 1
+    return 0
 
 
 def _mpiexec(parser: argparse.ArgumentParser, args: argparse.Namespace) -> int:
     from parallel_device._cli.mpiexec.driver import run_job
     from parallel_device._cli.mpiexec.job import Job
-    from parallel_device._cli.mpiexec.words import read_program
 
     try:
         program = read_program(args.script if args.module is None else ["-m", *args.module])
@@ -118,7 +132,7 @@ def _mpiexec(parser: argparse.ArgumentParser, args: argparse.Namespace) -> int:
             trace = args.trace and args.trace.absolute()
             return run_job(dev, job, args.backend == "ray", args.timeout, trace)
     except pdev.errors.ParallelDeviceError as error:
-        return _failed(error)
+        return _report_failure(error)
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
         return 128 + signal.SIGINT
@@ -135,7 +149,7 @@ def _bench(args: argparse.Namespace) -> int:
 
 
 def _sizes(args: argparse.Namespace) -> Iterator[int]:
-    """Both ends, and steps of four between them."""
+    """The sizes to time: both ends, and steps of four between them."""
     nbytes = args.min_bytes
     while nbytes < args.max_bytes:
         yield nbytes

@@ -9,13 +9,16 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from parallel_device._base.text import is_installed
+from parallel_device._cli.origins import is_programs_own
 
 _OURS = "parallel_device"
 
 
 def change_numpy_imports() -> None:
-    """Installed packages, and modules that import this library themselves, still get NumPy's."""
+    """Have `import numpy` give ours.
+
+    Installed packages, and modules that import this library themselves, still get NumPy's.
+    """
     usual = builtins.__import__
 
     def __import__(
@@ -37,7 +40,7 @@ def change_numpy_imports() -> None:
 def _wants_ours(module: str | None, file: str | None) -> bool:
     if file is None or str(module).partition(".")[0] == _OURS:
         return False
-    if module != "__main__" and is_installed(file):
+    if module != "__main__" and not is_programs_own(file):
         return False
     try:
         nodes = list(ast.walk(ast.parse(Path(file).read_bytes())))

@@ -59,7 +59,7 @@ class Session:
         self.attached: Any = None
         self.unpaced_bytes: collections.Counter[int] = collections.Counter()  # By receiver.
         self.pickles: dict[Any, Any] = {}  # The settings of `MPI.pickle` and its like, if changed.
-        self.post: Any = None  # While this rank is a worker of `mpi4py.futures`.
+        self.duty: Any = None  # While this rank is a worker of `mpi4py.futures`.
         self.master: Any = None  # Of the workers that `-m mpi4py.futures` has given this rank.
         # A step's classes may have no name that another rank could look up.
         self.dumps: Callable[[Any], bytes] = context.transport.dumps

@@ -86,7 +86,18 @@ def test_run_gives_a_script_its_device_its_arguments_and_its_status(tmp_path):
     options = "--backend", "threads", script, "--devices", "7"
     done = subprocess.run([*command, *options], capture_output=True, text=True, timeout=100)
     assert done.stdout == "__main__ ['--devices', '7'] 1 1048576.0\n"
-    assert done.returncode == 1 and "IndexError" in done.stderr and "runpy" not in done.stderr
+    assert done.returncode == 1 and "IndexError" in done.stderr and "_cli" not in done.stderr
+
+
+@pytest.mark.slow
+def test_run_keeps_the_script_as_main_until_python_ends(tmp_path):
+    (tmp_path / "main.py").write_text(
+        "import atexit, pickle, sys\n"
+        "class Note: pass\n"
+        "atexit.register(lambda: print(pickle.loads(pickle.dumps(Note)).__name__, sys.argv))"
+    )
+    command = Path(sys.executable).with_name("parallel-device"), "run", "main.py"
+    assert subprocess.check_output(command, cwd=tmp_path, text=True) == "Note ['main.py']\n"
 
 
 @pytest.mark.slow
@@ -145,5 +156,6 @@ def test_run_says_where_the_program_is_on_sigusr1(tmp_path):
         process.send_signal(signal.SIGUSR1)
         said = list(itertools.takewhile(lambda line: "in step" not in line, process.stderr))
         process.communicate("", timeout=100)
-    assert said[:2] == ["Where the program is:\n", '  File "main.py", line 3, in <module>\n']
+    line = f'  File "{tmp_path / "main.py"}", line 3, in <module>\n'
+    assert said[:2] == ["Where the program is:\n", line]
     assert "Where the ranks are:\n" in said and process.returncode == 0

@@ -18,7 +18,7 @@ from parallel_device._cli.mpiexec.job import Job
 from parallel_device._cli.mpiexec.silence import is_silent
 from parallel_device._cli.mpiexec.streams import Taps
 from parallel_device._cli.mpiexec.supervisor import Processes
-from parallel_device._cli.mpiexec.words import read_program
+from parallel_device._cli.programs import read_program
 from parallel_device._rank.sightings import IDLE, Sighting
 
 pytestmark = pytest.mark.slow
@@ -107,6 +107,32 @@ def test_a_rank_ends_as_python_does_while_mpi_works(start, tmp_path, real_backen
         assert said == ["work", "a thread", "a handler", "the last object"]
 
 
+def test_what_native_code_writes_is_tagged_on_ray(start):
+    program = """
+        import os
+        if comm.rank:
+            print("first")
+            os.write(1, b"sec"), os.write(1, b"ond\\n"), os.write(2, b"unfinished")
+        else:
+            input(), print(input("name? "))
+    """
+    job = start(program, "--tag-output", "job.py", backend="ray")
+    assert read_through(job.stdout, "second") == "[1] first\n[1] second\n"
+    print(file=job.stdin, flush=True)
+    assert job.stdout.read(10) == "[0] name? "
+    assert outcome(job, "typed\n") == (0, "[0] typed\n", "[1] unfinished\n")
+
+
+def test_on_threads_ranks_share_a_distribution_wherever_it_is_installed(start, tmp_path):
+    (info := tmp_path / "packages" / "shared-1.0.dist-info").mkdir(parents=True)
+    (info / "RECORD").write_text("shared/__init__.py,,\n")
+    (info.parent / "shared").mkdir()
+    for name in "shared/__init__", "own":
+        (info.parent / f"{name}.py").write_text("import atexit\natexit.register(print, __name__)")
+    job = start("import own, shared", PYTHONPATH=os.pathsep.join([str(info.parent), *sys.path]))
+    assert outcome(job) == (0, "own\nown\nshared\n", "")
+
+
 def test_a_ranks_children_and_unknown_threads(start):
     program = """
         import _thread, multiprocessing, os, threading
@@ -167,8 +193,11 @@ def test_a_job_goes_through_ray_where_nodes_may_not_connect(cluster, tmp_path, c
     assert capfd.readouterr().out == "2.0 1000000\n" * 2
 
 
-@pytest.mark.parametrize("words", ["-m job x", "python -m mpi4py job.py x", "python3 -um job x"])
-def test_the_ways_to_name_a_program(start, words):
+@pytest.mark.parametrize(
+    "words", ["-m job x", "python -m mpi4py job.py x", "python3 -um job x", ". x"]
+)
+def test_the_ways_to_name_a_program(start, tmp_path, words):
+    (tmp_path / "__main__.py").symlink_to("job.py")
     status, out, _ = outcome(start("print(__name__, sys.argv[1:])", *words.split()))
     assert (status, out) == (0, "__main__ ['x']\n" * 2)
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
 from parallel_device._base.cancellation import CancellationManager
-from parallel_device._cli.mpiexec.words import Program
+from parallel_device._cli.programs import Program
 from parallel_device._rank.news import Progress
 
 # A rank that has failed has this long to end while MPI still works. Once the job is stopped, the

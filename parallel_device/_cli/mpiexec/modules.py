@@ -7,32 +7,22 @@ import builtins
 import importlib
 import importlib.machinery
 import importlib.util
-import os
-import site
 import sys
-import sysconfig
 import types
 from typing import Any
 
+from parallel_device._cli.origins import is_programs_own
 from parallel_device.mpi._threads import rank_of_this_thread
 
-OURS = os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + os.sep
-_INSTALLED = OURS, sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages()
 _import, _import_module = builtins.__import__, importlib.import_module
 _find = importlib.machinery.PathFinder.find_spec
 
 Modules = dict[str, types.ModuleType]
-
-
 _ranks: dict[int, Modules] = {}
 
 
-def _is_users(path: str) -> bool:
-    return not path.startswith((*_INSTALLED, "<"))
-
-
 def make_main(rank: int) -> types.ModuleType:
-    """The process serves this one job, so nothing is put back."""
+    """Give a rank its own `__main__` and imports. They stay, since the process serves one job."""
     _ranks[rank] = {"__main__": (main := types.ModuleType("__main__"))}
     builtins.__import__, importlib.import_module = _import_own, _import_own_module
     sys.modules["__main__"] = _StandIn("__main__")
@@ -45,7 +35,7 @@ def is_own(function: types.FunctionType) -> bool:
 
 
 def leave_to_python() -> None:
-    """At its end it clears the modules that it knows of, which closes their files."""
+    """Put the ranks' modules in `sys.modules`, so that Python closes their files at its end."""
     for rank, modules in list(_ranks.items()):
         sys.modules.update({f"{name} of rank {rank}": own for name, own in list(modules.items())})
 
@@ -68,17 +58,19 @@ def _modules() -> Modules:
 
 
 def _is_private(name: str) -> bool:
+    """Whether each rank has its own copy of the module."""
     top = name.partition(".")[0]
     if top in sys.modules:
         return type(sys.modules[top]) is _StandIn
     spec = _find(top) if top not in sys.stdlib_module_names else None
     if spec is None or not (spec.origin or ".py").endswith(".py"):
         return False
-    return _is_users(spec.origin or next(iter(spec.submodule_search_locations or ()), "<"))
+    paths = [spec.origin] if spec.origin else spec.submodule_search_locations or []
+    return all(map(is_programs_own, paths))
 
 
 def _own(name: str) -> types.ModuleType:
-    """No lock is held, since a module may wait for other ranks as it runs."""
+    """Import the calling rank's copy. It takes no lock, as a module may wait for other ranks."""
     modules, (parent, _, child) = _modules(), name.rpartition(".")
     path = getattr(_own(parent), "__path__", []) if parent else None
     if name not in modules:

@@ -14,7 +14,6 @@ from parallel_device.mpi._errors import MissingModule, refusal, refuse
 # Each is a module under `parallel_device.mpi`, which is imported when the program asks for it.
 _SERVED = {
     "mpi4py.futures": "futures",
-    "mpi4py.futures.__main__": "futures.__main__",
     "mpi4py.typing": "_typing",
     "mpi4py.util.dtlib": "_dtlib",
     "mpi4py.util.pkl5": "_pkl5",
@@ -37,8 +36,6 @@ class _Importer(importlib.abc.MetaPathFinder, importlib.abc.Loader):
             refuse(name, MissingModule)
         ours = importlib.util.find_spec(f"{mpi.__name__}.{_SERVED[name]}")
         assert ours is not None
-        if name.endswith("__main__"):
-            return ours
         spec = ModuleSpec(name, self, origin=ours.origin)
         spec.submodule_search_locations = ours.submodule_search_locations
         return spec

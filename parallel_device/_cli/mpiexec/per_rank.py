@@ -11,31 +11,31 @@ import types
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
-from parallel_device._base.text import is_installed
+from parallel_device._cli.origins import is_programs_own, is_pythons_or_ours
 from parallel_device.mpi._threads import rank_of_this_thread
 
 _STREAMS = "stdin", "stdout", "stderr"
 _register, _unregister, _exit = atexit.register, atexit.unregister, os._exit
 
 
-class Own:
+class RankState:
     def __init__(self, variables: dict[str, str]) -> None:
         self.variables = variables
         self.of_sys: dict[str, Any] = {}
         self.exit_handlers: list[functools.partial[Any]] = []
 
 
-_ranks: dict[int, Own] = {}
+_ranks: dict[int, RankState] = {}
 _shared: dict[str, Any] = {}
 
 
-def begin(rank: int, variables: dict[str, str]) -> Own:
-    _ranks[rank] = own = Own(variables)
+def begin(rank: int, variables: dict[str, str]) -> RankState:
+    _ranks[rank] = own = RankState(variables)
     return own
 
 
 def install() -> None:
-    """The process serves this one job, so nothing is put back."""
+    """Replace those parts of Python. They stay replaced, since the process serves one job."""
     _shared.update({name: getattr(sys, name) for name in (*_STREAMS, "argv", "excepthook")})
     # `print` and `input` look in the module's dictionary, past its properties.
     vars(sys).update({name: _Stream(name) for name in _STREAMS})
@@ -48,7 +48,7 @@ def install() -> None:
     atexit.register, atexit.unregister = _register_for_rank, _unregister_for_rank
 
 
-def _own() -> Own | None:
+def _own() -> RankState | None:
     context = rank_of_this_thread()
     return None if context is None else _ranks.get(context.rank)
 
@@ -83,7 +83,7 @@ class _Environment(type(os.environ)):  # type: ignore[misc]
 
 
 def _exit_rank(status: int) -> NoReturn:
-    """The process must go on for the other ranks."""
+    """End the calling rank alone, in place of `os._exit`."""
     if (context := rank_of_this_thread()) is None or context.pid != os.getpid():
         _exit(status)
     _ranks[context.rank].exit_handlers.clear()
@@ -104,12 +104,12 @@ def _unregister_for_rank(function: Callable[..., Any], /) -> None:
 
 
 def _is_for_the_process(caller: types.FrameType) -> bool:
-    """Python's modules, and installed ones as they are imported, register once for all ranks."""
-    package = str(caller.f_globals.get("__name__")).partition(".")[0]
-    if package in sys.stdlib_module_names or package == "parallel_device":
+    """Whether its handler serves all ranks: it is Python's, or a shared import's."""
+    if is_pythons_or_ours(caller.f_globals):
         return True
     frame: types.FrameType | None = caller
     while frame is not None and frame.f_code.co_name != "<module>":
         frame = frame.f_back
-    is_imported = frame is not None and frame.f_globals.get("__name__") != "__main__"
-    return is_imported and is_installed(frame.f_code.co_filename)  # type: ignore[union-attr]
+    if frame is None or frame.f_globals.get("__name__") == "__main__":
+        return False
+    return not is_programs_own(frame.f_code.co_filename)

@@ -12,8 +12,8 @@ import queue
 import signal
 import sys
 import threading
+import time
 import types
-from collections.abc import Callable
 from multiprocessing.connection import Connection
 from typing import Any, NoReturn
 
@@ -22,10 +22,9 @@ from parallel_device._backends.ray.exchange.site import Done, Site
 from parallel_device._base.ending import after_exit_handlers
 from parallel_device._base.locks import new_reentrant_lock
 from parallel_device._base.running import running
-from parallel_device._base.text import is_installed
 from parallel_device._cli.mpiexec import script, streams
 from parallel_device._cli.mpiexec.job import ENDING_SECONDS, MOMENT_SECONDS, Failure, Job
-from parallel_device._cli.mpiexec.modules import OURS
+from parallel_device._cli.origins import is_pythons_or_ours
 from parallel_device._rank.component import Component
 from parallel_device._rank.layout import Layout
 from parallel_device._rank.meter import Meter
@@ -77,11 +76,12 @@ class _Rank:
 
     def end(self) -> None:
         if os.getpid() == self._pid:
-            script.finalize_objects(_may_call_mpi)
+            # Other finalizers may still need the standard library's objects, and ours.
+            script.finalize_objects(lambda method: not is_pythons_or_ours(method.__globals__))
             self._finish()
 
     def exit_at_once(self, status: int) -> NoReturn:
-        """The other ranks must still get what this one has sent, and learn how far it came."""
+        """Stand in for `os._exit`. The others must still get what this rank has sent."""
         if os.getpid() == self._pid:
             self._end_lines()
             if not status:
@@ -99,7 +99,7 @@ class _Rank:
         context.meter = Meter(context.waits, "script") if self._job.is_traced else None
         script.prepare(self._job, context, self._fail)
         claim_process(context)
-        self._lines = streams.take_over_own(self._site.rank, self._job.tags_output)
+        self._lines = streams.wrap_for_process()
 
     def _finish(self) -> None:
         own, waits, trace = session(), self._context.waits, None
@@ -151,7 +151,8 @@ class _Rank:
                     self._orders.put((name, tuple(arguments)))
         except (EOFError, OSError):
             self._dismiss(MOMENT_SECONDS)
-            _after(ENDING_SECONDS, lambda: _exit_at_once(1))
+            time.sleep(ENDING_SECONDS)
+            _exit_at_once(1)
 
     def _look(self) -> Sighting:
         if not hasattr(self, "_context"):
@@ -164,21 +165,6 @@ class _Rank:
         self._context.waits.cancel()
         self._is_dismissed.set()
         if self._is_in_script:
-            _after(patience, self._interrupt)
-
-    def _interrupt(self) -> None:
+            time.sleep(patience)  # This thread has nothing more to listen for.
         if self._is_in_script:
             signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
-
-
-def _after(seconds: float, act: Callable[[], None]) -> None:
-    """In the calling thread, which has nothing more to listen for."""
-    threading.Event().wait(seconds)
-    act()
-
-
-def _may_call_mpi(method: types.FunctionType) -> bool:
-    """Not the standard library's, some of whose objects other finalizers still need."""
-    path = method.__code__.co_filename
-    is_pythons = is_installed(path) and "-packages" not in path
-    return not is_pythons and not path.startswith(OURS)

@@ -2,7 +2,6 @@
 
 import ctypes
 import gc
-import importlib.util
 import os
 import signal
 import sys
@@ -14,8 +13,8 @@ from typing import Any
 from parallel_device._base.lines import is_cut_off
 from parallel_device._cli.mpiexec import package
 from parallel_device._cli.mpiexec.job import Failure, Job, exit_failure, failure, in_terms_of_a_job
-from parallel_device._cli.mpiexec.modules import OURS
-from parallel_device._cli.mpiexec.words import Program
+from parallel_device._cli.origins import is_ours
+from parallel_device._cli.programs import Program, call_excepthook
 from parallel_device._rank.context import StepContext
 from parallel_device.mpi._errors import Aborted
 from parallel_device.mpi._session import session
@@ -24,7 +23,7 @@ _FOR_CHILDREN = os.path.join(os.path.dirname(__file__), "for_children")
 
 
 def prepare(job: Job, context: StepContext, fail: Callable[[Failure], None]) -> None:
-    """`fail` hears of what must end the job, whatever the script catches."""
+    """Set MPI up on a rank. `fail` hears of what must end the job, whatever the script catches."""
 
     def on_failure(error: BaseException) -> None:
         if isinstance(error, Aborted):
@@ -42,10 +41,16 @@ def prepare(job: Job, context: StepContext, fail: Callable[[Failure], None]) -> 
 
 
 def run(program: Program, main: types.ModuleType, context: StepContext) -> Failure | None:
-    """What a rank does once the job has been stopped is no failure of its own."""
+    """Run the program in `main`, and return how it failed, unless the job was stopped first."""
     stderr, pid = sys.stderr, os.getpid()
     try:
-        exec(_code_of(program, main), vars(main))
+        program.enter()
+        if program.has_workers:
+            from parallel_device._cli.mpiexec.futures import run_with_workers
+
+            run_with_workers(program, main)
+        else:
+            program.run(main)
     except BaseException as error:
         if os.getpid() != pid:  # A forked child ends in Python's way.
             raise
@@ -68,26 +73,6 @@ def finalize_objects(is_chosen: Callable[[types.FunctionType], bool]) -> None:
             ctypes.pythonapi.PyObject_CallFinalizer(ctypes.py_object(each))
 
 
-def _code_of(program: Program, main: types.ModuleType) -> types.CodeType:
-    _, kind, path, arguments = program
-    folder = os.getcwd() if kind else os.path.dirname(os.path.realpath(path))
-    if folder not in sys.path[:2] and not {"-P", "-I"} & {*program.flags}:
-        sys.path.insert(0, folder)
-    if kind == "-c":
-        sys.argv = [kind, *arguments]
-        return compile(path, "<string>", "exec", dont_inherit=True)
-    if kind == "-m":
-        spec = importlib.util.find_spec(program.target)
-        if spec is not None and spec.submodule_search_locations is not None:
-            spec = importlib.util.find_spec(f"{program.target}.__main__")
-        if spec is None or spec.origin is None:
-            sys.exit(f"No module named {program.target}")
-        path, main.__spec__, main.__package__ = spec.origin, spec, spec.parent
-    main.__file__, sys.argv = os.path.abspath(path), [path, *arguments]
-    with open(path, "rb") as source:
-        return compile(source.read(), main.__file__, "exec", dont_inherit=True)
-
-
 def _failure_of(error: BaseException, rank: int, stderr: Any) -> Failure | None:
     if isinstance(error, SystemExit):
         if error.code is None or isinstance(error.code, int):
@@ -96,13 +81,12 @@ def _failure_of(error: BaseException, rank: int, stderr: Any) -> Failure | None:
     if is_cut_off(error):
         return failure(128 + signal.SIGPIPE, "")
     shown = traceback.TracebackException.from_exception(error)
-    shown.stack[:] = [frame for frame in shown.stack if not frame.filename.startswith(OURS)]
+    shown.stack[:] = [frame for frame in shown.stack if not is_ours(frame.filename)]
     ending = failure(1, f"Rank {rank} failed.\n{''.join(shown.format()).rstrip()}")
     # Python's own hook would repeat the traceback for each rank, where the driver shows one.
     if sys.excepthook is not sys.__excepthook__ or sys.stderr is not stderr:
-        frames = error.__traceback__ and error.__traceback__.tb_next
         try:
-            sys.excepthook(type(error), error.with_traceback(frames), frames)
+            call_excepthook(error)
         except SystemExit as leaving:
             return _failure_of(leaving, rank, stderr)
         except Exception:

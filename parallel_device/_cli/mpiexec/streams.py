@@ -1,10 +1,12 @@
 """A job's standard streams: whole lines out, in the order written, and input for rank 0.
 
 Processes on the driver's node write to pipes of the driver's. Others print as their worker would.
+Output that is to be tagged passes through the worker first, so native code's is tagged too.
 """
 
 import contextlib
 import fcntl
+import functools
 import io
 import os
 import select
@@ -23,6 +25,8 @@ from parallel_device.mpi._threads import rank_of_this_thread
 
 _CHUNK_BYTES = 64 * 1024
 
+_Writers = dict[int, Callable[[bytes], None]]  # By the pipe that is read for each.
+
 
 class Taps(NamedTuple):
     pipes: tuple[OpenFile, ...]  # For input, output and errors.
@@ -31,7 +35,7 @@ class Taps(NamedTuple):
 
 @contextlib.contextmanager
 def connected(dev: ParallelDevice) -> Iterator[Taps]:
-    """On the driver, around a job on Ray."""
+    """Connect the driver's streams to pipes, for the length of a job on Ray."""
     (typed, typing), *outputs = (os.pipe() for _ in range(3))
     pipes = tuple(map(OpenFile.of, [typed, *(written for _, written in outputs)]))
     if dev.unpack(dev.run(_can_open, pipes[0]))[0]:
@@ -39,21 +43,13 @@ def connected(dev: ParallelDevice) -> Iterator[Taps]:
         taps = Taps(pipes)
     else:
         taps = Taps(pipes, b"" if sys.stdin.isatty() else sys.stdin.buffer.read())
-    is_over = threading.Event()
-    targets = {read: fd for fd, (read, _) in enumerate(outputs, start=1)}
-    relay = Background("parallel-device output", lambda: _relay(targets, is_over)).start()
-    try:
+    with _relaying({r: functools.partial(_write_all, fd) for fd, (r, _) in enumerate(outputs, 1)}):
         yield taps
-    finally:
-        is_over.set()
-        lost = relay.result()
-    if lost is not None:
-        raise DataLossError(f"the job's output could not be written: {lost}")
 
 
 @contextlib.contextmanager
-def opened(taps: Taps, rank: int) -> Iterator[tuple[IO[Any], ...]]:
-    """On a worker: the streams for its rank's process."""
+def opened(taps: Taps, rank: int, tags_output: bool) -> Iterator[tuple[IO[Any], ...]]:
+    """Open the streams of a rank's process, on its worker, for the life of that process."""
     with contextlib.ExitStack() as files:
         is_near = _can_open(taps.pipes[0])
         if is_near and not rank:
@@ -61,24 +57,27 @@ def opened(taps: Taps, rank: int) -> Iterator[tuple[IO[Any], ...]]:
         else:
             stdin = files.enter_context(tempfile.TemporaryFile())
             os.pwrite(stdin.fileno(), b"" if rank else taps.typed or b"", 0)
-        outputs = (files.enter_context(pipe.open("wb")) for pipe in taps.pipes[1:])
-        yield stdin, *(outputs if is_near else (sys.stdout, sys.stderr))
+        pipes = (files.enter_context(pipe.open("wb")) for pipe in taps.pipes[1:])
+        outputs = list(pipes if is_near else (sys.stdout, sys.stderr))
+        if tags_output:
+            outputs = [files.enter_context(_tagging(output, rank)) for output in outputs]
+        yield stdin, *outputs
 
 
-def take_over_own(rank: int, tags_output: bool) -> list[WholeLines]:
-    """In a rank's process. A child that it forks may end with no word, so its text is not held."""
-    pid, prefix = os.getpid(), _tag(rank) * tags_output
+def wrap_for_process() -> list[WholeLines]:
+    """Keep lines whole in a rank's process, but not in a forked child, which may end abruptly."""
+    pid = os.getpid()
     for name in "stdout", "stderr":
         usual = getattr(sys, name)
         raw = _Output(usual.fileno(), "wb", closefd=False)
         setattr(sys, name, io.TextIOWrapper(raw, usual.encoding, usual.errors, write_through=True))
-    lines = _keep_lines_whole(lambda: prefix if os.getpid() == pid else None)
+    lines = _keep_lines_whole(lambda: "" if os.getpid() == pid else None)
     vars(sys).update(__stdout__=sys.stdout, __stderr__=sys.stderr)
     return lines
 
 
-def share_own(tags_output: bool) -> list[WholeLines]:
-    """In a driver whose ranks are threads."""
+def wrap_for_threads(tags_output: bool) -> list[WholeLines]:
+    """Keep lines whole in a driver whose ranks are threads."""
 
     def prefix() -> str | None:
         context = rank_of_this_thread()
@@ -92,6 +91,22 @@ def _tag(rank: int) -> str:
     return f"[{rank}] "
 
 
+@contextlib.contextmanager
+def _tagging(output: IO[Any], rank: int) -> Iterator[IO[Any]]:
+    """Give a pipe whose lines go on to `output`, each after the rank's tag."""
+    raw = _Output(output.fileno(), "wb", closefd=False)
+    text = io.TextIOWrapper(raw, "latin-1", write_through=True)  # That leaves any bytes alone.
+    lines, (read, written) = WholeLines(text, lambda: _tag(rank)), os.pipe()
+
+    def write(data: bytes) -> None:
+        lines.write(data.decode("latin-1"))
+        if not data and not rank:
+            lines.show_unfinished()  # It may be a prompt.
+
+    with lines, open(written, "wb") as pipe, _relaying({read: write}):
+        yield pipe
+
+
 def _keep_lines_whole(prefix: Callable[[], str | None]) -> list[WholeLines]:
     lines = [WholeLines(stream, prefix) for stream in (sys.stdout, sys.stderr)]
     vars(sys).update(stdin=_Input(sys.stdin, lines), stdout=lines[0], stderr=lines[1])
@@ -99,9 +114,10 @@ def _keep_lines_whole(prefix: Callable[[], str | None]) -> list[WholeLines]:
 
 
 class _Output(io.FileIO):
-    """A pipe keeps only short writes apart, and a signal may cut a long one short.
+    """A file that takes each write whole, though other processes write to it too.
 
-    This kind of lock ends with its process, so a child that is killed in mid-line frees it.
+    A pipe keeps only short writes apart, and a signal may cut a long one short. This kind of lock
+    ends with its process, so a child that is killed in mid-line frees it.
     """
 
     def write(self, data: Any) -> int:
@@ -116,7 +132,7 @@ class _Output(io.FileIO):
 
 
 class _Input:
-    """Empty for all ranks but 0."""
+    """Standard input, which is empty for all ranks but 0."""
 
     def __init__(self, stream: Any, outputs: list[WholeLines]) -> None:
         self._stream, self._outputs = stream, outputs
@@ -155,20 +171,38 @@ def _feed(pipe: int) -> None:
             rank.write(data)
 
 
-def _relay(targets: dict[int, int], is_over: threading.Event) -> OSError | None:
-    """A rank that was abandoned may print for ever, so the last round takes only what is there."""
+@contextlib.contextmanager
+def _relaying(writers: _Writers) -> Iterator[None]:
+    """Have a thread pass what comes out of each pipe to its writer, or no bytes if it is quiet."""
+    is_over = threading.Event()
+    relay = Background("parallel-device output", lambda: _relay(writers, is_over)).start()
+    try:
+        yield
+    finally:
+        is_over.set()
+        lost = relay.result()
+    if lost is not None:
+        raise DataLossError(f"the job's output could not be written: {lost}")
+
+
+def _relay(writers: _Writers, is_over: threading.Event) -> OSError | None:
+    # A rank that was abandoned may print for ever, so the last round takes only what is there.
     is_last, lost = False, None
     while not is_last:
         is_last = is_over.is_set()
-        for pipe in select.select(list(targets), [], [], 0 if is_last else TICK_SECONDS)[0]:
-            data = os.read(pipe, _CHUNK_BYTES)
+        ready = select.select(list(writers), [], [], 0 if is_last else TICK_SECONDS)[0]
+        for pipe, write in list(writers.items()):
             try:
-                while data:
-                    select.select([], [targets[pipe]], [])  # It may be set not to block.
-                    with contextlib.suppress(BlockingIOError):
-                        data = data[os.write(targets[pipe], data) :]
+                write(os.read(pipe, _CHUNK_BYTES) if pipe in ready else b"")
             except OSError as error:  # The ranks should find that out too.
                 lost = lost if isinstance(error, BrokenPipeError) else error
-                del targets[pipe]
+                del writers[pipe]
                 os.close(pipe)
     return lost
+
+
+def _write_all(descriptor: int, data: bytes) -> None:
+    while data:
+        select.select([], [descriptor], [])  # It may be set not to block.
+        with contextlib.suppress(BlockingIOError):
+            data = data[os.write(descriptor, data) :]

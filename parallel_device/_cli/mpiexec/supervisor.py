@@ -53,7 +53,7 @@ _own: list[Supervisor] = []  # On a worker, once it has started its rank.
 
 
 class Processes:
-    """On the driver."""
+    """The driver's hold on ranks that are processes."""
 
     def __init__(self, dev: ParallelDevice, job: Job, taps: streams.Taps) -> None:
         self._dev = dev
@@ -82,6 +82,8 @@ def _dismiss(is_interrupted: bool, has_succeeded: bool) -> Any:
 
 
 class Supervisor:
+    """A worker's hold on the process that it has started."""
+
     def __init__(self, context: StepContext, job: Job, taps: streams.Taps) -> None:
         self._site = site = cast(ProcessTransport, context.transport).site
         self._rank, ranks = context.rank, range(context.layout.size)
@@ -96,7 +98,10 @@ class Supervisor:
         self._connection, theirs = Pipe()
         place = environment(self._rank, len(ranks), context.transport.on_this_node(ranks))
         command = [sys.executable, *job.program.flags, "-c", BOOTSTRAP]
-        with theirs, streams.opened(taps, self._rank) as (stdin, stdout, stderr):
+        self._streams = contextlib.ExitStack()
+        opened = streams.opened(taps, self._rank, job.tags_output)
+        stdin, stdout, stderr = self._streams.enter_context(opened)
+        with theirs:
             self._process = subprocess.Popen(
                 [*command, str(theirs.fileno()), f"parallel-device rank {self._rank}"],  # For `ps`.
                 stdin=stdin,
@@ -110,7 +115,7 @@ class Supervisor:
         self._listener.start()
 
     def link(self) -> None:
-        """As the driver links workers: if a kind of wire fails, all start again without it."""
+        """Link the processes to each other. If a kind of wire fails, all start again without it."""
         limits = Limits()
         for epoch in itertools.count(-1, -1):  # The worker's own are positive.
             self._site.inboxes[epoch] = functools.partial(self._tell, "record", epoch)
@@ -155,15 +160,16 @@ class Supervisor:
         except subprocess.TimeoutExpired:
             self._process.kill()
             status = self._process.wait()
+        self._streams.close()
         if has_succeeded and status:
             self._failure = exit_failure(self._rank, status)
         return Ending(self._failure, self._progress)
 
     def _look(self, patience: float) -> Sighting:
-        """In the worker's one control thread. A late answer to an earlier look is dropped."""
+        """Ask the process where it is, from the worker's one control thread."""
         # One question at a time, or a process that is not listening would let the socket fill.
         if self._sightings or not self._is_asked:
-            while self._sightings:
+            while self._sightings:  # These are late answers to an earlier look.
                 self._sightings.get(0)
             self._is_asked = True
             self._tell("look")
@@ -175,7 +181,7 @@ class Supervisor:
         return sighting
 
     def _note_exit(self) -> bool:
-        """The process stays until it is dismissed, so any earlier end is a failure."""
+        """Whether the process has exited. It has not been dismissed, so that is a failure."""
         if (status := self._process.poll()) is None:
             return False
         self._listener.join(TICK_SECONDS)  # For its last words. A child may keep the socket open.
@@ -220,7 +226,7 @@ class Supervisor:
 
 
 def _has_handler(pid: int, number: int) -> bool:
-    """The system also knows those that Python's `signal` does not, such as `faulthandler`'s."""
+    """Whether the process handles that signal, if only in native code, as `faulthandler` does."""
     with contextlib.suppress(OSError), open(f"/proc/{pid}/status", "rb") as status:
         if caught := re.search(rb"^SigCgt:\s*(\w+)", status.read(), re.MULTILINE):
             return bool(int(caught[1], 16) >> (number - 1) & 1)
@@ -228,7 +234,7 @@ def _has_handler(pid: int, number: int) -> bool:
 
 
 class _Recorded(Meter):
-    """It gives the trace that the process took."""
+    """A meter that gives the trace which the process took."""
 
     def __init__(self, trace: Trace) -> None:
         self._trace = trace

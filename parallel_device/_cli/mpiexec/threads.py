@@ -27,7 +27,7 @@ from parallel_device.mpi._threads import crew_of
 class Threads:
     def __init__(self, dev: ParallelDevice, job: Job) -> None:
         self._dev, self._job = dev, job
-        self._lines = streams.share_own(job.tags_output)
+        self._lines = streams.wrap_for_threads(job.tags_output)
         self._ranks: list[_Rank] = []
         per_rank.install()
 
@@ -52,7 +52,7 @@ class Threads:
 
 
 def limit_exit(status: int) -> None:
-    """Python would wait for ever for a thread that needs a rank which was left in its script."""
+    """Force the exit soon, as Python would wait for ever for a thread that needs a stuck rank."""
     _start_timer(ENDING_SECONDS, lambda: os._exit(status))
 
 
@@ -87,7 +87,7 @@ class _Rank:
             self.failure = failure
             _start_timer(MOMENT_SECONDS, self._cancellation.cancel)
 
-    def _run_exit_handlers(self, own: per_rank.Own) -> None:
+    def _run_exit_handlers(self, own: per_rank.RankState) -> None:
         while own.exit_handlers:
             try:
                 own.exit_handlers.pop()()

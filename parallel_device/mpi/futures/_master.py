@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import threading
+from collections.abc import Callable
 from concurrent.futures import BrokenExecutor, Future, InvalidStateError
 from typing import Any, NamedTuple
 
@@ -17,8 +18,7 @@ from parallel_device.mpi._errors import find_line
 from parallel_device.mpi._memory import NOTHING
 from parallel_device.mpi._session import session
 from parallel_device.mpi.futures import _worker
-from parallel_device.mpi.futures._program import Program
-from parallel_device.mpi.futures._worker import Call, Post, Reply
+from parallel_device.mpi.futures._worker import Call, Duty, Reply
 
 
 class Client:
@@ -46,7 +46,7 @@ Settled = list[tuple[Future[Any], Reply]]
 
 
 class Master:
-    """Whoever submits a task, or hears a reply, hands out what can be.
+    """A queue of tasks for some workers. Whoever submits one, or hears a reply, hands them out.
 
     A thread listens only while a worker is busy, so nothing polls, and nothing hides a deadlock.
     """
@@ -62,7 +62,7 @@ class Master:
         self._is_listening = self._is_dismissed = False
 
     def submit(self, client: Client, call: Call, worker: int | None = None) -> Future[Any]:
-        """A task for a given worker prepares it, and goes before the others."""
+        """Queue a task. One for a given worker prepares that worker, and goes before the others."""
         future: Future[Any] = Future()
         with self._changed:
             if self._is_dismissed:
@@ -112,7 +112,7 @@ class Master:
         with self._changed:
             task = self._running.pop(worker)
             self._idle.append(worker)
-            settled = [_concluded(task, reply), *self._hand_out()]
+            settled = [_conclude(task, reply), *self._hand_out()]
         _settle(settled)  # The callbacks may submit more.
         with self._changed:
             self._is_listening = bool(self._running)
@@ -120,7 +120,7 @@ class Master:
             return self._is_listening
 
     def _hand_out(self) -> Settled:
-        """Returns the tasks that could not be sent. The caller holds the lock."""
+        """With the lock held, send tasks to idle workers. Returns those that could not be sent."""
         settled = []
         for worker in list(self._idle):
             while worker not in self._running and (queue := self._own[worker] or self._shared):
@@ -132,7 +132,7 @@ class Master:
                         raise task.client.broken()
                     self._send(worker, task.call)
                 except Exception as error:
-                    settled.append(_concluded(task, Reply(error=error)))
+                    settled.append(_conclude(task, Reply(error=error)))
                 else:
                     self._running[worker] = task
                     self._idle.remove(worker)
@@ -158,26 +158,28 @@ class LoneMaster(Master):
         self._call = call
 
     def _receive(self) -> tuple[int, Reply]:
-        with _worker.posted(Post(COMM_SELF, None)):
+        with _worker.on_duty(Duty(COMM_SELF, None)):
             return 0, _worker.run(self._call)
 
     def _stop_workers(self) -> None:
         pass
 
 
-def recruit(comm: Intracomm, root: int, program: Program | None = None) -> Master | None:
-    """Collective. The root gets its master at once. The others return once dismissed."""
+def recruit(
+    comm: Intracomm, root: int, import_program: Callable[[], None] | None = None
+) -> Master | None:
+    """Make the other ranks the root's workers. They return None, once they are dismissed."""
     root, private = checked_root(comm._place, root), Intracomm(comm).Split()
     if private.size == 1:
         return LoneMaster(private, [0])
     fellows = private.Split(UNDEFINED if private.rank == root else 0)
     if private.rank == root:
         return Master(private, [rank for rank in range(private.size) if rank != root])
-    _worker.serve(private, root, Post(fellows, program))
+    _worker.serve(private, root, Duty(fellows, import_program))
     return None
 
 
-def _concluded(task: Task, reply: Reply) -> tuple[Future[Any], Reply]:
+def _conclude(task: Task, reply: Reply) -> tuple[Future[Any], Reply]:
     if task.is_preparation and task.client.fault is None:
         task.client.fault = reply.error
     return task.future, reply

@@ -16,7 +16,6 @@ from parallel_device.mpi._constants import ANY_SOURCE
 from parallel_device.mpi._errors import located
 from parallel_device.mpi._pickling import pickle
 from parallel_device.mpi._session import session
-from parallel_device.mpi.futures._program import Program
 
 Call = tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]
 _OURS = os.path.dirname(__file__)
@@ -27,49 +26,48 @@ class Reply(NamedTuple):
     error: BaseException | None = None
 
 
-class Post:
-    """Who a rank is while it serves."""
+class Duty:
+    """What a rank knows while it serves as a worker."""
 
-    def __init__(self, fellows: Intracomm, program: Program | None) -> None:
-        self.fellows, self.unimported = fellows, program
+    def __init__(self, fellows: Intracomm, import_program: Callable[[], None] | None) -> None:
+        self.fellows, self.import_program = fellows, import_program
 
 
 def get_comm_workers() -> Intracomm:
-    post: Post | None = session().post
-    if post is None:
+    duty: Duty | None = session().duty
+    if duty is None:
         raise RuntimeError(located("get_comm_workers works only in a task of an executor."))
-    return post.fellows
+    return duty.fellows
 
 
-def serve(comm: Intracomm, root: int, post: Post) -> None:
-    """Until the master sends an empty message."""
-    with posted(post):
+def serve(comm: Intracomm, root: int, duty: Duty) -> None:
+    """Run the master's calls, until it sends an empty message."""
+    with on_duty(duty):
         while (message := receive(comm, root)[1]).size:
             comm.Bsend(_encode_reply(*_answer(message)), root)
 
 
 @contextlib.contextmanager
-def posted(post: Post) -> Iterator[None]:
+def on_duty(duty: Duty) -> Iterator[None]:
     own = session()
-    outer, own.post = own.post, post
+    outer, own.duty = own.duty, duty
     try:
         yield
     finally:
-        own.post = outer
+        own.duty = outer
 
 
 def prepare(options: dict[str, Any]) -> None:
-    """What an executor asks of each worker before the initializer, which may need it to load."""
+    """Apply an executor's options on a worker. Its initializer may need them in order to load."""
     sys.path.extend(path for path in options.get("path") or () if path not in sys.path)
     os.environ.update(options.get("env") or {})
     if options.get("wdir"):
         os.chdir(options["wdir"])
-    post, given = session().post, dict(options.get("globals") or {})
+    duty, given = session().duty, dict(options.get("globals") or {})
     vars(sys.modules["__main__"]).update(given)
-    if post and post.unimported and options.get("main", True):
-        program, post.unimported = post.unimported, None
-        if program.is_importable:
-            program.run("__worker__")
+    if duty and duty.import_program and options.get("main", True):
+        import_program, duty.import_program = duty.import_program, None
+        import_program()
 
 
 def run(call: Call) -> Reply:
@@ -83,7 +81,7 @@ def run(call: Call) -> Reply:
 
 
 def encode(value: Any) -> Array:
-    """Messages are bytes, so that what fails to pickle or to load fails only its own task."""
+    """Pickle apart from the send, so that what fails to pickle or load fails only its own task."""
     return pickle._encode(session(), value)
 
 

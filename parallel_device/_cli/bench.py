@@ -55,13 +55,13 @@ def time_and_check(
 
 
 def median_seconds(work: Callable[[], object], repeats: int) -> float:
-    """Per call, over five rounds that follow a warm-up."""
+    """The seconds for each call, as the median of five rounds that follow a warm-up."""
     _, *rounds = timeit.repeat(work, _WITH_GC, repeat=1 + _ROUNDS, number=repeats)
     return statistics.median(rounds) / repeats
 
 
 def ping_pong(send: Callable[..., Any], recv: Callable[..., Any], me: int, ranks: int) -> Call:
-    """A message goes to a partner and one comes back, so a call takes the time of two."""
+    """A call that sends a message to a partner and gets one back, so it takes the time of two."""
     partner = _partner(me, ranks)
 
     def serve(x: Array) -> Any:
@@ -77,7 +77,7 @@ def ping_pong(send: Callable[..., Any], recv: Callable[..., Any], me: int, ranks
 
 
 def ours(kind: str) -> Call:
-    """Inside a step."""
+    """Our collective of that name, for the rank that is running this step."""
     if kind == "send":
         return ping_pong(collectives.send, collectives.recv, rank(), size())
     return cast(Call, getattr(collectives, kind))
@@ -100,7 +100,7 @@ def _repeats(collective: Call, count: int) -> int:
 
 
 def _input(member: int, count: int) -> Array:
-    """Whole numbers, so that sums are exact, and different by rank and by position."""
+    """A rank's input: whole numbers, so that sums are exact, that differ by rank and position."""
     return np.resize(np.arange(251, dtype=np.float32) + member % 16, count)
 
 

@@ -52,7 +52,7 @@ def _nothing() -> None:
 
 
 def _fit(rows: list[bench.Row]) -> tuple[float, float]:
-    """seconds = launch + bytes on a link / bandwidth, with the least relative error."""
+    """Fit seconds = launch + bytes on a link / bandwidth, with the least relative error."""
     seconds = np.array([row.seconds for row in rows])
     link_bytes = seconds * [row.bus_bandwidth for row in rows]
     per_byte, launch = np.polyfit(link_bytes, seconds, 1, w=1 / seconds)

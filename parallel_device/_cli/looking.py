@@ -16,7 +16,7 @@ from parallel_device.errors import ParallelDeviceError
 
 
 def say(text: str) -> None:
-    """In one write, and past whatever the program has made of `sys.stderr`."""
+    """Print to standard error in one write, whatever the program has made of `sys.stderr`."""
     with contextlib.suppress(OSError), open(2, "wb", closefd=False) as stream:
         stream.write(f"{text}\n".encode(sys.getfilesystemencoding(), "backslashreplace"))
 
@@ -26,13 +26,13 @@ def show_ranks(engine: Engine) -> None:
         say(f"Where the ranks are:\n{grouped(engine.sightings())}")
 
 
-def aside(work: Callable[[], None]) -> None:
-    """For a signal handler, whose thread may hold any lock, and has a step to look after."""
+def run_aside(work: Callable[[], None]) -> None:
+    """Run a signal handler's work on a new thread, since the main one may hold any lock."""
     Background("parallel-device stacks", work).start()
 
 
 def show_program_on_request() -> None:
-    """For the rest of the process, unless the program sets a handler of its own."""
+    """Print the stacks on SIGUSR1 from now on, unless the program sets a handler of its own."""
 
     def handle(number: int, frame: FrameType | None) -> None:
         stack = frame and stack_at(frame)
@@ -44,7 +44,7 @@ def show_program_on_request() -> None:
                 if isinstance(owner, Engine):
                     show_ranks(owner)
 
-        aside(show)
+        run_aside(show)
 
     is_main = threading.current_thread() is threading.main_thread()
     if is_main and signal.getsignal(signal.SIGUSR1) == signal.SIG_DFL:

@@ -44,7 +44,7 @@ class _Owners:
             self.between(0, 0)
 
     def between(self, low: int, high: int) -> list[Array]:
-        """The bytes, as they are now, of those that lay there. The dead are forgotten."""
+        """The bytes of the live buffers that overlap those addresses. Dead ones are forgotten."""
         with self._lock:
             owners = []
             for key, entry in self._known.copy().items():
@@ -104,7 +104,7 @@ def memory_between(
 
 
 def _owner_of(location: Any) -> Any:
-    """A view that is made only to ask for its address does not last, but what it shows does."""
+    """The buffer that `location` shows part of, since a view made for its address does not last."""
     base: Any = location.obj if isinstance(location, memoryview) else None
     if isinstance(location, np.ndarray):
         base = location.base

@@ -35,7 +35,7 @@ class Attributes(Handle):
 
     @classmethod
     def Free_keyval(cls, keyval: int) -> int:
-        """The attributes that have it keep its callbacks."""
+        """Free the key. Attributes that have it keep its callbacks."""
         _callbacks_of(keyval)
         del _callbacks[keyval]
         return c.KEYVAL_INVALID

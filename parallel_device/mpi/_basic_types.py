@@ -97,8 +97,8 @@ def typemap_of(datatype: Any) -> Typemap:
     return typemap
 
 
-def committed(datatype: Any) -> Typemap:
-    """Of a datatype, or the code of one, that is about to describe a buffer."""
+def check_committed(datatype: Any) -> Typemap:
+    """The typemap of a datatype or a code, which must be committed to describe a buffer."""
     typemap = of_code(datatype) if isinstance(datatype, str) else typemap_of(datatype)
     if not typemap.is_committed:
         raise failure(ERR_TYPE, "The datatype has not been committed. Call its Commit first.")

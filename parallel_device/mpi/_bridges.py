@@ -6,7 +6,7 @@ from typing import Any
 
 from parallel_device._rank import layout
 from parallel_device.mpi import _buffers, _collectives
-from parallel_device.mpi._collectives import checked_root
+from parallel_device.mpi._collectives import check_root
 from parallel_device.mpi._constants import ERR_COMM, PROC_NULL, ROOT
 from parallel_device.mpi._errors import failure
 from parallel_device.mpi._groups import Group, group_of
@@ -39,7 +39,7 @@ class Bridge(Place):
         positions = list(map(self.whole.group.ranks.index, self.remote))
         if root in (ROOT, PROC_NULL):
             return positions * (root == ROOT), []
-        return [], [positions[checked_root(self, root)]]
+        return [], [positions[check_root(self, root)]]
 
 
 class BridgeCalls(ObjectCollectives):

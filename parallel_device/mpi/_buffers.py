@@ -14,7 +14,7 @@ import numpy as np
 from parallel_device._base.arrays import Array, even_lengths
 from parallel_device._base.text import shorten
 from parallel_device.mpi._addresses import memory_between
-from parallel_device.mpi._basic_types import BY_CODE, BYTE, TypeHandle, committed, of_dtype
+from parallel_device.mpi._basic_types import BY_CODE, BYTE, TypeHandle, check_committed, of_dtype
 from parallel_device.mpi._constants import BOTTOM, ERR_COUNT, ERR_TRUNCATE
 from parallel_device.mpi._errors import BadBuffer, failure, located
 from parallel_device.mpi._memory import NOTHING, unusual_bytes_of
@@ -48,7 +48,7 @@ def one(spec: Any, is_written: bool, may_overstate: bool = False) -> tuple[Any, 
 
 
 def blocks(spec: Any, is_written: bool, number: int) -> tuple[list[Any], Typemap]:
-    """Likewise, where `count` is that of each of `number` blocks."""
+    """The bytes of `number` equal blocks, from the forms that `one` takes. A count is of each."""
     data, count, start, typemap = _parse(spec, is_written)
     if not number:
         return [], typemap
@@ -92,7 +92,7 @@ def mixed(spec: Any, is_written: bool, number: int) -> tuple[list[Any], Typemap]
     counts = _one_each(1 if counts is None else counts, "count", number)
     starts = _one_each(0 if starts is None else starts, "displacement", number)
     return [
-        _cut(data, start, count, committed(t), is_written) if count else NOTHING
+        _cut(data, start, count, check_committed(t), is_written) if count else NOTHING
         for count, start, t in zip(counts, starts, datatypes, strict=True)
     ], BYTE
 
@@ -114,7 +114,7 @@ def write(data: Array, room: Room) -> None:
 
 
 def land(arrived: Array, room: Any, source: int) -> None:
-    """Large messages are there already, unless the datatype has gaps."""
+    """Put a message in its receive buffer, which must be large enough."""
     if arrived.size > room.size:
         raise failure(
             ERR_TRUNCATE,
@@ -156,7 +156,12 @@ def _parse(spec: Any, is_written: bool) -> tuple[Array, Any, Any, Typemap]:
             dtype = (buffer if is_array else np.asarray(memoryview(buffer))).dtype
         return data, count, start, of_dtype(dtype)
     typemap = datatype._target if isinstance(datatype, TypeHandle) else None
-    return data, count, start, typemap if typemap and typemap.is_committed else committed(datatype)
+    return (
+        data,
+        count,
+        start,
+        typemap if typemap and typemap.is_committed else check_committed(datatype),
+    )
 
 
 def _measure(data: Array, count: Any, start: Any, typemap: Typemap, blocks: int) -> tuple[int, int]:
@@ -210,7 +215,7 @@ def _index(value: Any, name: str) -> int:
 
 
 def _one_each(values: Any, name: str, number: int, is_spacing: bool = False) -> Sequence[int]:
-    """One value may stand for all: the same, or if it `is_spacing` its multiples from 0."""
+    """An integer for each block. A lone value is repeated, or if it `is_spacing`, multiplied."""
     if type(values) not in _SEQUENCES and not np.ndim(values):
         value = _index(values, name)
         return [value * block if is_spacing else value for block in range(number)]

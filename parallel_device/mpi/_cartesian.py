@@ -11,7 +11,7 @@ import numpy as np
 from parallel_device.errors import InvalidArgumentError
 from parallel_device.mpi._constants import ERR_ARG, ERR_DIMS, ERR_TOPOLOGY, PROC_NULL
 from parallel_device.mpi._errors import failure, located
-from parallel_device.mpi._handle import Handle, member
+from parallel_device.mpi._handle import Handle, check_rank
 from parallel_device.mpi._session import Grid, Place
 
 
@@ -104,7 +104,7 @@ def _grid_of(place: Place) -> Grid:
 
 
 def _coordinates(place: Place, rank: int) -> list[int]:
-    return list(map(int, np.unravel_index(member(place, rank, "rank"), _grid_of(place).dims)))
+    return list(map(int, np.unravel_index(check_rank(place, rank, "rank"), _grid_of(place).dims)))
 
 
 def _rank_at(place: Place, coords: list[int]) -> int:

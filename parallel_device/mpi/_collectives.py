@@ -13,8 +13,8 @@ from parallel_device.mpi import _buffers, _ops
 from parallel_device.mpi._buffers import Room
 from parallel_device.mpi._constants import ERR_BUFFER, ERR_ROOT, IN_PLACE
 from parallel_device.mpi._errors import BadBuffer, failure, located
-from parallel_device.mpi._handle import member
-from parallel_device.mpi._requests import underway
+from parallel_device.mpi._handle import check_rank
+from parallel_device.mpi._requests import wrap_request
 from parallel_device.mpi._session import Place, session
 from parallel_device.mpi._typemaps import Scattered, Typemap
 
@@ -30,63 +30,65 @@ def exchange(
     finish: Callable[[list[Array]], Any],
     wait: bool = True,
 ) -> Any:
-    """`kind` is the one of our collectives that a profile and a simulator take it for."""
+    """Send parcels of bytes to some ranks, as one collective, and `finish` those that arrive.
+
+    `kind` is the one of our collectives that a profile and a simulator take it for.
+    """
     entry = Entry(session().context, (), place.group, wait).agree_on(kind, options)
     if entry.meter and kind.endswith(("broadcast", "all_gather")):
         entry.arrays = list(parcels.values())[:1]
     elif entry.meter:
         entry.will_send({to: [parcel] for to, parcel in parcels.items()})
     outcome = deal(entry, parcels, landings, finish)
-    return outcome if wait else underway(outcome)
+    return outcome if wait else wrap_request(outcome)
 
 
 def barrier(place: Place, wait: bool) -> Any:
     ours = collectives.barrier(group=place.group, wait=wait)
-    return None if wait else underway(ours)
+    return None if wait else wrap_request(ours)
 
 
 def broadcast(place: Place, buf: Any, root: int, wait: bool) -> Any:
-    root = checked_root(place, root)
+    root = check_root(place, root)
     data = _buffers.one(buf, place.rank != root)[0]
     if place.rank == root:
         return move(place, "broadcast", root, dict.fromkeys(_others(place), data), {}, wait)
     return move(place, "broadcast", root, {}, {root: data}, wait)
 
 
-def gather(place: Place, sendbuf: Any, recvbuf: Any, root: int, pieces: Cut, wait: bool) -> Any:
-    root = checked_root(place, root)
-    landings = dict(enumerate(pieces(recvbuf, True, place.size)[0])) if place.rank == root else {}
+def gather(place: Place, sendbuf: Any, recvbuf: Any, root: int, cut: Cut, wait: bool) -> Any:
+    root = check_root(place, root)
+    landings = dict(enumerate(cut(recvbuf, True, place.size)[0])) if place.rank == root else {}
     if place.rank == root and _is_in_place(sendbuf):
         del landings[root]
         return move(place, "gather", root, {}, landings, wait)
-    return move(place, "gather", root, {root: _own(sendbuf, False)[0]}, landings, wait)
+    return move(place, "gather", root, {root: _parse_own(sendbuf, False)[0]}, landings, wait)
 
 
-def scatter(place: Place, sendbuf: Any, recvbuf: Any, root: int, pieces: Cut, wait: bool) -> Any:
-    root = checked_root(place, root)
-    parcels = dict(enumerate(pieces(sendbuf, False, place.size)[0])) if place.rank == root else {}
+def scatter(place: Place, sendbuf: Any, recvbuf: Any, root: int, cut: Cut, wait: bool) -> Any:
+    root = check_root(place, root)
+    parcels = dict(enumerate(cut(sendbuf, False, place.size)[0])) if place.rank == root else {}
     if place.rank == root and _is_in_place(recvbuf):
         del parcels[root]
         return move(place, "scatter", root, parcels, {}, wait)
-    return move(place, "scatter", root, parcels, {root: _own(recvbuf, True)[0]}, wait)
+    return move(place, "scatter", root, parcels, {root: _parse_own(recvbuf, True)[0]}, wait)
 
 
-def all_gather(place: Place, sendbuf: Any, recvbuf: Any, pieces: Cut, wait: bool) -> Any:
-    landings = dict(enumerate(pieces(recvbuf, True, place.size)[0]))
-    data = (
-        _buffers.packed(landings.pop(place.rank))
-        if _is_in_place(sendbuf)
-        else _own(sendbuf, False)[0]
-    )
+def all_gather(place: Place, sendbuf: Any, recvbuf: Any, cut: Cut, wait: bool) -> Any:
+    landings = dict(enumerate(cut(recvbuf, True, place.size)[0]))
+    if _is_in_place(sendbuf):
+        data = _buffers.packed(landings.pop(place.rank))
+    else:
+        data = _parse_own(sendbuf, False)[0]
     return move(place, "all_gather", None, dict.fromkeys(landings, data), landings, wait)
 
 
-def all_to_all(place: Place, sendbuf: Any, recvbuf: Any, pieces: Cut, wait: bool) -> Any:
-    landings = pieces(recvbuf, True, place.size)[0]
+def all_to_all(place: Place, sendbuf: Any, recvbuf: Any, cut: Cut, wait: bool) -> Any:
+    landings = cut(recvbuf, True, place.size)[0]
     if _is_in_place(sendbuf):
         parcels = [landing.copy() for landing in landings]
     else:
-        parcels = pieces(sendbuf, False, place.size)[0]
+        parcels = cut(sendbuf, False, place.size)[0]
     routes = dict(enumerate(parcels)), dict(enumerate(landings))
     return move(place, "all_to_all", None, *routes, wait)
 
@@ -94,21 +96,20 @@ def all_to_all(place: Place, sendbuf: Any, recvbuf: Any, pieces: Cut, wait: bool
 def reduce(
     place: Place, kind: str, sendbuf: Any, recvbuf: Any, op: Any, root: Any, wait: bool
 ) -> Any:
-    """`kind` is "reduce", "all_reduce", "scan" or "exscan"."""
+    """Reduce buffers, in the way of `kind`: "reduce", "all_reduce", "scan" or "exscan"."""
     me, everyone = place.rank, range(place.size)
-    rooted = {"root": checked_root(place, root)} if kind == "reduce" else {}
+    rooted = {"root": check_root(place, root)} if kind == "reduce" else {}
     is_wanted = me == root if rooted else kind != "exscan" or me > 0 or _is_in_place(sendbuf)
-    if is_wanted:
-        target, typemap = _own(recvbuf, True)
-    data, sent_as = (
-        (_buffers.packed(target), typemap)
-        if is_wanted and _is_in_place(sendbuf)
-        else _own(sendbuf, False)
-    )
     if not is_wanted:
-        target, typemap = data, sent_as
+        target, typemap = data, sent_as = _parse_own(sendbuf, False)
+    else:
+        target, typemap = _parse_own(recvbuf, True)
+        if _is_in_place(sendbuf):
+            data, sent_as = _buffers.packed(target), typemap
+        else:
+            data, sent_as = _parse_own(sendbuf, False)
     _check_alike(data.size, sent_as, target.size, typemap)
-    op, dtype = _ops.checked(op, typemap), _ops.number_dtype(typemap)
+    op, dtype = _ops.check_op(op, typemap), _ops.number_dtype(typemap)
 
     def write(total: Array | None) -> None:
         if total is not None and type(target) is Scattered:
@@ -119,7 +120,7 @@ def reduce(
     if kind != "exscan" and (name := _ops.our_name(op)):
         call = getattr(collectives, kind)
         outcome = call(data.view(dtype), name, **rooted, group=place.group, wait=wait)
-        return write(outcome) if wait else underway(outcome, write)
+        return write(outcome) if wait else wrap_request(outcome, write)
     receivers, senders = {
         "reduce": ([root], everyone if is_wanted else ()),
         "all_reduce": (everyone, everyone),
@@ -134,8 +135,8 @@ def reduce(
 def reduce_scatter(
     place: Place, sendbuf: Any, recvbuf: Any, counts: Any, op: Any, wait: bool
 ) -> Any:
-    """`counts` is None if each rank's buffer gives its own, and "equal" for blocks."""
-    target, typemap = _own(recvbuf, True)
+    """Reduce buffers and give each rank a part, of `counts`: a list, "equal", or None to ask."""
+    target, typemap = _parse_own(recvbuf, True)
     source = recvbuf if (is_in_place := _is_in_place(sendbuf)) else sendbuf
     if counts is None and is_in_place:
         raise BadBuffer(located("With IN_PLACE it needs recvcounts."))
@@ -144,7 +145,7 @@ def reduce_scatter(
     if isinstance(counts, str):
         parcels, sent_as = _buffers.blocks(source, False, place.size)
     else:
-        data, sent_as = _own(source, False)
+        data, sent_as = _parse_own(source, False)
         lengths = [count * sent_as.size for count in map(int, counts)]
         if sum(lengths) > data.size or (sum(lengths) < data.size and not is_in_place):
             given = f"{sent_as.count_in(data.size)} of {sent_as}"
@@ -152,14 +153,14 @@ def reduce_scatter(
         parcels = _buffers.vector([data, lengths, None, "B"], False, place.size)[0]
     nbytes = parcels[place.rank].size
     _check_alike(nbytes, sent_as, nbytes if is_in_place else target.size, typemap)
-    op, counts = _ops.checked(op, typemap), [typemap.count_in(each.size) for each in parcels]
+    op, counts = _ops.check_op(op, typemap), [typemap.count_in(each.size) for each in parcels]
     options = f"{typemap}, counts={counts}, op={op}"
     routes = dict(enumerate(parcels)), range(place.size)
     return _fold(place, "reduce_scatter", options, *routes, op, target, typemap, wait)
 
 
-def checked_root(place: Place, root: Any) -> int:
-    return member(place, root, "root", ERR_ROOT)
+def check_root(place: Place, root: Any) -> int:
+    return check_rank(place, root, "root", ERR_ROOT)
 
 
 def move(
@@ -210,7 +211,7 @@ def _is_in_place(spec: Any) -> bool:
     return spec is None or spec is IN_PLACE or first is IN_PLACE
 
 
-def _own(spec: Any, is_written: bool) -> tuple[Any, Typemap]:
+def _parse_own(spec: Any, is_written: bool) -> tuple[Any, Typemap]:
     if spec is not None and _is_in_place(spec):
         raise failure(ERR_BUFFER, "IN_PLACE is not allowed for this buffer on this rank.")
     return _buffers.one(spec, is_written)

@@ -21,7 +21,7 @@ from parallel_device.mpi._environment import Is_thread_main
 from parallel_device.mpi._errhandlers import ERRORS_RETURN, Errhandler
 from parallel_device.mpi._errors import Aborted, failure, lacking, located
 from parallel_device.mpi._groups import Group, group_of
-from parallel_device.mpi._handle import member
+from parallel_device.mpi._handle import check_rank
 from parallel_device.mpi._infos import Info
 from parallel_device.mpi._memory import bytes_of
 from parallel_device.mpi._messages import PointToPoint
@@ -99,7 +99,7 @@ class Comm(PointToPoint, BufferCollectives, ObjectCollectives, Attributes):
         return Errhandler(ERRORS_RETURN)
 
     def Set_errhandler(self, errhandler: Errhandler) -> None:
-        """An error is always raised, and ends the job unless it is caught."""
+        """Ignore the handler. An error is always raised, and ends the job unless it is caught."""
         self._open()
 
     @staticmethod
@@ -166,7 +166,7 @@ class Comm(PointToPoint, BufferCollectives, ObjectCollectives, Attributes):
         return handle_on(type(self), child), request
 
     def _split(self, kind: type[C], color: Any, key: int) -> C:
-        """A `color` of None is in no part."""
+        """Make a communicator of the ranks with this `color`, ordered by `key`. None gives null."""
         place, notes = self._place, self._share((color, key))
         members = [(k, p) for p, (hue, k) in enumerate(notes) if hue == color]
         ranks, serial = [place.group.ranks[p] for _, p in sorted(members)], place.next_key()
@@ -198,11 +198,11 @@ class Intracomm(Comm):
         self, local_leader: int, peer_comm: Intracomm, remote_leader: int, tag: int = 0
     ) -> Intercomm:
         own, place = self._open()
-        leader, parcels = member(place, local_leader, "local_leader"), {}
+        leader, parcels = check_rank(place, local_leader, "local_leader"), {}
         ours = place.next_key(), place.group.ranks
         if place.rank == leader:
             peer_comm.Bsend(
-                own.dumps(ours), member(peer_comm._place, remote_leader, "remote_leader"), tag
+                own.dumps(ours), check_rank(peer_comm._place, remote_leader, "remote_leader"), tag
             )
             note = peer_comm._receive(None, remote_leader, tag, True)[0]
             parcels = dict.fromkeys(range(place.size), note)

@@ -11,7 +11,7 @@ import numpy as np
 
 from parallel_device.mpi import _basic_types, _buffers, _typemaps
 from parallel_device.mpi import _constants as c
-from parallel_device.mpi._basic_types import BY_NAME, BYTE, TypeHandle, committed, typemap_of
+from parallel_device.mpi._basic_types import BY_NAME, BYTE, TypeHandle, check_committed, typemap_of
 from parallel_device.mpi._errors import BadBuffer, failure, lacking, located
 from parallel_device.mpi._memory import bytes_of
 from parallel_device.mpi._opaque import handle_on, predefine
@@ -87,7 +87,7 @@ class Datatype(TypeHandle):
         if min(psizes, default=0) < 1 or not 0 <= rank < size == math.prod(psizes):
             raise failure(c.ERR_ARG, f"Rank {rank} of {size} has no place in a grid of {psizes}.")
         coords = map(int, np.unravel_index(rank, psizes))
-        typemap = self._select(gsizes, [*map(_dealt, *arguments.values(), coords)], order)
+        typemap = self._select(gsizes, [*map(_deal_indices, *arguments.values(), coords)], order)
         return self._derive(typemap, "DARRAY", size=size, rank=rank, **arguments, order=order)
 
     def Create_resized(self, lb: int, extent: int) -> Self:
@@ -119,7 +119,7 @@ class Datatype(TypeHandle):
         return self
 
     def Free(self) -> None:
-        """Calls that are under way, and datatypes that were made from it, go on working."""
+        """Free the handle. Calls under way, and datatypes made from it, go on working."""
         if self.is_predefined:
             raise failure(c.ERR_TYPE, f"{self} is predefined, and cannot be freed.")
         self._target = None
@@ -183,7 +183,7 @@ class Datatype(TypeHandle):
         return position + int(target.size)
 
     def Pack_size(self, count: int, comm: Any) -> int:
-        return _count(count) * committed(self).size
+        return _count(count) * check_committed(self).size
 
     size, name = property(Get_size), property(Get_name, Set_name)
     envelope, contents = property(Get_envelope), property(Get_contents)
@@ -207,15 +207,15 @@ class Datatype(TypeHandle):
         return str(self._target or "MPI.DATATYPE_NULL")
 
     def _reduce_target(self) -> tuple[Any, ...]:
-        return _rebuilt, (type(self), *self.decode(), self._target.is_committed)
+        return _rebuild, (type(self), *self.decode(), self._target.is_committed)
 
     def _items_in(self, buffer: Any, is_written: bool) -> Any:
-        """As many as fit whole. Unlike a message's buffer, this one may have bytes to spare."""
+        """The bytes of as many items as fit whole. Unlike a message's buffer, it may have more."""
         count = bytes_of(buffer).size // self.extent if self.extent > 0 else None
         return _buffers.one([buffer, count, self], is_written)[0]
 
     def _dtype(self) -> np.dtype[Any]:
-        """That of a basic datatype or a copy of one. Any other is so many bytes."""
+        """The dtype of a basic datatype or a copy of one. Any other is so many bytes."""
         typemap = typemap_of(self)
         while typemap.recipe.combiner == "DUP" and typemap.recipe.old:
             typemap = typemap.recipe.old
@@ -229,12 +229,8 @@ class Datatype(TypeHandle):
         return handle_on(type(self), typemap)
 
     def _vector(self, combiner: str, count: int, length: int, stride: int, unit: int) -> Self:
-        old, count, length, stride = (
-            typemap_of(self),
-            _count(count),
-            _count(length),
-            _integer(stride),
-        )
+        old, count, length = typemap_of(self), _count(count), _count(length)
+        stride = _integer(stride)
         typemap = repeated(repeated(old, length, old.extent), count if length else 0, stride * unit)
         return self._derive(typemap, combiner, count=count, blocklength=length, stride=stride)
 
@@ -263,14 +259,14 @@ def alignment_of(datatype: Datatype) -> int | None:
     return typemap_of(datatype).alignment if datatype.is_named else None
 
 
-def _rebuilt(
+def _rebuild(
     kind: type[Datatype], old: Datatype, combiner: str, arguments: Any, is_committed: bool
 ) -> Datatype:
     new: Datatype = getattr(handle_on(kind, old._target), f"Create_{combiner.lower()}")(**arguments)
     return new.Commit() if is_committed else new
 
 
-def _dealt(length: int, distribution: int, block: int, ranks: int, own: int) -> Integers:
+def _deal_indices(length: int, distribution: int, block: int, ranks: int, own: int) -> Integers:
     """The indices that one of `ranks` gets along an axis."""
     is_cyclic = distribution == c.DISTRIBUTE_CYCLIC
     if distribution == c.DISTRIBUTE_NONE:

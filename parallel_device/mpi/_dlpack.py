@@ -81,7 +81,7 @@ def export(buffer: Any) -> Export:
 
 
 def is_contiguous(shape: Any, strides: Any, itemsize: int) -> bool:
-    """In C's order or in Fortran's."""
+    """Whether those strides leave no gaps, in C's order or in Fortran's."""
     axes = [(n, stride) for n, stride in zip(shape, strides, strict=False) if n != 1]
     return 0 in shape or any(
         all(s == itemsize * math.prod(n for n, _ in way[:i]) for i, (_, s) in enumerate(way))
@@ -90,7 +90,7 @@ def is_contiguous(shape: Any, strides: Any, itemsize: int) -> bool:
 
 
 def _dtype_of(tensor: _Tensor) -> np.dtype[Any]:
-    """Bytes, if NumPy has no such dtype."""
+    """The tensor's dtype, or bytes if NumPy has no such dtype."""
     if (tensor.code, tensor.bits, tensor.lanes) == (2, 128, 2):  # `bits` cannot hold 256.
         return np.dtype(np.clongdouble)
     try:

@@ -51,7 +51,7 @@ def _from(dtype: np.dtype[Any]) -> Datatype:
 
 
 def _describe(datatype: Datatype) -> Any:
-    """What `np.dtype` takes."""
+    """Describe a datatype in the terms that `np.dtype` takes."""
     old, combiner, given = datatype.decode()
     if combiner == "NAMED":
         return _describe_named(datatype)

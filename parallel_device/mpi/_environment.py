@@ -63,7 +63,7 @@ def get_vendor() -> tuple[str, tuple[int, ...]]:
 
 
 def Pcontrol(level: int) -> None:
-    """It is for MPI's profilers, and the standard lets it do nothing."""
+    """Do nothing, as the standard allows. The call is for MPI's profilers."""
 
 
 def Alloc_mem(size: int, info: Any = None) -> buffer:
@@ -75,7 +75,7 @@ def Free_mem(mem: buffer) -> None:
 
 
 def Attach_buffer(buf: Any) -> None:
-    """Buffered sends wait in the receiver's mail, so this is only kept to be given back."""
+    """Keep `buf` only to give it back, since buffered sends wait in the receiver's mail."""
     session().attached = buf
 
 

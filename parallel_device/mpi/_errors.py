@@ -43,11 +43,11 @@ class Exception(RuntimeError):
 
 
 class BadBuffer(InvalidArgumentError, BufferError):
-    """mpi4py raises either, depending on whose buffer it is."""
+    """A buffer that cannot be used. mpi4py raises `ValueError` or `BufferError`, so it is both."""
 
 
 class MissingModule(UnimplementedError, ModuleNotFoundError):
-    """A program that can do without the module catches it as an `ImportError`."""
+    """A module that is out of scope. A program can catch this as an `ImportError`."""
 
 
 class Aborted(SystemExit):
@@ -82,6 +82,7 @@ def _line(path: str, number: int, callee: Any) -> str:
 
 
 def located(problem: str) -> str:
+    """The text of an error, after the MPI call and the user's line."""
     line = find_line()
     return f"{line.call} at {line}: {problem}" if isinstance(line, MpiLine) else problem
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from parallel_device.mpi._constants import ERR_ARG, ERR_TOPOLOGY, UNWEIGHTED, WEIGHTS_EMPTY
 from parallel_device.mpi._errors import failure
-from parallel_device.mpi._handle import Handle, member
+from parallel_device.mpi._handle import Handle, check_rank
 from parallel_device.mpi._session import Place
 
 Edge = tuple[int, int, int]  # The source, the destination and the weight.
@@ -34,7 +34,7 @@ class GraphQueries(Handle):
 
     def Get_neighbors(self, rank: int) -> list[int]:
         adjacency = _graph_of(self._place).adjacency or []
-        return list(adjacency[member(self._place, rank, "rank")])
+        return list(adjacency[check_rank(self._place, rank, "rank")])
 
     def Get_neighbors_count(self, rank: int) -> int:
         return len(self.Get_neighbors(rank))
@@ -88,7 +88,7 @@ def match(sources: Sequence[list[int]], destinations: Sequence[list[int]]) -> bo
 
 
 def ranks_in(place: Place, ranks: Sequence[int] | None, name: str) -> list[int]:
-    return [member(place, rank, name) for rank in (() if ranks is None else ranks)]
+    return [check_rank(place, rank, name) for rank in (() if ranks is None else ranks)]
 
 
 def weights_for(ranks: list[int], weights: Any) -> list[int] | None:

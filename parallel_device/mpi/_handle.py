@@ -27,7 +27,7 @@ class Handle(Opaque, keyword="comm"):
         return self._open()[1]
 
 
-def member(place: Place, rank: Any, name: str, ierr: int = ERR_RANK) -> int:
+def check_rank(place: Place, rank: Any, name: str, ierr: int = ERR_RANK) -> int:
     try:
         index = operator.index(rank)
     except TypeError:

@@ -109,7 +109,7 @@ class Info(Opaque, keyword="info"):
 
     @property
     def _visible(self) -> dict[str, str]:
-        """As a mapping, a null info is empty."""
+        """The hints, for the methods of a mapping, to which a null info is empty."""
         return self._values if self else {}
 
 

@@ -27,7 +27,7 @@ def bytes_of(source: Any) -> Array:
 
 
 def unusual_bytes_of(source: Any) -> tuple[Array, np.dtype[Any]]:
-    """Of what is not a row-major buffer, with the dtype of its items."""
+    """The bytes and dtype of a buffer that `np.frombuffer` refuses."""
     if source is None or source is BOTTOM:
         return NOTHING, NOTHING.dtype
     if isinstance(source, np.ndarray | memoryview):
@@ -132,7 +132,7 @@ class buffer(np.ndarray):
         return self.data.tobytes()
 
     def release(self) -> None:
-        """The memory is let go with the last reference to this."""
+        """Forget the owner. The memory itself goes with the last reference to this."""
         self.obj = None
 
     def __bool__(self) -> bool:

@@ -18,7 +18,7 @@ from parallel_device.collectives._messages import post, receive_into
 from parallel_device.mpi import _buffers
 from parallel_device.mpi._constants import ANY_SOURCE, ANY_TAG, ERR_REQUEST, ERR_TAG, PROC_NULL
 from parallel_device.mpi._errors import failure
-from parallel_device.mpi._handle import Handle, member
+from parallel_device.mpi._handle import Handle, check_rank
 from parallel_device.mpi._opaque import Opaque, handle_on, predefine
 from parallel_device.mpi._pickling import Pickle
 from parallel_device.mpi._requests import (
@@ -26,9 +26,9 @@ from parallel_device.mpi._requests import (
     Prequest,
     Request,
     Status,
-    completed,
-    persistent,
-    underway,
+    completed_request,
+    persistent_request,
+    wrap_request,
 )
 from parallel_device.mpi._session import Place, Session, session
 from parallel_device.mpi._typemaps import Scattered
@@ -70,14 +70,14 @@ class Message(Opaque, keyword="message"):
 
     def Irecv(self, buf: Any) -> Request:
         target = _buffers.one(None if self._target == PROC_NULL else buf, True, True)[0]
-        return completed(self._take(lambda claimed: _landed(target, claimed.received)))
+        return completed_request(self._take(lambda claimed: _land_buffer(target, claimed.received)))
 
     def recv(self, status: Status | None = None) -> Any:
         return Message.irecv(self).wait(status)
 
     def irecv(self) -> Request:
-        outcome = self._take(lambda claimed: _loaded(claimed.pickle, claimed.received))
-        return completed(outcome, self._request_kind)
+        outcome = self._take(lambda claimed: _load_object(claimed.pickle, claimed.received))
+        return completed_request(outcome, self._request_kind)
 
     def _take(self, finish: Callable[[_Claimed], Outcome]) -> Outcome:
         if (target := self._target) is None:
@@ -107,16 +107,16 @@ class PointToPoint(Handle):
         self._send(None, buf, dest, tag, _STANDARD, True)
 
     def Isend(self, buf: Any, dest: int, tag: int = 0) -> Request:
-        return underway(self._send(None, buf, dest, tag, _STANDARD, False))
+        return wrap_request(self._send(None, buf, dest, tag, _STANDARD, False))
 
     def Issend(self, buf: Any, dest: int, tag: int = 0) -> Request:
-        return underway(self._send(None, buf, dest, tag, _SYNCHRONOUS, False))
+        return wrap_request(self._send(None, buf, dest, tag, _SYNCHRONOUS, False))
 
     def Ibsend(self, buf: Any, dest: int, tag: int = 0) -> Request:
-        return underway(self._send(None, buf, dest, tag, _BUFFERED, False))
+        return wrap_request(self._send(None, buf, dest, tag, _BUFFERED, False))
 
     def Irsend(self, buf: Any, dest: int, tag: int = 0) -> Request:
-        return underway(self._send(None, buf, dest, tag, _STANDARD, False))
+        return wrap_request(self._send(None, buf, dest, tag, _STANDARD, False))
 
     def send(self, obj: Any, dest: int, tag: int = 0) -> None:
         self._send(self._pickle, obj, dest, tag, _STANDARD, True)
@@ -129,15 +129,15 @@ class PointToPoint(Handle):
 
     def isend(self, obj: Any, dest: int, tag: int = 0) -> Request:
         ours = self._send(self._pickle, obj, dest, tag, _STANDARD, False)
-        return underway(ours, kind=self._request_kind)
+        return wrap_request(ours, kind=self._request_kind)
 
     def issend(self, obj: Any, dest: int, tag: int = 0) -> Request:
         ours = self._send(self._pickle, obj, dest, tag, _SYNCHRONOUS, False)
-        return underway(ours, kind=self._request_kind)
+        return wrap_request(ours, kind=self._request_kind)
 
     def ibsend(self, obj: Any, dest: int, tag: int = 0) -> Request:
         ours = self._send(self._pickle, obj, dest, tag, _BUFFERED, False)
-        return underway(ours, kind=self._request_kind)
+        return wrap_request(ours, kind=self._request_kind)
 
     def Recv(
         self, buf: Any, source: int = ANY_SOURCE, tag: int = ANY_TAG, status: Status | None = None
@@ -156,10 +156,10 @@ class PointToPoint(Handle):
 
     def Irecv(self, buf: Any, source: int = ANY_SOURCE, tag: int = ANY_TAG) -> Request:
         if source == PROC_NULL:
-            return completed(_FROM_NOBODY)
+            return completed_request(_FROM_NOBODY)
         target = _buffers.one(buf, True, True)[0]
         ours = self._receive(target, source, tag, False)
-        return underway(ours, functools.partial(_landed, target), target, is_receive=True)
+        return wrap_request(ours, functools.partial(_land_buffer, target), target, is_receive=True)
 
     def Send_init(self, buf: Any, dest: int, tag: int = 0) -> Prequest:
         return self._persist(PointToPoint.Isend, buf, dest, tag)
@@ -183,19 +183,19 @@ class PointToPoint(Handle):
         tag: int = ANY_TAG,
         status: Status | None = None,
     ) -> Any:
-        """An object of any size can be received, so `buf` is not needed."""
+        """Receive an object of any size. `buf` is ignored."""
         if source == PROC_NULL:
             return _FROM_NOBODY.into(status)
         if status is None:
             data = self._receive(None, source, tag, True, False)
             return self._pickle._decode(session(), data) if data.size else None
-        return _loaded(self._pickle, self._receive(None, source, tag, True)).into(status)
+        return _load_object(self._pickle, self._receive(None, source, tag, True)).into(status)
 
     def irecv(self, buf: Any = None, source: int = ANY_SOURCE, tag: int = ANY_TAG) -> Request:
         if source == PROC_NULL:
-            return completed(_FROM_NOBODY)
+            return completed_request(_FROM_NOBODY)
         ours = self._receive(None, source, tag, False)
-        return underway(ours, functools.partial(_loaded, self._pickle), is_receive=True)
+        return wrap_request(ours, functools.partial(_load_object, self._pickle), is_receive=True)
 
     def Sendrecv(
         self, sendbuf: Any, dest: int, sendtag: int = 0, recvbuf: Any = None,
@@ -250,7 +250,7 @@ class PointToPoint(Handle):
     def _send(
         self, pickle: Pickle | None, what: Any, dest: int, tag: int, mode: int, wait: bool
     ) -> collectives.Request | None:
-        """An object with a `pickle`, and otherwise a buffer.
+        """Send an object if there is a `pickle`, and otherwise a buffer.
 
         A small message's cost is in its calls, so this and `_receive` make none for usual values.
         """
@@ -259,7 +259,7 @@ class PointToPoint(Handle):
             return None
         data = _buffers.one(what, False)[0] if pickle is None else pickle._encode(own, what)
         if type(dest) is not int or not 0 <= dest < place.size:
-            dest = member(place, dest, "dest")
+            dest = check_rank(place, dest, "dest")
         if type(tag) is not int or not 0 <= tag <= LARGEST_TAG:
             tag = _tag(tag)
         context, group, nbytes = running.context, place.group, data.size
@@ -299,7 +299,7 @@ class PointToPoint(Handle):
         return found
 
     def _claim(self, source: int, tag: int, status: Status | None, block: bool) -> Message | None:
-        """It takes the message in one move, since another thread may want the same one."""
+        """Take a message out of the mail in one move, since another thread may want it too."""
         if source == PROC_NULL:
             _FROM_NOBODY.into(status)
             return handle_on(self._message_kind, PROC_NULL)
@@ -313,30 +313,30 @@ class PointToPoint(Handle):
         return handle_on(self._message_kind, _Claimed(received, self._pickle))
 
     def _persist(self, start: Callable[..., Request], buf: Any, peer: int, tag: int) -> Prequest:
-        """The request has handles of its own, since the user may free theirs."""
+        """Check a call and make it persistent, on copies of handles that the user may free."""
         place, is_receive = self._place, start is PointToPoint.Irecv
         if peer != PROC_NULL and is_receive:
             _buffers.one(buf, True, True), _envelope(place, peer, tag)
         elif peer != PROC_NULL:
-            _buffers.one(buf, False), member(place, peer, "dest"), _tag(tag)
+            _buffers.one(buf, False), check_rank(place, peer, "dest"), _tag(tag)
         if isinstance(buf, list | tuple):
             buf = [copy.copy(item) if isinstance(item, Opaque) else item for item in buf]
-        return persistent(functools.partial(start, copy.copy(self), buf, peer, tag))
+        return persistent_request(functools.partial(start, copy.copy(self), buf, peer, tag))
 
 
-def _landed(target: _buffers.Room, received: Received) -> Outcome:
+def _land_buffer(target: _buffers.Room, received: Received) -> Outcome:
     _buffers.land(received[0], target, received[1].source)
     return _new(Outcome, (None, *received[1], False))
 
 
-def _loaded(pickle: Pickle, received: Received) -> Outcome:
+def _load_object(pickle: Pickle, received: Received) -> Outcome:
     data, envelope = received
     value = pickle._decode(session(), data) if envelope.nbytes else None
     return _new(Outcome, (value, *envelope, False))
 
 
 def _envelope(place: Place, source: int, tag: int) -> tuple[Any, Any]:
-    sender = collectives.ANY if source == ANY_SOURCE else member(place, source, "source")
+    sender = collectives.ANY if source == ANY_SOURCE else check_rank(place, source, "source")
     return sender, collectives.ANY if tag == ANY_TAG else _tag(tag)
 
 

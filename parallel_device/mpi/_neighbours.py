@@ -98,16 +98,15 @@ class NeighbourCollectives(Handle):
         return coming, going
 
     def _swap(
-        self, sendbuf: Any, sent_as: Cut | None, recvbuf: Any, pieces: Cut, wait: bool
+        self, sendbuf: Any, sent_as: Cut | None, recvbuf: Any, received_as: Cut, wait: bool
     ) -> Any:
         degree, (coming, going) = self.outdegree, self._sides()
-        sent = (
-            sent_as(sendbuf, False, degree)[0]
-            if sent_as
-            else [_buffers.one(sendbuf, False)[0]] * degree
-        )
-        targets = pieces(recvbuf, True, self.indegree)[0]
-        parcels = {to: _joined([sent[side] for side in sides]) for to, sides in going.items()}
+        if sent_as is None:  # Every neighbour gets the whole buffer.
+            sent = [_buffers.one(sendbuf, False)[0]] * degree
+        else:
+            sent = sent_as(sendbuf, False, degree)[0]
+        targets = received_as(recvbuf, True, self.indegree)[0]
+        parcels = {to: _join([sent[side] for side in sides]) for to, sides in going.items()}
 
         def finish(arrived: list[Array]) -> None:
             for parcel, (source, own) in zip(arrived, coming.items(), strict=True):
@@ -129,5 +128,5 @@ def _by_rank(ranks: list[int]) -> Sides:
     return {rank: own for rank, own in sides.items() if rank != PROC_NULL}
 
 
-def _joined(parcels: Sequence[Array]) -> Array:
+def _join(parcels: Sequence[Array]) -> Array:
     return parcels[0] if len(parcels) == 1 else np.concatenate(parcels)

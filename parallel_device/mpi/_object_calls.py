@@ -7,7 +7,7 @@ from typing import Any
 from parallel_device._base.arrays import Array
 from parallel_device._base.checks import at_most
 from parallel_device.errors import InvalidArgumentError
-from parallel_device.mpi._collectives import barrier, checked_root, exchange
+from parallel_device.mpi._collectives import barrier, check_root, exchange
 from parallel_device.mpi._errors import located
 from parallel_device.mpi._handle import Handle
 from parallel_device.mpi._ops import SUM
@@ -21,7 +21,7 @@ class ObjectCollectives(Handle):
         barrier(self._place, wait=True)
 
     def bcast(self, obj: Any, root: int = 0) -> Any:
-        root, everyone = checked_root(self._place, root), range(self._place.size)
+        root, everyone = check_root(self._place, root), range(self._place.size)
         parcels = self._same(obj, everyone) if self._place.rank == root else {}
         return self._deal("broadcast", root, parcels, [root])[0]
 
@@ -29,7 +29,7 @@ class ObjectCollectives(Handle):
         return self._gather("gather", sendobj, root) or None
 
     def scatter(self, sendobj: Any, root: int = 0) -> Any:
-        root = checked_root(self._place, root)
+        root = check_root(self._place, root)
         parcels = self._one_each(sendobj) if self._place.rank == root else {}
         return self._deal("scatter", root, parcels, [root])[0]
 
@@ -53,12 +53,11 @@ class ObjectCollectives(Handle):
 
     def exscan(self, sendobj: Any, op: Fold = SUM) -> Any:
         me, ranks = self._place.rank, range(self._place.size)
-        return _fold(
-            op, self._deal("exscan", None, self._same(sendobj, ranks[me + 1 :]), ranks[:me])
-        )
+        parcels = self._same(sendobj, ranks[me + 1 :])
+        return _fold(op, self._deal("exscan", None, parcels, ranks[:me]))
 
     def _gather(self, kind: str, obj: Any, root: int) -> list[Any]:
-        root = checked_root(self._place, root)
+        root = check_root(self._place, root)
         senders = range(self._place.size if self._place.rank == root else 0)
         return self._deal(kind, root, self._same(obj, [root]), senders)
 

@@ -70,7 +70,7 @@ class Opaque:
         return self._reduce_target()
 
     def free(self) -> None:
-        """Unlike `Free`, this takes a null or predefined handle too."""
+        """Make the handle null. Unlike `Free`, this accepts a null or predefined one."""
         if id(self) not in _names:
             self._target = None
 

@@ -27,18 +27,18 @@ class _Predefined(NamedTuple):
     ours: str = ""  # Its name among our own collectives' ops.
 
 
-class _Users:
+class _UsersOp:
     def __init__(self, function: Callable[[Any, Any, Any], Any], is_commutative: bool) -> None:
         self.function, self.is_commutative = function, is_commutative
 
 
 class Op(Opaque, keyword="op"):
-    _target: str | _Users | None  # A predefined one has its name.
+    _target: str | _UsersOp | None  # A predefined one has its name.
 
     @classmethod
     def Create(cls, function: Callable[[Any, Any, Any], Any], commute: bool = False) -> Self:
         """`function(a, b, datatype)` leaves `a op b` in `b`; for objects, it returns that."""
-        return handle_on(cls, _Users(function, bool(commute)))
+        return handle_on(cls, _UsersOp(function, bool(commute)))
 
     def Free(self) -> None:
         if self.is_predefined:
@@ -46,7 +46,7 @@ class Op(Opaque, keyword="op"):
         self._target = None
 
     def Is_commutative(self) -> bool:
-        if isinstance(self._target, _Users):
+        if isinstance(self._target, _UsersOp):
             return self._target.is_commutative
         return self._target not in ("REPLACE", "NO_OP")
 
@@ -54,18 +54,18 @@ class Op(Opaque, keyword="op"):
 
     @property
     def is_predefined(self) -> bool:
-        return not isinstance(self._target, _Users)
+        return not isinstance(self._target, _UsersOp)
 
     def Reduce_local(self, inbuf: Any, inoutbuf: Any) -> None:
         (a, typemap), (b, other) = _buffers.one(inbuf, False), _buffers.one(inoutbuf, True)
         if a.size != b.size or typemap is not other:
             raise BadBuffer(located("The buffers need the same count and datatype."))
-        _buffers.write(fold_buffers(checked(self, typemap), [a, _buffers.packed(b)], typemap), b)
+        _buffers.write(fold_buffers(check_op(self, typemap), [a, _buffers.packed(b)], typemap), b)
 
     def __call__(self, x: Any, y: Any) -> Any:
         if type(target := self._target) is str:
             return _TABLE[target].on_objects(x, y)
-        if not isinstance(target, _Users):
+        if not isinstance(target, _UsersOp):
             raise InvalidArgumentError(located("The op is null."))
         return target.function(x, y, None)
 
@@ -76,8 +76,8 @@ class Op(Opaque, keyword="op"):
         return handle_on, (type(self), self._target)
 
 
-def _located(is_better: Callable[[Any, Any], Any]) -> _Predefined:
-    """Of pairs of a value and its place. Between equal values the lower place wins."""
+def _with_location(is_better: Callable[[Any, Any], Any]) -> _Predefined:
+    """An op on pairs of a value and its place. Between equal values the lower place wins."""
 
     def second_wins(value: Any, place: Any, other: Any, other_place: Any) -> Any:
         return is_better(other, value) | ((other == value) & (other_place < place))
@@ -103,8 +103,8 @@ _TABLE = {
     "BAND": _Predefined(operator.and_, np.bitwise_and, "biu"),
     "BOR": _Predefined(operator.or_, np.bitwise_or, "biu"),
     "BXOR": _Predefined(operator.xor, np.bitwise_xor, "biu"),
-    "MAXLOC": _located(operator.gt),
-    "MINLOC": _located(operator.lt),
+    "MAXLOC": _with_location(operator.gt),
+    "MINLOC": _with_location(operator.lt),
     "REPLACE": _Predefined(lambda x, y: y),
     "NO_OP": _Predefined(lambda x, y: x),
 }
@@ -113,11 +113,11 @@ PREDEFINED["OP_NULL"] = predefine("OP_NULL", Op)
 SUM = PREDEFINED["SUM"]
 
 
-def checked(op: Any, typemap: Typemap) -> Op:
-    """A handle of the call's own, since the user may free theirs while the call is under way."""
+def check_op(op: Any, typemap: Typemap) -> Op:
+    """Check that `op` applies. A user's op is copied, since they may free it during the call."""
     if not isinstance(op, Op):
         raise TypeError(located(f"Expected an MPI.Op, but got {op!r}."))
-    if type(target := op._target) is _Users:
+    if type(target := op._target) is _UsersOp:
         return handle_on(Op, target)
     kinds = _TABLE[target].kinds if type(target) is str and typemap.dtype is not None else ""
     if number_dtype(typemap).kind not in kinds:
@@ -130,14 +130,14 @@ def our_name(op: Op) -> str:
 
 
 def number_dtype(typemap: Typemap) -> np.dtype[Any]:
-    """Of the packed elements. Characters, and elements of several kinds, count as bytes."""
+    """The dtype that ops see. Characters, and elements of several kinds, count as bytes."""
     dtype = typemap.dtype
     return np.dtype(np.int8) if dtype is None or dtype.kind == "S" else dtype
 
 
 def fold_buffers(op: Op, parts: Sequence[Array], typemap: Typemap) -> Array:
-    """New packed bytes."""
-    if isinstance(op._target, _Users):
+    """Combine the packed `parts` in order, and return the result as new packed bytes."""
+    if isinstance(op._target, _UsersOp):
         return _fold_by(op._target.function, parts, typemap)
     dtype, on_arrays = number_dtype(typemap), _TABLE[str(op._target)].on_arrays
     assert on_arrays is not None
@@ -146,7 +146,7 @@ def fold_buffers(op: Op, parts: Sequence[Array], typemap: Typemap) -> Array:
 
 
 def _fold_by(function: Callable[..., Any], parts: Sequence[Array], typemap: Typemap) -> Array:
-    """The user's function expects its operands as the datatype lays them out, with their gaps."""
+    """Fold with a user's function, which expects its operands laid out with their gaps."""
     if not (count := typemap.count_in(parts[-1].size)):
         return parts[-1].copy()
     low, high = typemap.reach(count)

@@ -41,7 +41,7 @@ class Pickle:
         protocol: int | None = None,
         threshold: int | None = None,
     ) -> None:
-        """`dumps` is given the protocol too, if there is one."""
+        """Set the serializer. `dumps` is given the protocol too, if there is one."""
         self._change(dumps=dumps, loads=loads)
         self.PROTOCOL, self.THRESHOLD = protocol, threshold
 
@@ -78,18 +78,15 @@ class Pickle:
                 buffers.append(buffer(raw))
             return raw.nbytes < threshold
 
-        return standard.dumps(
-            obj, standard.HIGHEST_PROTOCOL, buffer_callback=is_kept_inside
-        ), buffers
+        data = standard.dumps(obj, standard.HIGHEST_PROTOCOL, buffer_callback=is_kept_inside)
+        return data, buffers
 
     def loads_oob(self, data: Any, buffers: Iterable[Any]) -> Any:
         return standard.loads(data, buffers=buffers)
 
     def _encode(self, own: Session, obj: Any) -> Array:
-        is_usual = (
-            own.pickles.get(self, self._settings) if own.pickles else self._settings
-        ) is _USUAL
-        return np.frombuffer(own.dumps(obj) if is_usual else self.dumps(obj), np.uint8)
+        settings = own.pickles.get(self, self._settings) if own.pickles else self._settings
+        return np.frombuffer(own.dumps(obj) if settings is _USUAL else self.dumps(obj), np.uint8)
 
     def _decode(self, own: Session, data: Array) -> Any:
         loads = (own.pickles.get(self, self._settings) if own.pickles else self._settings).loads

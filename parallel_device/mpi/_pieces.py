@@ -105,7 +105,7 @@ def plan(piece: Piece) -> Plan:
 
 
 def pack(plans: Sequence[Plan], memory: Array, origin: int, packed: Array) -> None:
-    """NumPy checks that each view lies within its bytes."""
+    """Copy the planned bytes of `memory` into `packed`. NumPy checks each view's bounds."""
     for dtype, loose, tight in plans:
         source = np.ndarray(loose.shape, dtype, memory, origin + loose.start, loose.strides)
         target = np.ndarray(tight.shape, dtype, packed, tight.start, tight.strides)

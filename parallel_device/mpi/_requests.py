@@ -96,7 +96,7 @@ class Status(Opaque, keyword="status"):
         return handle_on, (type(self), None), vars(self)
 
     def _adopt(self, other: Status) -> None:
-        """A status is a value, and no handle."""
+        """Copy the fields, since a status is a value and no handle."""
         vars(self).update({name: getattr(other, name) for name in _FIELDS})
 
 
@@ -176,7 +176,7 @@ class _Persistent:
         self.start = start
 
 
-def underway(
+def wrap_request(
     ours: collectives.Request | None,
     finish: Callable[[Any], Outcome | None] | None = None,
     target: Room | None = None,
@@ -192,13 +192,13 @@ def underway(
     return request
 
 
-def completed(outcome: Outcome = _EMPTY, kind: type[Request] | None = None) -> Request:
+def completed_request(outcome: Outcome = _EMPTY, kind: type[Request] | None = None) -> Request:
     operation = _Operation()
     operation.outcome = outcome
     return handle_on(kind or Request, operation)
 
 
-def persistent(start: Callable[[], Request]) -> Prequest:
+def persistent_request(start: Callable[[], Request]) -> Prequest:
     return handle_on(Prequest, _Persistent(start))
 
 
@@ -210,7 +210,7 @@ Statuses = list[Status] | None
     "Get_status_any Get_status_all Get_status_some get_status_any get_status_all get_status_some"
 )
 class Request(Opaque, keyword="request"):
-    """The upper-case methods give flags and indices, and the lower-case ones also the objects.
+    """A call under way. Upper-case methods give flags or indices, and lower-case add objects.
 
     None calls another through `self`, since a subclass may define either by way of the other.
     """

@@ -35,7 +35,7 @@ class Place:
         self._children: collections.Counter[Hashable] = collections.Counter()
 
     def next_key(self, kind: Hashable = None) -> int:
-        """The same on all ranks that have asked equally often for this `kind`."""
+        """A key for a child, the same on all ranks that have asked equally often for `kind`."""
         self._children[kind] += 1
         return digest((self.group.key, kind, self._children[kind]))
 
@@ -68,11 +68,11 @@ class Session:
 
     @property
     def context(self) -> StepContext:
-        """The calling thread's."""
+        """The calling thread's context."""
         return running.context  # type: ignore[no-any-return]
 
     def pickle_by_name(self) -> None:
-        """Each rank of a script has its own classes, as under mpi4py."""
+        """Use the standard pickle, as mpi4py does, since each rank of a script has its classes."""
         self.dumps = functools.partial(pickle.dumps, protocol=pickle.HIGHEST_PROTOCOL)
         self.loads = pickle.loads
 

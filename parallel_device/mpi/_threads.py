@@ -15,7 +15,7 @@ _sole: list[StepContext] = []
 
 
 def rank_of_this_thread() -> StepContext | None:
-    """A context of the rank that it belongs to, but perhaps not its own."""
+    """A context of the rank that this thread belongs to, though perhaps another thread's."""
     context = running.context or getattr(threading.current_thread(), _ORIGIN, None)
     return context or next(iter(_sole), None)
 
@@ -33,14 +33,14 @@ def crew_of(context: StepContext) -> Crew:
 
 
 def claim_process(context: StepContext) -> None:
-    """In a process with one rank, even a thread that native code has started belongs to it."""
+    """Make every thread of the process this rank's, even one that native code has started."""
     crew_of(context).has_the_process = True
     _sole.append(context)
 
 
 @functools.cache
 def follow_threads() -> None:
-    """Python does not record who started a thread, so we note that in `Thread.start`."""
+    """Have `Thread.start` note which rank started the thread, since Python does not."""
     usual = threading.Thread.start
     follow_executors()
 
@@ -61,11 +61,11 @@ def follow_threads() -> None:
 
 
 def _rank_in_this_process() -> StepContext | None:
-    """A forked child is no rank, and may have inherited one of its locks held."""
+    """This thread's rank, but None in a forked child, which may have inherited a held lock."""
     context = rank_of_this_thread()
     return context if context is not None and context.pid == this_process.pid else None
 
 
 def _never_communicates(thread: threading.Thread) -> bool:
-    """These wake by the clock or wait unseen, which would keep any deadlock from being named."""
+    """Whether it is ours or tqdm's. Those wake by the clock, which would hide any deadlock."""
     return thread.name.startswith("parallel-device") or type(thread).__module__ == "tqdm._monitor"

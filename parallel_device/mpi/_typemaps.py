@@ -72,7 +72,7 @@ class Typemap:
         return [piece.repeat(count, stride, self.size) for piece in self.pieces if count]
 
     def plan_for(self, count: int) -> list[Plan]:
-        """The last is kept, since a program sends the same shape again and again."""
+        """How to copy `count` of it. The last plan is kept, since programs repeat their sends."""
         last = self._last_plan
         if last[0] != count:
             last = self._last_plan = count, list(map(plan, self.pieces_of(count, self.extent)))
@@ -87,7 +87,7 @@ class Typemap:
         return nbytes // self.size if self.size else 0
 
     def elements_in(self, nbytes: int) -> int | None:
-        """None if the packed bytes end within an element."""
+        """How many basic elements those packed bytes hold, or None if they end within one."""
         elements = self.count_in(nbytes) * self.elements
         if not self.size or not (rest := nbytes % self.size):
             return elements
@@ -125,7 +125,7 @@ class Scattered:
         return packed
 
     def fill(self, packed: Array) -> None:
-        """If there are too few bytes, the rest stay as they are."""
+        """Unpack into the memory. If there are too few bytes, the rest stay as they are."""
         typemap, whole = self._typemap, self._typemap.count_in(packed.size)
         unpack(typemap.plan_for(whole), self._memory, self._origin, packed)
         if packed.size > whole * typemap.size:
@@ -181,7 +181,7 @@ def listed(lengths: Sequence[int], offsets: Sequence[int], olds: Sequence[Typema
 
 
 def struct(lengths: Sequence[int], offsets: Sequence[int], olds: Sequence[Typemap]) -> Typemap:
-    """Padded at its end, as a C compiler would. Members of one datatype are spaced by it alone."""
+    """Listed blocks, padded at the end as a C compiler would, unless all have one datatype."""
     typemap = listed(lengths, offsets, olds)
     if len(set(olds)) > 1:
         typemap.extent += -typemap.extent % typemap.alignment

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from parallel_device._api import CancellationManager, ParallelDevice, errors, profile
-from parallel_device._cli.looking import aside, show_ranks
+from parallel_device._cli.looking import run_aside, show_ranks
 from parallel_device._cli.mpiexec import streams
 from parallel_device._cli.mpiexec.job import (
     Ending,
@@ -16,8 +16,8 @@ from parallel_device._cli.mpiexec.job import (
     Job,
     RankFailed,
     Ranks,
-    failure,
     in_terms_of_a_job,
+    new_failure,
 )
 from parallel_device._cli.mpiexec.silence import watching_for_silence
 from parallel_device._cli.mpiexec.supervisor import Processes
@@ -33,7 +33,7 @@ _TIMED_OUT = 124  # As the `timeout` command's status.
 def run_job(
     dev: ParallelDevice, job: Job, on_ray: bool, timeout: float | None, trace: Path | None
 ) -> int:
-    """Returns the exit status."""
+    """Run the job on the device's ranks, print why it failed if it did, and return its status."""
     with streams.connected(dev) if on_ray else contextlib.nullcontext() as taps:
         try:
             ranks = Threads(dev, job) if taps is None else Processes(dev, job, taps)
@@ -59,17 +59,17 @@ def _run_to_the_end(
             _run(usable_engine(dev, "mpiexec"), ranks, timeout)
     except KeyboardInterrupt as error:
         text = "\n".join([*getattr(error, "__notes__", ()), "Interrupted."])
-        stopped, is_interrupted = failure(128 + signal.SIGINT, text), True
+        stopped, is_interrupted = new_failure(128 + signal.SIGINT, text), True
     except errors.DeadlineExceededError as error:
         late = str(error).partition(", ")[2]
         late = "\n".join([late, *getattr(error, "__notes__", ())])
-        stopped = failure(_TIMED_OUT, f"The job passed its timeout of {timeout:g} s, {late}")
+        stopped = new_failure(_TIMED_OUT, f"The job passed its timeout of {timeout:g} s, {late}")
     except (Exception, SystemExit) as error:
-        stopped = failure(1, in_terms_of_a_job(error), is_ours=True)
+        stopped = new_failure(1, in_terms_of_a_job(error), is_ours=True)
     try:
         endings = ranks.dismiss(is_interrupted, stopped is None)
     except errors.UnavailableError as error:
-        return failure(1, in_terms_of_a_job(error))
+        return new_failure(1, in_terms_of_a_job(error))
     if failures := [own for own in (stopped, *(each.failure for each in endings)) if own]:
         return stopped if is_interrupted else min(failures)
     _warn_of_unreceived(endings)
@@ -79,7 +79,7 @@ def _run_to_the_end(
 
 
 def _run(engine: Engine, ranks: Ranks, timeout: float | None) -> None:
-    """A signal ends the step that watches the ranks, and the next step takes it to them."""
+    """Watch the ranks until they finish. A signal ends that step, and the next passes it on."""
     signals = ranks.signals if isinstance(ranks, Processes) else None
     deadline = None if timeout is None else time.monotonic() + timeout
     cancellation = CancellationManager()
@@ -95,7 +95,7 @@ def _run(engine: Engine, ranks: Ranks, timeout: float | None) -> None:
 
     with (
         _handling(() if signals is None else _PASSED_ON, pass_on),
-        _handling([signal.SIGUSR1], lambda number, frame: aside(show_then_pass_on)),
+        _handling([signal.SIGUSR1], lambda number, frame: run_aside(show_then_pass_on)),
         watching_for_silence(engine),
     ):
         while True:
@@ -109,7 +109,7 @@ def _run(engine: Engine, ranks: Ranks, timeout: float | None) -> None:
 
 @contextlib.contextmanager
 def _handling(numbers: Iterable[int], handler: Callable[[int, object], None]) -> Iterator[None]:
-    """A signal that is ignored, as under `nohup`, stays so."""
+    """Handle those signals for a while. One that is ignored, as under `nohup`, stays so."""
     heeded = [number for number in numbers if signal.getsignal(number) != signal.SIG_IGN]
     usual = {number: signal.signal(number, handler) for number in heeded}
     try:

@@ -22,7 +22,7 @@ class Job(NamedTuple):
 
 
 class Failure(NamedTuple):
-    """The least of a job's failures is its root cause."""
+    """Why a rank or the job failed. They sort so that the least is the root cause."""
 
     is_ours: bool  # An error of the library's, such as a broken link, may follow from another.
     time: float
@@ -30,15 +30,15 @@ class Failure(NamedTuple):
     text: str
 
 
-def failure(status: int, text: str, is_ours: bool = False) -> Failure:
+def new_failure(status: int, text: str, is_ours: bool = False) -> Failure:
     return Failure(is_ours, time.time(), status, text)
 
 
 def exit_failure(rank: int, status: int) -> Failure:
-    """A negative status is that of a signal."""
+    """The failure of a rank that has exited. A negative status is that of a signal."""
     if status >= 0:
-        return failure(status % 256 or 1, f"Rank {rank} exited with status {status}.")
-    return failure(128 - status, f"Rank {rank} was killed: {signal.strsignal(-status)}.")
+        return new_failure(status % 256 or 1, f"Rank {rank} exited with status {status}.")
+    return new_failure(128 - status, f"Rank {rank} was killed: {signal.strsignal(-status)}.")
 
 
 class Ending(NamedTuple):
@@ -47,7 +47,7 @@ class Ending(NamedTuple):
 
 
 class RankFailed(Exception):
-    """It stops the step. The rank's `Ending` says why."""
+    """Stops the step when a rank has failed. The rank's `Ending` says why."""
 
 
 class Ranks(Protocol):

@@ -12,7 +12,13 @@ from typing import Any
 
 from parallel_device._base.lines import is_cut_off
 from parallel_device._cli.mpiexec import package
-from parallel_device._cli.mpiexec.job import Failure, Job, exit_failure, failure, in_terms_of_a_job
+from parallel_device._cli.mpiexec.job import (
+    Failure,
+    Job,
+    exit_failure,
+    in_terms_of_a_job,
+    new_failure,
+)
 from parallel_device._cli.origins import is_ours
 from parallel_device._cli.programs import Program, call_excepthook
 from parallel_device._rank.context import StepContext
@@ -27,9 +33,9 @@ def prepare(job: Job, context: StepContext, fail: Callable[[Failure], None]) -> 
 
     def on_failure(error: BaseException) -> None:
         if isinstance(error, Aborted):
-            fail(failure(error.status, f"{error} Raised on rank {context.rank}."))
+            fail(new_failure(error.status, f"{error} Raised on rank {context.rank}."))
         else:
-            fail(failure(1, in_terms_of_a_job(error), is_ours=True))
+            fail(new_failure(1, in_terms_of_a_job(error), is_ours=True))
 
     own = session()
     own.sends_are_synchronous = job.synchronous_sends
@@ -77,12 +83,12 @@ def _failure_of(error: BaseException, rank: int, stderr: Any) -> Failure | None:
     if isinstance(error, SystemExit):
         if error.code is None or isinstance(error.code, int):
             return exit_failure(rank, int(error.code) % 256) if error.code else None
-        return failure(1, f"{error.code}\nRank {rank} exited with status 1.")
+        return new_failure(1, f"{error.code}\nRank {rank} exited with status 1.")
     if is_cut_off(error):
-        return failure(128 + signal.SIGPIPE, "")
+        return new_failure(128 + signal.SIGPIPE, "")
     shown = traceback.TracebackException.from_exception(error)
     shown.stack[:] = [frame for frame in shown.stack if not is_ours(frame.filename)]
-    ending = failure(1, f"Rank {rank} failed.\n{''.join(shown.format()).rstrip()}")
+    ending = new_failure(1, f"Rank {rank} failed.\n{''.join(shown.format()).rstrip()}")
     # Python's own hook would repeat the traceback for each rank, where the driver shows one.
     if sys.excepthook is not sys.__excepthook__ or sys.stderr is not stderr:
         try:

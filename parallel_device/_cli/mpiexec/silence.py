@@ -44,7 +44,7 @@ def watching_for_silence(engine: Engine) -> Iterator[None]:
 
 
 def is_silent(first: _Seen, middle: _Seen, last: _Seen) -> bool:
-    """One rank that computes may be what all others are waiting for, so then nothing is amiss."""
+    """Whether every rank that has not finished only polled or waited between those looks."""
     busy = [rank for rank in last if not first[rank] == last[rank] == IDLE]
     return bool(busy) and all(_is_held_up(first[r], middle[r], last[r]) for r in busy)
 

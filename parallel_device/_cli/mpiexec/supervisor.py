@@ -39,7 +39,7 @@ from parallel_device._cli.mpiexec.job import (
     RankFailed,
     environment,
     exit_failure,
-    failure,
+    new_failure,
 )
 from parallel_device._cli.mpiexec.process import BOOTSTRAP
 from parallel_device._driver.device import ParallelDevice
@@ -185,7 +185,7 @@ class Supervisor:
         if (status := self._process.poll()) is None:
             return False
         self._listener.join(TICK_SECONDS)  # For its last words. A child may keep the socket open.
-        early = failure(1, f"Rank {self._rank} exited without Python's or MPI's own end.")
+        early = new_failure(1, f"Rank {self._rank} exited without Python's or MPI's own end.")
         self._failure = self._failure or (exit_failure(self._rank, status) if status else early)
         return True
 

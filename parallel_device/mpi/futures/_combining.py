@@ -10,7 +10,7 @@ from typing import Any
 def collect(fs: Iterable[Future[Any]]) -> Future[list[Any]]:
     """A future of the list of their results. It fails, or is cancelled, as soon as one is."""
     futures, finished = list(fs), itertools.count(1)
-    whole: Future[list[Any]] = _following(futures)
+    whole: Future[list[Any]] = _new_follower(futures)
 
     def note(future: Future[Any]) -> None:
         with contextlib.suppress(InvalidStateError):  # Another has failed first.
@@ -34,7 +34,7 @@ def compose(
     excepthook: Callable[[BaseException], Any] | None = None,
 ) -> Future[Any]:
     """A future of what a hook makes of the outcome. `excepthook` may return a new exception."""
-    composed = _following([future])
+    composed = _new_follower([future])
 
     def outcome() -> Any:
         if (error := future.exception()) is None:
@@ -56,7 +56,7 @@ def compose(
     return composed
 
 
-def _following(futures: list[Future[Any]]) -> Future[Any]:
+def _new_follower(futures: list[Future[Any]]) -> Future[Any]:
     """A future whose cancellation cancels theirs."""
 
     def pass_on(follower: Future[Any]) -> None:

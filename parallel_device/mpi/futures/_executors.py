@@ -36,7 +36,7 @@ class _Maps(concurrent.futures.Executor):
         buffersize: int | None = None,
         unordered: bool = False,
     ) -> Iterator[Any]:
-        """It submits at once: everything, or with a `buffersize` that many chunks ahead."""
+        """Submit the calls now, or keep `buffersize` chunks ahead, and iterate over the results."""
         if chunksize < 1 or (buffersize is not None and buffersize < 1):
             raise ValueError("chunksize and buffersize must be at least 1.")
         deadline = None if timeout is None else time.monotonic() + timeout
@@ -62,12 +62,12 @@ class ThreadPoolExecutor(_Maps, concurrent.futures.ThreadPoolExecutor):
         return self._max_workers
 
     def bootup(self, wait: bool = True) -> Self:
-        """Threads start with the first tasks."""
+        """Do nothing, since threads start with the first tasks."""
         return self
 
 
 class MPIPoolExecutor(_Maps):
-    """It uses all the workers that the job has, whatever `max_workers` is."""
+    """An executor on all the workers that the job has, whatever `max_workers` is."""
 
     def __init__(
         self,
@@ -175,7 +175,7 @@ def _shared_master() -> Master:
 def _results(
     first: list[Future[Any]], rest: Iterator[Future[Any]], deadline: float | None, unordered: bool
 ) -> Iterator[Any]:
-    """What is left when the caller stops, or meets an error, is cancelled."""
+    """Iterate over the chunks' results, and cancel the rest if the caller stops or one fails."""
     pending: set[Future[Any]] = set()
     turns: queue.Queue[Future[Any]] = queue.Queue()
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from parallel_device._rank.news import MpiLine
 from parallel_device.errors import CancelledError
-from parallel_device.mpi._collectives import checked_root
+from parallel_device.mpi._collectives import check_root
 from parallel_device.mpi._communicators import COMM_SELF, Intracomm
 from parallel_device.mpi._constants import UNDEFINED
 from parallel_device.mpi._errors import find_line
@@ -169,7 +169,7 @@ def recruit(
     comm: Intracomm, root: int, import_program: Callable[[], None] | None = None
 ) -> Master | None:
     """Make the other ranks the root's workers. They return None, once they are dismissed."""
-    root, private = checked_root(comm._place, root), Intracomm(comm).Split()
+    root, private = check_root(comm._place, root), Intracomm(comm).Split()
     if private.size == 1:
         return LoneMaster(private, [0])
     fellows = private.Split(UNDEFINED if private.rank == root else 0)

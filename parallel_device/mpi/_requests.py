@@ -136,7 +136,6 @@ class _Operation:
         if self._is_receive and (ours := self.ours) is not None and _for_this_thread(ours).cancel():
             self.outcome = _CANCELLED
             self._let_go()
-            running.context.waits.mail.bell.ring()  # Another thread may be waiting for it.
 
     def __del__(self) -> None:
         """Let the call go on without its requests, and leave nothing behind when it ends."""

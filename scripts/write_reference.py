@@ -27,6 +27,7 @@ MODULES = [
     pdev.errors,
 ]
 RETURNED = [Local, Report, Injection, SweptFault, DeviceOp]
+NEVER_CALLED = [pdev.ParallelTensor, pdev.ShardedArray, pdev.collectives.Request]
 CONSTANTS = {"ANY": "As a `source` or a `tag`, it matches every message."}
 OPENING = """# Reference
 
@@ -52,55 +53,62 @@ def call(name: str, fn: object) -> str:
     return name + re.sub(r"<class '([\w.]+)'>", r"\1", str(bare))
 
 
-def entry(name: str, thing: object, is_made_by_users: bool = True) -> Iterator[str]:
+def entry(name: str, thing: object, is_made_by_users: bool = True) -> str:
+    """An item of a list, with a class's members in a list within it."""
     if name in CONSTANTS:
-        yield from (f"### `{name}`", CONSTANTS[name])
-        return
-    is_error = inspect.isclass(thing) and issubclass(thing, BaseException)
-    is_called = (
-        is_made_by_users
-        and not is_error
-        and thing not in (pdev.ParallelTensor, pdev.ShardedArray, pdev.collectives.Request)
-    )
-    bases = f"({', '.join(base.__name__ for base in thing.__bases__)})" if is_error else ""
-    yield from (f"### `{call(name, thing) if is_called else name + bases}`", prose(thing))
-    if inspect.isclass(thing) and not issubclass(thing, tuple):
-        yield "\n".join(members(thing))
+        return item(name, CONSTANTS[name])
+    if not inspect.isclass(thing):
+        return item(call(name, thing), prose(thing))
+    if issubclass(thing, BaseException):
+        return item(f"{name}({', '.join(base.__name__ for base in thing.__bases__)})", prose(thing))
+    label = call(name, thing) if is_made_by_users and thing not in NEVER_CALLED else name
+    inner = [] if issubclass(thing, tuple) else members(thing)
+    return item(label, "\n".join([prose(thing), *inner]))
 
 
-def members(cls: type, only: list[str] | None = None) -> Iterator[str]:
+def item(label: str, about: str) -> str:
+    lines = filter(None, about.splitlines())
+    return f"- `{label}`" + (about and ": " + "\n  ".join(lines))
+
+
+def members(cls: type, only: list[str] | None = None) -> list[str]:
+    """Those that have nothing to say share one item."""
+    items, bare = [], []
     for name in only or [name for name in vars(cls) if not name.startswith("_")]:
         member = getattr(cls, name)
         if isinstance(member, property) or inspect.isroutine(member):
             label = name if isinstance(member, property) else call(name, member)
-            about = prose(member).replace("\n\n", "\n").replace("\n", "\n  ")
-            yield f"- `{label}`" + (about and f": {about}")
+            if about := prose(member):
+                items.append(item(label, about))
+            else:
+                bare.append(label)
+    return [*items, item("`, `".join(bare), "")] if bare else items
 
 
 def flags(actions: list[argparse.Action]) -> str:
-    rows = ["| Argument | Meaning |", "|---|---|"]
+    items = []
     for action in actions:
         if action.dest != "help":
-            value = action.metavar or ("NAME" if action.choices else action.dest.upper())
+            value = "|".join(action.choices or ()) or action.metavar or action.dest.upper()
             value = "" if action.nargs == 0 else value
-            words = f"{', '.join(action.option_strings)} {value}".strip()
-            choices = f" One of {', '.join(action.choices)}." if action.choices else ""
             about = action.help % vars(action)
-            rows.append(f"| `{words}` | {about[0].upper()}{about[1:]}.{choices} |")
-    return "\n".join(rows)
+            words = f"{', '.join(action.option_strings)} {value}".strip()
+            items.append(item(words, f"{about[0].upper()}{about[1:]}."))
+    return "\n".join(items)
 
 
 def parts() -> Iterator[str]:
     yield OPENING
     for module in MODULES:
         yield from (f"## `{module.__name__}`", prose(module))
-        for name in module.__all__:
-            thing = getattr(module, name)
-            if not inspect.ismodule(thing) and (module is pdev or name not in ("Variable",)):
-                yield from entry(name, thing)
+        named = {name: getattr(module, name) for name in module.__all__}
+        yield "\n".join(
+            entry(name, thing)
+            for name, thing in named.items()
+            if not inspect.ismodule(thing) and (module is pdev or name != "Variable")
+        )
     yield "## What calls return"
-    for cls in RETURNED:
-        yield from entry(cls.__name__, cls, is_made_by_users=False)
+    yield "\n".join(entry(cls.__name__, cls, is_made_by_users=False) for cls in RETURNED)
     yield from ("## `parallel_device.numpy`", prose(pdev.numpy))
     extras = sorted({*dir(pdev.numpy.ndarray)} - {*dir(pdev.numpy._numpy.ndarray)})
     yield "\n".join(members(pdev.numpy.ndarray, ["device", *(n for n in extras if n[0] != "_")]))

@@ -87,13 +87,14 @@ def test_the_readme_runs_from_a_wheel_beside_a_users_own_modules(tmp_path):
     leftovers = shutil.ignore_patterns(".*", "*.egg-info", "__pycache__", "build", "dist")
     shutil.copytree(ROOT, source, symlinks=True, ignore=leftovers)
     # This builds an sdist, and the wheel from that.
-    run_command(sys.executable, "-m", "build", "--no-isolation", cwd=source)
+    strict = os.environ | {"PYTHONWARNINGS": "error::UserWarning"}
+    run_command(sys.executable, "-m", "build", "--no-isolation", cwd=source, env=strict)
     with zipfile.ZipFile(next(source.glob("dist/*.whl"))) as wheel:
         wheel.extractall(site)
     assert {name for name in os.listdir(site) if "dist-info" not in name} == {"parallel_device"}
     assert (site / "parallel_device" / "py.typed").exists()
     for path in (ROOT / "parallel_device").rglob("*.py"):
-        assert (site / path.relative_to(ROOT)).exists(), "pyproject.toml must list its package"
+        assert (site / path.relative_to(ROOT)).exists()
 
     project.mkdir()
     for name in ["variables", "collectives"]:
@@ -101,7 +102,9 @@ def test_the_readme_runs_from_a_wheel_beside_a_users_own_modules(tmp_path):
     checks = (
         f"import variables\nassert variables.MINE\nassert {str(site)!r} in pdev.variables.__file__"
     )
-    program = examples(ROOT / "README.md") + checks
-    out = finish(start_python(project, program, PYTHONPATH=str(site), RAY_ADDRESS=""))
-    shown = [block for *_, block in EXAMPLE.findall((ROOT / "README.md").read_text())]
-    assert out and out == re.sub(r"```.*\n", "", "".join(shown))
+    (_, plain, first), (_, explicit, second) = EXAMPLE.findall((ROOT / "README.md").read_text())
+    (project / "heat.py").write_text(plain)
+    command = "from parallel_device._cli import main\nmain(['run', 'heat.py'])"
+    for program, shown in (command, first), (explicit + checks, second):
+        out = finish(start_python(project, program, PYTHONPATH=str(site), RAY_ADDRESS=""))
+        assert f"```text\n{out}```\n" == shown

@@ -13,12 +13,16 @@ def microseconds(work: Callable[[], object], repeats: int) -> float:
     return median_seconds(work, repeats) * 1e6
 
 
+def seconds(work: Callable[[], object], clock: Callable[[], float] = time.perf_counter) -> float:
+    start = clock()
+    work()
+    return clock() - start
+
+
 def seconds_on_warm_memory(work: Callable[[], object], nbytes: int) -> float:
     """In a virtual machine, memory that has lain free can cost seconds per GiB to touch."""
     np.ones(nbytes, np.uint8)
-    start = time.perf_counter()
-    work()
-    return time.perf_counter() - start
+    return seconds(work)
 
 
 def resident_mib() -> float:

@@ -9,11 +9,10 @@ import math
 import os
 import statistics
 import sys
-import time
 
 import numpy
+from _libraries import assign, time_rounds, with_jax
 from _programs import PROGRAMS
-from numpy_programs import assign, with_jax
 
 import parallel_device as pdev
 import parallel_device.numpy as np
@@ -23,12 +22,7 @@ STENCIL_SIDE, STENCIL_STEPS = 8192, 20
 
 def best_seconds(place, run, inputs, rounds):
     """And the last result."""
-    seconds = []
-    for _ in range(rounds):
-        result, arrays = None, list(map(place, inputs))
-        start = time.perf_counter()
-        result = run(*arrays)
-        seconds.append(time.perf_counter() - start)
+    seconds, result = time_rounds(place, run, inputs, rounds)
     return min(seconds), result
 
 

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable
 
 import numpy as np
+from _timing import seconds
 
 import parallel_device as pdev
 from parallel_device import collectives, variables
@@ -56,16 +57,12 @@ def by_ranks(dev: pdev.ParallelDevice, count: int, folder: str) -> Works:
     }
 
 
-def seconds(work: Callable[[], object]) -> float:
-    start = time.process_time()
-    work()
-    return time.process_time() - start
-
-
 def measure(works: Callable[..., Works], count: int, ranks: int) -> dict[str, float]:
     with pdev.ParallelDevice(ranks) as dev, tempfile.TemporaryDirectory() as folder:
         listed = works(dev, count, folder).items()
-        return {name: min(seconds(work) for _ in range(3)) for name, work in listed}
+        return {
+            name: min(seconds(work, time.process_time) for _ in range(3)) for name, work in listed
+        }
 
 
 def main() -> None:

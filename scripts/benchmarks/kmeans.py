@@ -2,21 +2,17 @@
 
 import argparse
 import statistics
-import sys
 import tempfile
 import time
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import dask.array
 import numpy as np
 from _timing import peak_mib, resident_mib
+from clustering import kmeans
 
 import parallel_device as pdev
-
-sys.path.append(str(Path(__file__).parents[1] / "demos"))
-from clustering import kmeans
 
 FEATURES, CLUSTERS, ROUNDS = 32, 16, 5
 

@@ -5,7 +5,6 @@ its results are checked against NumPy's.
 """
 
 import argparse
-import functools
 import json
 import resource
 import statistics
@@ -15,83 +14,16 @@ import time
 
 import _whole_programs
 import numpy
+from _libraries import CONTENDERS, assign, time_rounds
 from _programs import PROGRAMS, standardise
 
 ROUNDS = 4
 
 
-def assign(array, index, value):
-    array[index] = value
-    return array
-
-
-def with_numpy(program):
-    return numpy.copy, functools.partial(program.run, numpy, assign)
-
-
-def with_ours(program):
-    import parallel_device.numpy as np
-
-    return np.array, functools.partial(program.run, np, assign)
-
-
-def with_ray(program):
-    import parallel_device as pdev
-    import parallel_device.numpy as np
-
-    dev = pdev.ParallelDevice(2, backend="ray")
-
-    def run(*arrays):
-        with pdev.default_device(dev):
-            return pdev.block_until_ready(program.run(np, assign, *arrays))
-
-    return functools.partial(np.array, device=dev), run
-
-
-def with_jax(program):
-    import jax
-
-    jax.config.update("jax_enable_x64", True)
-    jitted = jax.jit(functools.partial(program.run, jax.numpy, lambda x, i, v: x.at[i].set(v)))
-    return lambda x: jax.numpy.array(x).block_until_ready(), lambda *a: jitted(
-        *a
-    ).block_until_ready()
-
-
-def with_dask(program):
-    import dask.array
-
-    def place(x):
-        return dask.array.from_array(x.copy(), "32 MiB", name=False).persist()
-
-    return place, lambda *arrays: program.run(dask.array, assign, *arrays).persist()
-
-
-def with_numexpr(program):
-    import numexpr
-
-    return numpy.copy, functools.partial(program.numexpr, numexpr.evaluate)
-
-
-CONTENDERS = {
-    "NumPy": with_numpy,
-    "Ours": with_ours,
-    "Ours, Ray": with_ray,
-    "JAX": with_jax,
-    "Dask": with_dask,
-    "numexpr": with_numexpr,
-}
-
-
 def measure(contender, name):
-    program, seconds = PROGRAMS[name], []
+    program = PROGRAMS[name]
     inputs = program.inputs()
-    place, run = CONTENDERS[contender](program)
-    for _ in range(ROUNDS):
-        result, arrays = None, list(map(place, inputs))
-        start = time.perf_counter()
-        result = run(*arrays)
-        seconds.append(time.perf_counter() - start)
+    seconds, result = time_rounds(*CONTENDERS[contender](program), inputs, ROUNDS)
     result = result.numpy() if hasattr(result, "numpy") else numpy.asarray(result)
     assert numpy.allclose(result, program.run(numpy, assign, *inputs), 1e-4), "wrong values"
     return seconds

@@ -5,7 +5,6 @@ It needs Linux. MPICH's launcher listens on every address while it runs.
 
 import argparse
 import json
-import os
 import statistics
 import subprocess
 import sys
@@ -27,10 +26,9 @@ SHORT_TURNS = 10  # Of training, for each turn of the other work.
 
 
 def start(script: str, *args: str, launcher: tuple[str, ...] = ()) -> subprocess.Popen[str]:
-    environment = {**os.environ, "PYTHONPATH": str(HERE.parent / "demos")}
     command = [*launcher, sys.executable, str(HERE / script), *args]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
-    return subprocess.Popen(command, env=environment, text=True, **pipes)
+    return subprocess.Popen(command, text=True, **pipes)
 
 
 def next_result(process: subprocess.Popen[str]) -> Any:

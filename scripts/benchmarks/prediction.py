@@ -6,8 +6,6 @@ import statistics
 import sys
 from pathlib import Path
 
-sys.path.append(str(Path(__file__).parents[1] / "demos"))
-
 import _published
 import _training
 

@@ -8,19 +8,13 @@ import time
 from collections.abc import Callable
 
 import numpy as np
-from _timing import seconds_on_warm_memory
+from _timing import seconds, seconds_on_warm_memory
 
 import parallel_device as pdev
 from parallel_device import collectives, errors, variables
 from parallel_device.testing import inject
 
 ROUNDS = 3
-
-
-def seconds(work: Callable[[], object]) -> float:
-    start = time.perf_counter()
-    work()
-    return time.perf_counter() - start
 
 
 def heal_and_broadcast(dev: pdev.ParallelDevice, w: pdev.Variable) -> tuple[float, float]:

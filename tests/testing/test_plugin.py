@@ -191,11 +191,13 @@ def test_other_projects_load_neither_numpy_nor_ray(pytester):
 
 def test_the_manuals_example_fails_as_printed_and_its_fix_passes(pytester, monkeypatch):
     page = (ROOT / "docs/testing.md").read_text()
-    racy, fixed, swept, *_ = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
+    racy, swept, *_ = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
     pytester.makepyfile(test_losses=racy)
     for name in "CI", "BUILD_NUMBER":  # pytest prints more there.
         monkeypatch.delenv(name, raising=False)
     output = "\n".join(map(str.rstrip, pytester.runpytest_subprocess("-q").outlines))
-    assert re.findall(r"```text\n(.*?)```", page, re.DOTALL)[0] in output
-    pytester.makepyfile(test_losses=racy + fixed + swept)
+    shown = re.findall(r"```text\n(.*?)```", page, re.DOTALL)[0]
+    assert all(part in output for part in shown.split("...\n"))
+    fixed = re.sub(r"(epoch, 0|ANY)\)", r"\1, tag=epoch)", racy)
+    pytester.makepyfile(test_losses=fixed + swept)
     pytester.runpytest_subprocess().assert_outcomes(passed=2)

@@ -25,6 +25,7 @@ from parallel_device._driver.diagnosis import WaitGraph
 from parallel_device._driver.engine import Engine
 from parallel_device._kernels import running
 from parallel_device._kernels.compiler import compiler
+from parallel_device._kernels.runtime import runtime
 
 pytest_plugins = ["pytester"]
 sys.path.append(os.path.join(sys.prefix, "cupy"))  # Where `scripts/test` puts it.
@@ -98,29 +99,29 @@ def quick_processes():
 @pytest.fixture
 def compiled(monkeypatch):
     """Every kernel is compiled before its first run. Gives whether each run then was."""
-    runs, run = [], running._runtime.run
-    monkeypatch.setattr(running, "HOT_SECONDS", 0)
+    runs, run = [], runtime.run
+    monkeypatch.setattr("parallel_device._kernels.runtime.HOT_SECONDS", 0)
     monkeypatch.setattr(running, "SMALL", 1)
 
     def run_once_ready(*args):
         for _ in range(3):  # To compile the runtime, to load it, and for the loops of a plan.
-            if running._runtime._copy is not None:
-                running._runtime._plan(args[0], [*map(numpy.asarray, args[1]), *args[2]], args[3])
+            if runtime._copy is not None:
+                runtime._plan(args[0], [*map(numpy.asarray, args[1]), *args[2]], args[3])
             else:
-                running._runtime._load()
+                runtime._load()
             compiler.finish()
         runs.append(run(*args))
         return runs[-1]
 
     monkeypatch.setattr(compiler, "_start", lambda: None)
-    monkeypatch.setattr(running._runtime, "run", run_once_ready)
+    monkeypatch.setattr(runtime, "run", run_once_ready)
     return runs
 
 
 @pytest.fixture
 def interpreted(monkeypatch):
     """No kernel is compiled."""
-    monkeypatch.setattr(running._runtime, "run", lambda *args: False)
+    monkeypatch.setattr(runtime, "run", lambda *args: False)
 
 
 @pytest.fixture(scope="session")

@@ -9,8 +9,10 @@ from typing import Any
 import autograd.numpy as anp
 import numpy as np
 from autograd.core import primitive_jvps, primitive_vjps
+from autograd.extend import defjvp, defvjp
 from autograd.tracer import getval
 
+from parallel_device._base.checks import axes_of
 from parallel_device.errors import UnimplementedError
 
 Rewrite = Callable[..., tuple[Any, ...]]
@@ -63,3 +65,37 @@ def _fixed_order(a: Any, order: Any) -> Any:
     if not getattr(getattr(getval(a), "flags", None), "c_contiguous", True):
         raise UnimplementedError(f"The order {order!r} has no derivative here. Use 'C' or 'F'.")
     return "C"
+
+
+def product_of_others(x: Any, axes: tuple[int, ...]) -> Any:
+    """The derivative of a product by each factor. autograd's own divides by those that are zero.
+
+    Where two other factors are zero, this is taken for a constant, which holds to the second order.
+    """
+    is_zero = anp.equal(getval(x), 0)
+    nonzero, zeros = anp.where(is_zero, 1, x), anp.where(is_zero, x, 0)
+    other_zeros = anp.sum(is_zero, axis=axes, keepdims=True) - is_zero
+    lone_zero = anp.sum(zeros, axis=axes, keepdims=True) - zeros  # It has a derivative of its own.
+    others = anp.prod(nonzero, axis=axes, keepdims=True) / nonzero
+    return others * (lone_zero * (other_zeros == 1) + (other_zeros == 0))
+
+
+def _prod_axes(x: Any, axis: Any = None, *args: Any, **options: Any) -> tuple[int, ...]:
+    if len(args) > 3 or not options.keys().isdisjoint(("where", "initial")):
+        raise UnimplementedError("A reduction with where or initial has no derivative.")
+    return axes_of(anp.ndim(x), axis)
+
+
+def _prod_vjp(ans: Any, x: Any, *args: Any, **options: Any) -> Any:
+    axes = _prod_axes(x, *args, **options)
+    kept = [1 if axis in axes else length for axis, length in enumerate(anp.shape(x))]
+    return lambda g: anp.reshape(g, kept) * product_of_others(x, axes)
+
+
+def _prod_jvp(g: Any, ans: Any, x: Any, *args: Any, **options: Any) -> Any:
+    axes = _prod_axes(x, *args, **options)
+    return anp.reshape(anp.sum(g * product_of_others(x, axes), axis=axes), anp.shape(ans))
+
+
+defvjp(anp.prod, _prod_vjp)
+defjvp(anp.prod, _prod_jvp)

@@ -174,7 +174,7 @@ def _scan(x: Any, op: str, group: Any) -> Any:
 
 
 def _product(factors: Any) -> Any:
-    """Multiply along the first axis. autograd's own would divide by factors that may be zero."""
+    """Multiply along the first axis, a factor at a time, since there are few."""
     return functools.reduce(anp.multiply, (factors[i] for i in range(len(factors))))
 
 

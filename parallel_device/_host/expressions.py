@@ -30,8 +30,8 @@ from parallel_device._kernels.code import (
     is_usual,
     loop_dtypes,
 )
-from parallel_device._kernels.float_errors import KEYWORDS, Modes, is_reported
-from parallel_device._kernels.kernel import FloatErrors, Kernel, kernel_for
+from parallel_device._kernels.float_errors import KEYWORDS, FloatErrors, Modes, is_reported
+from parallel_device._kernels.kernel import Kernel, kernel_for
 from parallel_device._kernels.llvm import CHEAP_OPS
 from parallel_device._kernels.running import run_kernel
 from parallel_device._kernels.threads import pool

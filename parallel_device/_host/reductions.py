@@ -18,8 +18,13 @@ from parallel_device._base.watch import Outcome, watched
 from parallel_device._host.expressions import Expression, evaluate
 from parallel_device._host.relays import Relay
 from parallel_device._kernels.code import is_compilable
-from parallel_device._kernels.float_errors import Modes, is_reported, mild_modes
-from parallel_device._kernels.kernel import FloatErrors, words_of
+from parallel_device._kernels.float_errors import (
+    ErrorLog,
+    FloatErrors,
+    Modes,
+    is_reported,
+    mild_modes,
+)
 from parallel_device._kernels.running import run_kernel
 from parallel_device._kernels.threads import Task, in_parallel, pool
 
@@ -89,10 +94,10 @@ def _choose_slabs(shape: Shape, order: list[int], axes: Shape, kept: int) -> tup
     return cut, counts[cut]
 
 
-class _SlabReduction:
+class _SlabReduction(ErrorLog):
     """One reduction, with axis `cut` divided into `count` slabs."""
 
-    name = "reduce"  # In warnings.
+    op_name = "reduce"
 
     def __init__(
         self, ufunc: np.ufunc, x: Any, axes: Shape, cut: int, count: int, result: Array
@@ -115,7 +120,7 @@ class _SlabReduction:
         threads = 1 if running.context is not None else min(pool.size, len(self._slabs) // 2)
         in_parallel(self._make_task, len(self._slabs), threads)
         if self._partials is not None:
-            with np.errstate(all="log", under="ignore", call=self):
+            with self.capturing():
                 self._ufunc.reduce(self._partials, 0, self._result.dtype, out=self._result)
         if isinstance(self._x, Expression):
             self._x.warn_of(self._input_errors)
@@ -124,9 +129,8 @@ class _SlabReduction:
                 relay(warnings.warn, (message, RuntimeWarning))
         return self._result
 
-    def write(self, message: str) -> None:
-        """NumPy calls this to log a floating-point error."""
-        self._errors.add(f"{words_of(message).rpartition(' ')[0]} {self.name}")
+    def record(self, message: str) -> None:
+        self._errors.add(message)
 
     def _make_task(self) -> Task:
         x, cut = self._x, self._cut
@@ -146,7 +150,7 @@ class _SlabReduction:
             else:
                 slab = x[index]
             out = self._result[index] if self._partials is None else self._partials[number]
-            with np.errstate(all="log", under="ignore", call=self):
+            with self.capturing():
                 self._reduce(slab, index[-1], out)
 
         return task
@@ -159,7 +163,7 @@ class _SlabReduction:
 
 
 class _SlabProduct(_SlabReduction):
-    name = "matmul"
+    op_name = "matmul"
     vector: Array
 
     def _reduce(self, slab: Array, span: slice, out: Array) -> None:

@@ -20,6 +20,25 @@ _filters: Any = getattr(warnings, "_get_filters", functools.partial(getattr, war
 _COVERING = RuntimeWarning.__mro__
 
 Modes = Mapping[str, Any]  # As `np.geterr` gives them.
+# The place of an instruction, and NumPy's words for what happened there.
+FloatErrors = set[tuple[int, str]]
+
+
+class ErrorLog:
+    """Takes the errors that NumPy would warn of, so that they can be reported after the work."""
+
+    op_name = ""  # If set, messages name this op, whichever ufunc did the work.
+
+    def capturing(self) -> np.errstate:
+        return np.errstate(all="log", under="ignore", call=self)
+
+    def write(self, logged: str) -> None:
+        """NumPy calls this for each error."""
+        error, _, op = logged.removeprefix("Warning: ").strip().partition(" encountered in ")
+        self.record(f"{error} encountered in {self.op_name or op}")
+
+    def record(self, message: str) -> None:
+        raise NotImplementedError
 
 
 def mild_modes() -> Modes | None:

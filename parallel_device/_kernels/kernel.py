@@ -12,9 +12,7 @@ import numpy as np
 
 from parallel_device._base.arrays import Array, Shape
 from parallel_device._kernels.code import Code, assign_buffers, needed_for
-
-# Floating-point errors: the place of an instruction, and NumPy's words for what happened there.
-FloatErrors = set[tuple[int, str]]
+from parallel_device._kernels.float_errors import ErrorLog, FloatErrors
 
 
 class Kernel:
@@ -38,17 +36,17 @@ class Kernel:
 kernel_for = functools.lru_cache(maxsize=1024)(Kernel)
 
 
-class _ErrorLog(threading.local):
-    """NumPy writes floating-point errors here, and they go to the instruction that is running."""
+class _InstructionLog(ErrorLog, threading.local):
+    """Gives each error to the instruction that this thread is running."""
 
     running: tuple[FloatErrors, int]
 
-    def write(self, message: str) -> None:
+    def record(self, message: str) -> None:
         errors, place = self.running
-        errors.add((place, words_of(message)))
+        errors.add((place, message))
 
 
-_log = _ErrorLog()
+_log = _InstructionLog()
 
 
 class Interpreter:
@@ -59,7 +57,7 @@ class Interpreter:
         self._memory: dict[int, Array] = {}
         self._buffers: dict[tuple[Shape, int], Array] = {}
 
-    @np.errstate(all="log", under="ignore", call=_log)
+    @_log.capturing()
     def run(self, inputs: Sequence[Any], outs: Sequence[Array]) -> None:
         """Compute one block. An output may be an input, so only the last op writes to one."""
         kernel, shape = self._kernel, outs[0].shape
@@ -87,8 +85,3 @@ class Interpreter:
             buffer = np.ndarray(shape, self._kernel.code[place].dtype, self._memory[number])
             self._buffers[shape, place] = buffer
         return buffer
-
-
-def words_of(logged: str) -> str:
-    """What NumPy's warning would have said, given what it logged."""
-    return logged.removeprefix("Warning: ").strip()

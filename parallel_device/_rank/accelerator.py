@@ -24,7 +24,8 @@ from parallel_device._base.arrays import (
 from parallel_device._base.running import running
 from parallel_device._base.text import show_bytes
 from parallel_device._kernels.code import Instruction, cast
-from parallel_device._kernels.kernel import FloatErrors, Kernel, kernel_for
+from parallel_device._kernels.float_errors import FloatErrors
+from parallel_device._kernels.kernel import Kernel, kernel_for
 from parallel_device._kernels.lowering import lower
 from parallel_device._rank.adapter import Adapter, adapted, bare
 from parallel_device._rank.commands import Command, Settings

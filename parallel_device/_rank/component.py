@@ -19,7 +19,8 @@ from parallel_device._base.arrays import (
     writable,
 )
 from parallel_device._functions.operand import Operand, apply_to_values
-from parallel_device._kernels.kernel import FloatErrors, Kernel
+from parallel_device._kernels.float_errors import FloatErrors
+from parallel_device._kernels.kernel import Kernel
 from parallel_device._kernels.running import run_kernel
 from parallel_device._rank.commands import Command, Settings
 from parallel_device._rank.custom import CustomDevice

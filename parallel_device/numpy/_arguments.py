@@ -10,8 +10,9 @@ import numpy as np
 from parallel_device._base import nests
 from parallel_device._base.arrays import SCALARS
 from parallel_device._functions.description import Family, Function
-from parallel_device._functions.names import is_ufunc_method, place_of_out
+from parallel_device._functions.names import place_of_out
 from parallel_device._sharding.composing import arrayed
+from parallel_device._sharding.dispatch import numpy_callable
 from parallel_device.numpy._placing import is_split
 
 ATOMS = {
@@ -56,7 +57,7 @@ def with_lists_stacked(function: Function, args: tuple[Any, ...]) -> tuple[Any, 
 
 def place_of_out_in(function: Function) -> Any:
     """How many positional arguments come before `out`. It is infinite if that cannot be one."""
-    return place_of_out(function.call if is_ufunc_method(function.call) else function.canonical)
+    return place_of_out(numpy_callable(function))
 
 
 def without_out(function: Function, args: Any, kwargs: dict[str, Any]) -> tuple[Any, Any, Any]:

@@ -11,8 +11,6 @@ from parallel_device._base.watch import Outcome, watch, watched
 from parallel_device.errors import GatherWarning
 from parallel_device.numpy._callers import is_library, package_of
 
-_QUIET_BYTES = QUIET_BYTES
-
 
 def gathered(x: Any, name: str | None = None) -> Any:
     """NumPy's own array for one of ours: a view of a host array, or a copy of a split one.
@@ -22,7 +20,7 @@ def gathered(x: Any, name: str | None = None) -> Any:
     if not isinstance(x, Split):
         return host_value_of(x)
     split: Any = x
-    if split.nbytes >= _QUIET_BYTES:
+    if split.nbytes >= QUIET_BYTES:
         _warn(split.nbytes, name)
     return watched(Outcome.GATHERED)(split.numpy)() if watch.timer else split.numpy()
 

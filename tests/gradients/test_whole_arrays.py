@@ -99,7 +99,7 @@ def test_everyday_losses(devices, name, kind):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", LOSSES)
 def test_nothing_is_gathered(devices, name, monkeypatch):
-    monkeypatch.setattr("parallel_device.numpy._gathering._QUIET_BYTES", 16_000)
+    monkeypatch.setattr("parallel_device.numpy._gathering.QUIET_BYTES", 16_000)
     x, w, y = problem(4000)
     with pdev.default_device(devices("threads", 2), min_shard_bytes=4000):
         x, y = pnp.asarray(x), pnp.asarray(y)
@@ -285,3 +285,14 @@ def test_writes(devices, min_shard_bytes):
             with pytest.raises((errors.UnimplementedError, ValueError, TypeError), match="traced"):
                 pdev.grad(write)(x)
         assert x.tolist() == [0, 1, 2]
+
+
+@pytest.mark.parametrize("make", [np.array, pnp.array])
+def test_a_product_has_derivatives_at_zero(splitting, make):
+    x = make([[2, 0, 3], [0, 0, 5], [1, 2, 4]], "float32")
+    gradient = pdev.grad(lambda x: anp.sum(anp.prod(x, axis=1)))
+    assert gradient(x).tolist() == [[0, 6, 0], [0, 0, 0], [8, 4, 2]]
+    assert gradient(x).dtype == "float32"
+    second = pdev.grad(lambda x: anp.sum(gradient(x)[:, 0]))(x)
+    assert second.tolist() == [[0, 3, 0], [0, 5, 0], [0, 4, 2]]
+    assert pdev.jvp(lambda x: anp.prod(x, 1), (x,), (x * 0 + 1,))[1].tolist() == [6, 0, 14]

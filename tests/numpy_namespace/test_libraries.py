@@ -24,7 +24,7 @@ pytestmark = [
 
 @pytest.fixture(autouse=True)
 def dispatching(monkeypatch):
-    monkeypatch.setattr("parallel_device.numpy._gathering._QUIET_BYTES", LEAST)
+    monkeypatch.setattr("parallel_device.numpy._gathering.QUIET_BYTES", LEAST)
     monkeypatch.setenv("SCIPY_ARRAY_API", "1")
     with sklearn.config_context(array_api_dispatch=True):
         yield

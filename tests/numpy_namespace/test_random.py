@@ -48,7 +48,7 @@ pytestmark = pytest.mark.filterwarnings("error::parallel_device.errors.GatherWar
 def low_limits(monkeypatch):
     """Thousands of elements then go the way of millions. Ray's workers would not see this."""
     monkeypatch.setattr(random._ranks, "_CHUNK", 128)
-    monkeypatch.setattr("parallel_device.numpy._gathering._QUIET_BYTES", 8 * LIMIT + 1)
+    monkeypatch.setattr("parallel_device.numpy._gathering.QUIET_BYTES", 8 * LIMIT + 1)
 
 
 @pytest.fixture

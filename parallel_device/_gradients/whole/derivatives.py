@@ -25,6 +25,7 @@ from parallel_device._base.checks import axes_of
 from parallel_device._functions.names import signature_of
 from parallel_device._functions.table import describe
 from parallel_device._gradients.bundles import Cotangents, item
+from parallel_device._gradients.corrections import product_of_others
 from parallel_device._gradients.whole.calls import check_arguments
 from parallel_device._gradients.whole.formulas import along_axis_index
 from parallel_device._gradients.whole.spaces import HostSpace, is_ours, on_driver, space_of
@@ -183,7 +184,7 @@ def _reduction(*functions: Any) -> Callable[[Rule], Rule]:
 
 _reduction(np.sum)(lambda over, ans, x, **options: lambda: 1)
 _reduction(np.mean)(lambda over, ans, x, **options: lambda: 1 / max(over.count, 1))
-_reduction(np.prod)(lambda over, ans, x, **options: lambda: over.kept(ans) / x)
+_reduction(np.prod)(lambda over, ans, x, **options: lambda: product_of_others(x, over.axes))
 
 
 @_reduction(np.max, np.min, np.amax, np.amin)

@@ -15,7 +15,8 @@ from parallel_device._base.arrays import Array, Block, Simulated, meta_array
 from parallel_device._base.boxes import shape_of, slices_of
 from parallel_device._base.text import add_note
 from parallel_device._kernels.code import Code
-from parallel_device._kernels.kernel import kernel_for, words_of
+from parallel_device._kernels.float_errors import ErrorLog
+from parallel_device._kernels.kernel import kernel_for
 from parallel_device._rank.context import StepContext, current
 from parallel_device._rank.custom_component import CustomComponent
 from parallel_device._sharding.fusion import sweep
@@ -52,9 +53,9 @@ def run_programs(
 
     The first binding is the whole step's, and the others are the programs'.
     """
-    context, errors, (whole, *bindings) = current("A fused pass"), _ErrorLog(), bindings[:]
+    context, errors, (whole, *bindings) = current("A fused pass"), _TaskLog(), bindings[:]
     runner, held = _runner_for(context, blocks), dict(zip(whole.inputs, blocks, strict=True))
-    with np.errstate(all="log", under="ignore", call=errors):
+    with errors.capturing():
         for errors.program, program in enumerate(programs[:]):
             inputs, outputs, runner.parameters = bindings[errors.program]
             for slot, number in zip(program.inputs, inputs, strict=True):
@@ -82,11 +83,11 @@ def _run_task(
     runner: _Runner | UnfusedRunner,
     task: Pass | Call,
     work: RankWork | None,
-    errors: _ErrorLog,
+    errors: _TaskLog,
 ) -> None:
     if context.meter is not None:
         context.meter.turn_to(task.name, [*task.lines][-1])
-    errors.is_reducing = type(task) is Pass and type(task.outcome) is Reduce
+    errors.op_name = "reduce" if type(task) is Pass and type(task.outcome) is Reduce else ""
     try:
         found = runner.call(task) if type(task) is Call else runner.run_pass(task, work)  # type: ignore[arg-type]
     except Exception as error:
@@ -105,17 +106,15 @@ def reserve(nbytes: int) -> None:
     current("reserve").component.empty((nbytes,), np.dtype(np.uint8))
 
 
-class _ErrorLog:
+class _TaskLog(ErrorLog):
     """Takes the floating-point errors that come outside a kernel."""
 
     def __init__(self) -> None:
         self.found: set[tuple[int, int, int, str]] = set()
-        self.program, self.task, self.is_reducing = 0, 0, False
+        self.program, self.task = 0, 0
 
-    def write(self, logged: str) -> None:
-        error, _, op = words_of(logged).partition(" encountered in ")
-        op = "reduce" if self.is_reducing else op
-        self.found.add((self.program, self.task, sys.maxsize, f"{error} encountered in {op}"))
+    def record(self, message: str) -> None:
+        self.found.add((self.program, self.task, sys.maxsize, message))
 
 
 class _Runner:

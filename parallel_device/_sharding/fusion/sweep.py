@@ -17,7 +17,8 @@ from parallel_device._base import masks
 from parallel_device._base.arrays import Block, DType
 from parallel_device._base.boxes import Box, shape_of, slices_of
 from parallel_device._kernels.code import Code, Instruction, cast, identity_of, where
-from parallel_device._kernels.kernel import FloatErrors, Kernel, kernel_for
+from parallel_device._kernels.float_errors import FloatErrors
+from parallel_device._kernels.kernel import Kernel, kernel_for
 from parallel_device._kernels.running import blocks_of
 from parallel_device._rank.context import StepContext
 from parallel_device._sharding.fusion.nodes import Count, Reduction

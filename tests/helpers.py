@@ -94,7 +94,7 @@ def kill(dev, rank):
 
 
 def ray_credentials():
-    from parallel_device._backends.ray.cluster.connection import private_environment
+    from parallel_device._backends.ray.cluster.private import private_environment
 
     with private_environment():
         return {name: os.environ[name] for name in os.environ if name.startswith("RAY_AUTH")}

@@ -1,7 +1,15 @@
 """A checkpoint in an object store, which has no rename and no lock.
 
-docs/checkpoints.md gives the protocol. It rests on two things: an object is replaced all at once,
-and a listing shows every finished write.
+An object is replaced all at once, and a listing shows every finished write. On that, a save builds:
+
+1. It puts an empty `TOKEN.draft`, and the ranks upload their pieces under that new token.
+2. It puts an empty `TOKEN.commit`, and lists the folder. If its draft is gone, it was overtaken. It
+   then stops, and counts as having come first.
+3. It replaces `manifest.json`, which is the commit. If the client repeated that request after
+   another save had cleared this one up, it starts again.
+4. It removes the drafts that it listed, and then the pieces that no manifest or `.commit` claims.
+
+A save that was killed between steps 2 and 3 looks like a live one, so its files are kept for a day.
 """
 
 import contextlib

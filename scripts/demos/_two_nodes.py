@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import ray
 from ray.cluster_utils import Cluster
 
-from parallel_device._backends.ray.cluster.connection import LEAN_CONFIG, private_environment
+from parallel_device._backends.ray.cluster.private import LEAN_CONFIG, private_environment
 
 NODE = {"num_cpus": 32, "object_store_memory": 2**30}
 # Ray writes a node off after five failed checks, which are three seconds apart by default.

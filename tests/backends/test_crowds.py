@@ -1,5 +1,7 @@
 """Very many ranks in one process, which take turns at a gate."""
 
+import gc
+
 import pytest
 
 import parallel_device as pdev
@@ -37,3 +39,12 @@ def test_a_deadlock_is_found_among_them(is_simulated):
         with pytest.raises(DeadlockError, match="ank 7"):
             dev.run(step)
         assert dev.unpack(dev.run(pdev.rank)) == list(range(2 * FEW_RANKS))
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_steps_that_overlap_leave_the_collector_as_it_was(order):
+    usual, gates = gc.get_threshold(), [Gate(100), Gate(200)]
+    assert gc.get_threshold() != usual
+    for gate in gates[::order]:
+        gate.open()
+    assert gc.get_threshold() == usual

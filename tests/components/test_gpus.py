@@ -22,7 +22,7 @@ from test_strict_steps import COLLECTIVES, VALUES, state_on
 import parallel_device as pdev
 import parallel_device.numpy as pnp
 from parallel_device import _cli, collectives, errors, variables
-from parallel_device._backends.ray.cluster.connection import private_environment
+from parallel_device._backends.ray.cluster.private import private_environment
 from parallel_device._base import nests
 from parallel_device._rank import accelerator
 from parallel_device._rank.gpu import GpuComponent

@@ -9,7 +9,7 @@ from typing import Any
 
 from parallel_device._backends.interface import Answers, Backend, Handover, Look
 from parallel_device._backends.threads.arbiter import Arbiter
-from parallel_device._backends.threads.cards import CardTransport
+from parallel_device._backends.threads.card_transport import CardTransport
 from parallel_device._backends.threads.gate import FEW_RANKS, Gate
 from parallel_device._backends.threads.transport import ThreadTransport
 from parallel_device._base.arrays import widest_text

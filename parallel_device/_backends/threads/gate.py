@@ -19,6 +19,8 @@ FEW_RANKS = 32
 _OBJECTS_PER_RANK = 100  # About what a waiting rank keeps alive.
 _LEAST_SECONDS = 0.0001  # Or a rank that polls would take its own pass straight back.
 _LONG_WAIT = 4  # Times the usual patience. To outlast more would delay the news of a deadlock.
+# The collector's threshold before each relaxed one, since the steps of two devices may overlap.
+_usual_thresholds: dict[tuple[int, ...], tuple[int, ...]] = {}
 
 
 class Gate:
@@ -30,9 +32,10 @@ class Gate:
         self._checked: float | None = None
         self._widen(2 * core_count())
         # Or Python would search for garbage many times in each collective, through all the ranks.
-        self._usual = gc.get_threshold()
+        self._usual = _usual_thresholds.get(present := gc.get_threshold(), present)
         self._relaxed = max(self._usual[0], ranks * _OBJECTS_PER_RANK), *self._usual[1:]
         if self._usual[0]:
+            _usual_thresholds[self._relaxed] = self._usual
             gc.set_threshold(*self._relaxed)
 
     def enter(self) -> None:
@@ -56,6 +59,7 @@ class Gate:
         self._widen(self._ranks)
         if gc.get_threshold() == self._relaxed:
             gc.set_threshold(*self._usual)
+        _usual_thresholds.pop(self._relaxed, None)
 
     def _widen(self, passes: int) -> None:
         for _ in range(min(passes, self._ranks - self._width)):

@@ -11,7 +11,7 @@ from helpers import assert_usable, in_thread, kill, lists
 import parallel_device as pdev
 from parallel_device import collectives, errors
 from parallel_device._backends.ray.cluster import growth
-from parallel_device._backends.ray.cluster.connection import private_environment
+from parallel_device._backends.ray.cluster.private import private_environment
 from parallel_device._backends.ray.workers import pool
 
 

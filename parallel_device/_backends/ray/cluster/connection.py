@@ -1,41 +1,29 @@
-"""Connecting the driver to a cluster, or starting a private one that stays on loopback."""
+"""Connecting the driver to a cluster, or starting a private one."""
 
 import contextlib
-import functools
 import ipaddress
 import logging
 import os
-import shutil
-import site
 import socket
-import tempfile
 import threading
-from collections.abc import Callable, Iterator, Mapping
-from pathlib import Path
+from collections.abc import Callable
 from typing import Any
 from urllib.parse import urlsplit
 
 import ray
-from ray._private import ray_constants
 
 from parallel_device._backends.ray.cluster.manners import leaving_the_process_alone
+from parallel_device._backends.ray.cluster.private import (
+    LEAN_CONFIG,
+    PRIVATE_CPUS,
+    on_loopback,
+    private_environment,
+    with_constants,
+)
 from parallel_device._base.background import Background
-from parallel_device._base.blas import core_count
-from parallel_device._base.ending import after_exit_handlers
 from parallel_device._base.locks import new_lock
 from parallel_device._base.signals import HeldSignals
 from parallel_device.errors import FailedPreconditionError, InvalidArgumentError, UnavailableError
-
-# The CPUs that a private cluster claims to have. Each rank takes one, and may share a core.
-PRIVATE_CPUS = max(64, 4 * core_count())
-LEAN_CONFIG = {
-    # Otherwise Ray starts an idle worker for each of those CPUs.
-    "enable_worker_prestart": False,
-    "prestart_worker_first_driver": False,
-    "num_workers_soft_limit": core_count(),
-    # Statistics on Ray's own timers add to what an idle worker does.
-    "event_stats": False,
-}
 
 _lock = new_lock()
 _private_sessions: set[str] = set()
@@ -66,7 +54,7 @@ def connect(address: str | None, timeout: float) -> Connection:
         with (
             HeldSignals(lets_repeats_through=True),  # Nothing can shut down a half-started Ray.
             leaving_the_process_alone(),
-            _constants(RAY_DISABLE_FAILURE_SIGNAL_HANDLER=True),
+            with_constants(RAY_DISABLE_FAILURE_SIGNAL_HANDLER=True),
         ):
             if address == "local":
                 _start_private()
@@ -91,74 +79,6 @@ def _start_private() -> None:
     _private_sessions.add(_connection_id()[0])
 
 
-@contextlib.contextmanager
-def private_environment() -> Iterator[dict[str, str]]:
-    """Ray processes started in this block listen on loopback and contact nothing outside.
-
-    Yields the variables that give workers the user's own HOME back.
-    """
-    home, own_token = Path.home(), Path.home() / ".ray" / "auth_token"
-    token = own_token if own_token.exists() else _decoy_home() / ".ray" / "auth_token"
-    settings = {
-        "HOME": str(_decoy_home()),
-        "PYTHONUSERBASE": site.getuserbase(),
-        "RAY_USAGE_STATS_ENABLED": "0",
-    }
-    if not os.environ.keys() & {"RAY_AUTH_TOKEN", "RAY_AUTH_TOKEN_PATH"}:
-        settings["RAY_AUTH_TOKEN_PATH"] = str(token)
-    with _on_loopback(), _environment(settings):
-        yield {"HOME": str(home)}
-
-
-@functools.cache
-def _decoy_home() -> Path:
-    """Make a HOME whose config keeps a head from asking the cloud metadata addresses."""
-    home = Path(tempfile.mkdtemp(prefix="parallel-device-"))
-    # It must outlast the head, which one of Ray's exit handlers ends.
-    after_exit_handlers(functools.partial(_remove_if_ours, home, os.getpid()))
-    (home / "ray_bootstrap_config.yaml").write_text("{}")
-    (home / ".ray").mkdir()
-    (home / ".ray" / "auth_token").write_text(os.urandom(32).hex())
-    return home
-
-
-def _remove_if_ours(home: Path, pid: int) -> None:
-    if os.getpid() == pid:
-        shutil.rmtree(home, ignore_errors=True)
-
-
-@contextlib.contextmanager
-def _on_loopback() -> Iterator[None]:
-    # Despite its name, the first switch decides on Linux too whether Ray uses the outward address.
-    # Ray reads both on import, so the driver's copies are set by hand.
-    switches = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0"}
-    copies = _constants(ENABLE_RAY_CLUSTER=False, RAY_ENABLE_UV_RUN_RUNTIME_ENV=False)
-    with copies, _environment(switches):
-        yield
-
-
-@contextlib.contextmanager
-def _constants(**values: bool) -> Iterator[None]:
-    before = {name: getattr(ray_constants, name) for name in values}
-    try:
-        vars(ray_constants).update(values)
-        yield
-    finally:
-        vars(ray_constants).update(before)
-
-
-@contextlib.contextmanager
-def _environment(settings: Mapping[str, str]) -> Iterator[None]:
-    before = {name: os.environ[name] for name in settings if name in os.environ}
-    try:
-        os.environ.update(settings)
-        yield
-    finally:
-        for name in settings:
-            os.environ.pop(name, None)
-        os.environ.update(before)
-
-
 def _from_lasting_thread(start: Callable[[], Any]) -> None:
     """Call `start` on a thread that never ends, since Ray's processes would die with it."""
     if threading.current_thread() is threading.main_thread():
@@ -174,7 +94,7 @@ def _join(address: str, timeout: float) -> None:
             # Ray would retry an address where nothing listens for many minutes.
             with socket.create_connection(_host_and_port(address), min(timeout, 60) or 1) as probe:
                 is_loopback = ipaddress.ip_address(probe.getpeername()[0]).is_loopback
-        with _on_loopback() if is_loopback else contextlib.nullcontext():
+        with on_loopback() if is_loopback else contextlib.nullcontext():
             ray.init(address, logging_level=logging.WARNING)
     except (OSError, ray.exceptions.RayError) as error:
         raise UnavailableError(f"Cannot join the Ray cluster at {address}: {error}") from error

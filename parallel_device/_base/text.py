@@ -3,14 +3,12 @@
 import functools
 import os
 import sys
-import sysconfig
 from collections.abc import Iterable, Mapping
 from types import FrameType
 
 _MOST_LISTED = 6
 _NOT_THE_USERS = {"parallel_device", "numpy", "autograd", "optree"}
 _NOT_THE_USERS |= {"contextlib", "importlib", "threading"}
-_STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 _basename = functools.lru_cache(maxsize=256)(os.path.basename)
 
 
@@ -78,13 +76,6 @@ def _is_plumbing(module: object) -> bool:
 
 
 @functools.lru_cache(maxsize=1024)
-def is_installed(filename: str) -> bool:
-    """Whether it is a file of Python's or of an installed package, and not the program's own."""
-    folders = filename.split(os.sep)
-    is_pythons = filename.startswith((_STANDARD_LIBRARY, "<frozen "))
-    return is_pythons or "site-packages" in folders or "dist-packages" in folders
-
-
 def show_seconds(seconds: float) -> str:
     scale, unit = (1, "s") if seconds >= 1 else (1e3, "ms") if seconds >= 1e-3 else (1e6, "us")
     return f"{seconds * scale:.{2 if seconds * scale < 10 else 1}f} {unit}" if seconds else "0"

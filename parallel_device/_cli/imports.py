@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from parallel_device._cli.origins import is_programs_own
+from parallel_device._base.origins import is_programs_own
 
 _OURS = "parallel_device"
 

@@ -10,7 +10,7 @@ import types
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from parallel_device._cli.origins import is_ours
+from parallel_device._base.origins import is_ours
 
 _PYTHONS_FLAGS = "bBdEIOPqRsSuvW:X:"
 

@@ -17,7 +17,8 @@ from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any, NamedTuple
 
-from parallel_device._base.text import is_installed, show_seconds
+from parallel_device._base.origins import is_installed
+from parallel_device._base.text import show_seconds
 from parallel_device._base.watch import Outcome, watch
 from parallel_device._host.relays import forget_relays
 from parallel_device._profiling import tables

@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from typing import Any, NoReturn, Self, TypeVar
 
 from parallel_device._rank.layout import digest
+from parallel_device.collectives._freeing import free_group
 from parallel_device.mpi import _cartesian, _collectives, _graphs
 from parallel_device.mpi import _constants as c
 from parallel_device.mpi._attributes import Attributes
@@ -143,7 +144,8 @@ class Comm(PointToPoint, BufferCollectives, ObjectCollectives, Attributes):
             raise failure(c.ERR_COMM, "A null or predefined communicator cannot be freed.")
         for keyval in reversed(list(self._target.attributes)):
             self._delete_attribute(keyval)
-        self._target = None
+        place, self._target = self._target, None
+        free_group(session().context, (place.whole if isinstance(place, Bridge) else place).group)
 
     def free(self) -> None:
         if isinstance(self._target, Place):

@@ -3,7 +3,7 @@
 import dis
 from types import FrameType
 
-from parallel_device._base.text import is_installed
+from parallel_device._base.origins import is_installed
 
 _GO_BY_CLASS = "numpy.polynomial.", "numpy.lib.recfunctions", "numpy.ma.testutils"
 

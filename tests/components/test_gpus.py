@@ -254,6 +254,7 @@ def test_random_programs_on_a_card():
 def test_the_command_takes_names(cupy, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(placement._process, "placement", placement._process.placement)
     monkeypatch.setattr("parallel_device._cli.command.change_numpy_imports", lambda: None)
+    monkeypatch.setitem(sys.modules, "__main__", sys.modules["__main__"])
     script = tmp_path / "script.py"
     script.write_text(
         "from parallel_device import numpy\nx = numpy.ones(10**6)\n"

@@ -10,6 +10,7 @@ import pytest
 import parallel_device as pdev
 from parallel_device import errors
 from parallel_device import mpi as MPI
+from parallel_device._rank.context import current
 
 
 def with_a_new_tag(comm, turn):
@@ -40,6 +41,18 @@ def test_turns_leave_nothing_behind(exchange):
 
     with pdev.ParallelDevice(1) as dev:
         assert int(dev.run(growth)) < 1000
+
+
+def test_freed_communicators_are_forgotten(dev, monkeypatch):
+    def counts():
+        for _ in range(20):
+            (copy := MPI.COMM_WORLD.Dup()).Barrier()
+            copy.Free()
+        MPI.COMM_WORLD.Barrier()
+        return len(current("counts").waits.entered)
+
+    monkeypatch.setattr("parallel_device.collectives._freeing.MOST_FREED", 4)
+    assert int(dev.run(counts)) == 1
 
 
 def test_communicators_share_the_threads_that_are_idle(dev):

@@ -11,7 +11,7 @@ import sys
 import types
 from typing import Any
 
-from parallel_device._cli.origins import is_programs_own
+from parallel_device._base.origins import is_programs_own
 from parallel_device.mpi._threads import rank_of_this_thread
 
 _import, _import_module = builtins.__import__, importlib.import_module

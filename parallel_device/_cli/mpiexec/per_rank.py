@@ -11,7 +11,7 @@ import types
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
-from parallel_device._cli.origins import is_programs_own, is_pythons_or_ours
+from parallel_device._base.origins import is_programs_own, is_pythons_or_ours
 from parallel_device.mpi._threads import rank_of_this_thread
 
 _STREAMS = "stdin", "stdout", "stderr"

@@ -21,10 +21,10 @@ from parallel_device._backends.ray.exchange.linking import Linker
 from parallel_device._backends.ray.exchange.site import Done, Site
 from parallel_device._base.ending import after_exit_handlers
 from parallel_device._base.locks import new_reentrant_lock
+from parallel_device._base.origins import is_pythons_or_ours
 from parallel_device._base.running import running
 from parallel_device._cli.mpiexec import script, streams
 from parallel_device._cli.mpiexec.job import ENDING_SECONDS, MOMENT_SECONDS, Failure, Job
-from parallel_device._cli.origins import is_pythons_or_ours
 from parallel_device._rank.component import Component
 from parallel_device._rank.layout import Layout
 from parallel_device._rank.meter import Meter

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from typing import Any
 
 from parallel_device._base.lines import is_cut_off
+from parallel_device._base.origins import is_ours
 from parallel_device._cli.mpiexec import package
 from parallel_device._cli.mpiexec.job import (
     Failure,
@@ -19,7 +20,6 @@ from parallel_device._cli.mpiexec.job import (
     in_terms_of_a_job,
     new_failure,
 )
-from parallel_device._cli.origins import is_ours
 from parallel_device._cli.programs import Program, call_excepthook
 from parallel_device._rank.context import StepContext
 from parallel_device.mpi._errors import Aborted

@@ -4,9 +4,7 @@ import contextlib
 import dis
 import functools
 import importlib
-import site
 import sys
-import sysconfig
 from collections.abc import Callable
 from types import CodeType, FunctionType, ModuleType
 from typing import Any, TypeVar
@@ -15,8 +13,8 @@ import cloudpickle
 
 from parallel_device._backends.ray.pickling.annotations import annotations_of
 from parallel_device._base.locks import new_reentrant_lock
+from parallel_device._base.origins import is_installed
 
-_INSTALLED = (sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages())
 _ATTRIBUTES = "__qualname__", "__module__", "__doc__", "__kwdefaults__"
 _registry_lock = new_reentrant_lock()
 
@@ -25,21 +23,16 @@ T = TypeVar("T")
 CACHED = type(functools.cache(int))  # cloudpickle would send these by name only.
 
 
-@functools.lru_cache(maxsize=4096)
-def _is_installed(module: str, path: str | None) -> bool:
-    package = module.partition(".")[0]
-    if package == "parallel_device" or (path is None and package in sys.stdlib_module_names):
-        return True
-    return path is not None and path.startswith(_INSTALLED)
-
-
 def is_users(module: str | None) -> bool:
     """Whether the module is the user's own. On a worker, it may never have been imported."""
     if module is None or module == "__main__":
         return module is not None
-    imported = sys.modules.get(module)
-    path = getattr(imported, "__dict__", {}).get("__file__")
-    return (imported is None or path is not None) and not _is_installed(module, path)
+    package, imported = module.partition(".")[0], sys.modules.get(module)
+    if package == "parallel_device":
+        return False
+    if (path := getattr(imported, "__dict__", {}).get("__file__")) is None:
+        return imported is None and package not in sys.stdlib_module_names
+    return not is_installed(path)
 
 
 def users_module(fn: object) -> ModuleType | None:

@@ -3,12 +3,12 @@
 import functools
 import os
 import sys
+import sysconfig
 from pathlib import Path
 from typing import Any
 
-from parallel_device._base.text import is_installed
-
 _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_PYTHONS = sysconfig.get_path("stdlib") + os.sep, "<frozen "
 
 
 def is_ours(path: str) -> bool:
@@ -22,11 +22,16 @@ def is_pythons_or_ours(namespace: dict[str, Any]) -> bool:
 
 
 def is_programs_own(path: str) -> bool:
-    """Whether no installer has put the file there, in `site-packages` or elsewhere on the path."""
-    if is_ours(path) or is_installed(path):
-        return False
+    return not (is_ours(path) or is_installed(path))
+
+
+@functools.lru_cache(maxsize=4096)
+def is_installed(path: str) -> bool:
+    """Whether the file is Python's, or an installer has put it in a folder on the path."""
+    if path.startswith(_PYTHONS) or {"site-packages", "dist-packages"} & {*path.split(os.sep)}:
+        return True
     folders, file = set(map(os.path.abspath, sys.path)), Path(os.path.abspath(path))
-    return not any(
+    return any(
         str(top.parent) in folders and top.name in _installed_in(top.parent)
         for top in (file, *file.parents)
     )

@@ -29,7 +29,7 @@ def accumulator_for(dtype: np.dtype[Any]) -> np.dtype[Any]:
     return np.dtype(np.float32) if is_short_float else dtype
 
 
-class Reduction:
+class Accumulation:
     def __init__(self, op: str, dtype: np.dtype[Any], ranks: int) -> None:
         function, ufunc = _OPS[op]
         try:
@@ -58,7 +58,7 @@ class Reduction:
             out[...] = total
 
 
-reduction = functools.lru_cache(maxsize=256)(Reduction)
+reduction = functools.lru_cache(maxsize=256)(Accumulation)
 
 
 def _multiply_complex(a: Array, b: Array, out: Array) -> None:

@@ -11,7 +11,7 @@ from parallel_device._base.boxes import Boxes, shape_of, slices_of
 from parallel_device._rank.context import current
 from parallel_device._rank.layout import Group, GroupSpec
 from parallel_device._rank.transport import Routes, Seat
-from parallel_device.collectives._entry import Entry
+from parallel_device.collectives._entry import Participation
 
 _NOTHING = np.empty(0)
 
@@ -19,7 +19,7 @@ _NOTHING = np.empty(0)
 def exchange_blocks(block: Array, sources: Boxes, targets: Boxes, group: GroupSpec) -> Any:
     """Reshard an array, of which rank r holds `sources[r]` and is to get `targets[r]`."""
     context = current("reshard")
-    entry = Entry(context, block, group)
+    entry = Participation(context, block, group)
     [block], ranks = entry.arrays, _as_index(entry.group)
     have, want = sources[context.rank], targets[context.rank]
     kind = "all_gather" if targets.are_all(want, ranks) else "all_to_all"
@@ -43,7 +43,7 @@ def exchange_pieces(outgoing: Routes, incoming: Routes, is_abstract: bool) -> No
     context = current("exchange")
     # Only a meter looks at what is sent.
     sent = [*itertools.chain(*outgoing.values())] if context.meter else _NOTHING
-    entry = Entry(context, sent, None)
+    entry = Participation(context, sent, None)
     entry.is_abstract = is_abstract
     entry.will_send(outgoing)
     entry.agree_on("all_to_all", freedom="everything")
@@ -52,7 +52,7 @@ def exchange_pieces(outgoing: Routes, incoming: Routes, is_abstract: bool) -> No
 
 def exchange_quietly(outgoing: Routes, incoming: Routes, group: GroupSpec) -> None:
     """Exchange pieces of a file that is being read. A profile and `testing.inject` miss this."""
-    entry = Entry(current("exchange"), (), group, counted=False).agree_on("all_to_all")
+    entry = Participation(current("exchange"), (), group, counted=False).agree_on("all_to_all")
     entry.perform(lambda seat: entry.route(seat, outgoing, lambda notes: incoming, None))
 
 

@@ -7,11 +7,11 @@ import numpy as np
 
 from parallel_device._base.arrays import Array
 from parallel_device._rank.transport import Routes, Seat
-from parallel_device.collectives._entry import Entry
+from parallel_device.collectives._entry import Participation
 
 
 def deal(
-    entry: Entry,
+    entry: Participation,
     parcels: Mapping[int, Array],
     landings: Mapping[int, Array | None],
     finish: Callable[[list[Array]], Any],

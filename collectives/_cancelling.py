@@ -2,24 +2,24 @@
 
 from collections.abc import Callable, Sequence
 
-from parallel_device._rank.cancels import Kind, Turn, Voided
+from parallel_device._rank.cancels import NoticeKind, Turn, Voided
 from parallel_device._rank.context import StepContext
-from parallel_device._rank.lanes import Job
+from parallel_device._rank.lanes import LaneJob
 from parallel_device._rank.layout import Group
 from parallel_device._rank.waits import Waiter
 from parallel_device.errors import CollectiveCancelledError
 
 
-def cancel_collective(context: StepContext, job: Job) -> None:
+def cancel_collective(context: StepContext, job: LaneJob) -> None:
     """Try to cancel a collective. Afterwards, `job.is_cancelled` says how that went."""
     group = job.call.group
     context.layout.refuse_if_alike("Cancelling a collective", group.ranks)
     turn = group.key, job.turn
     if not job.is_done:
-        _ask(context, _others(context, group), Kind.ASK, turn, lambda: job.is_done)
+        _ask(context, _others(context, group), NoticeKind.ASK, turn, lambda: job.is_done)
     if job.is_cancelled:
         # Each member must hear it from this rank too, or its old report could pass for a deadlock.
-        _tell(context, _others(context, group), Kind.VOID, turn)
+        _tell(context, _others(context, group), NoticeKind.VOID, turn)
 
 
 def abstain(context: StepContext, group: Group) -> None:
@@ -28,12 +28,14 @@ def abstain(context: StepContext, group: Group) -> None:
     turn = group.key, waits.entered.get(group.key, 0)
     with waits.mail.lock:
         waits.cancels.abstain(turn)
-    _tell(context, _others(context, group), Kind.VOID, turn)
+    _tell(context, _others(context, group), NoticeKind.VOID, turn)
 
 
 def cancel_send(context: StepContext, to: int, turn: int) -> bool:
     """Ask the receiver to drop a message. Returns False if it has been matched."""
-    return _ask(context, [to], Kind.RECALL, (to, turn), lambda: False) == [Kind.RECALLED]
+    return _ask(context, [to], NoticeKind.RECALL, (to, turn), lambda: False) == [
+        NoticeKind.RECALLED
+    ]
 
 
 def pass_over(context: StepContext, waiter: Waiter, voided: Voided) -> None:
@@ -53,12 +55,16 @@ def _others(context: StepContext, group: Group) -> list[int]:
     return [rank for rank in group.ranks if rank != context.rank]
 
 
-def _tell(context: StepContext, ranks: Sequence[int], kind: Kind, turn: Turn) -> None:
+def _tell(context: StepContext, ranks: Sequence[int], kind: NoticeKind, turn: Turn) -> None:
     context.waits.cancels.tell(ranks, kind, turn, context.waits.mail, context.transport.notify)
 
 
 def _ask(
-    context: StepContext, ranks: Sequence[int], kind: Kind, turn: Turn, is_moot: Callable[[], bool]
+    context: StepContext,
+    ranks: Sequence[int],
+    kind: NoticeKind,
+    turn: Turn,
+    is_moot: Callable[[], bool],
 ) -> list[int]:
     """Ask `ranks`, and wait for their answers. Those come whatever the ranks are doing."""
     waits = context.waits

@@ -51,7 +51,7 @@ _ADVICE = {
 }
 
 
-class Entry:
+class Participation:
     """One rank's part in one collective."""
 
     def __init__(
@@ -90,7 +90,7 @@ class Entry:
         if self.context.layout.alike and len(set(lengths)) > 1:
             self.context.layout.refuse_if_alike("Pieces of different lengths", self.group.ranks)
 
-    def agree_on(self, kind: str, options: str = "", freedom: Freedom = None) -> Entry:
+    def agree_on(self, kind: str, options: str = "", freedom: Freedom = None) -> Participation:
         """Say what all ranks must have in common. `options` is written as in a call."""
         specs = tuple([(array.shape, array.dtype) for array in self.arrays])
         ranks = self.context.layout.size
@@ -234,7 +234,7 @@ def share_quietly(
 
     This is for the library's own use, so `testing.inject` misses it.
     """
-    entry = Entry(context, (), group, counted=False).agree_on(kind)
+    entry = Participation(context, (), group, counted=False).agree_on(kind)
     return entry.perform(lambda seat: entry.transport.conclude(seat, note, combine), identity)
 
 

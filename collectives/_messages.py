@@ -9,10 +9,10 @@ from parallel_device._base.arrays import Array
 from parallel_device._base.checks import integer
 from parallel_device._rank.context import StepContext, current
 from parallel_device._rank.layout import Group, GroupSpec, Layout
-from parallel_device._rank.mail import Message, Pending, Receive
+from parallel_device._rank.mail import Message, Receive, Unfinished
 from parallel_device._rank.news import ANY, Channel, Pattern, Wildcard
 from parallel_device.collectives._dispatch import intercepted
-from parallel_device.collectives._entry import Entry
+from parallel_device.collectives._entry import Participation
 from parallel_device.collectives._requests import (
     Request,
     allow_recall,
@@ -110,13 +110,15 @@ def probe(
     context = current("probe")
     members, pattern = _pattern(context, source, tag, group)
     find = functools.partial(context.waits.mail.on_offer, pattern)
-    message = first_of(context, "probe", [Pending(pattern)], find) if block else poll(context, find)
+    message = (
+        first_of(context, "probe", [Unfinished(pattern)], find) if block else poll(context, find)
+    )
     return None if message is None else _status(message, members)
 
 
 def barrier(*, group: GroupSpec = None, wait: bool = True) -> Any:
     """Return once every rank of the group has called this."""
-    entry = Entry(current("barrier"), (), group, wait).agree_on("barrier")
+    entry = Participation(current("barrier"), (), group, wait).agree_on("barrier")
     return entry.perform(entry.only_meet)
 
 
@@ -141,7 +143,7 @@ def post(
     if context.meter is not None:
         context.meter.send(message)
     if synchronous:
-        message.on_receipt = functools.partial(waits.finish, receipt := Pending(channel))
+        message.on_receipt = functools.partial(waits.finish, receipt := Unfinished(channel))
     with waits.sending:
         try:
             loan = context.transport.post(waits, message, wait)
@@ -161,7 +163,7 @@ def post(
     return request.result() if wait else allow_recall(request, channel.to, turn)
 
 
-def _meter_receipt(context: StepContext, receipt: Pending | None) -> None:
+def _meter_receipt(context: StepContext, receipt: Unfinished | None) -> None:
     if receipt is not None and context.meter is not None:
         context.meter.waited("send", receipt.time)
 

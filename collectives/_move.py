@@ -16,7 +16,7 @@ from parallel_device._rank.context import current
 from parallel_device._rank.layout import GroupSpec, digest
 from parallel_device._rank.transport import Routes, Seat
 from parallel_device.collectives._dispatch import collective
-from parallel_device.collectives._entry import Entry, common_axis
+from parallel_device.collectives._entry import Participation, common_axis
 from parallel_device.collectives._from_driver import run_from_driver
 from parallel_device.collectives._pairs import check_pairs
 from parallel_device.errors import InvalidArgumentError
@@ -29,7 +29,7 @@ def all_gather(x: Any, axis: int = 0, *, group: GroupSpec = None, wait: bool = T
     context = running.context
     if context is None:
         return run_from_driver(all_gather, x, wait, whole=True, axis=axis, group=group)
-    entry = Entry(context, x, group, wait)
+    entry = Participation(context, x, group, wait)
     arrays, axes = _agree_to_gather(entry, "all_gather", "", axis)
 
     def exchange(seat: Seat) -> list[Array]:
@@ -49,7 +49,7 @@ def gather(
 ) -> Any:
     """Inside a step: the rank at position `root` gets what `all_gather` gives, the others None."""
     axis = integer(axis, "axis")
-    entry = Entry(current("gather"), x, group, wait)
+    entry = Participation(current("gather"), x, group, wait)
     root = entry.member(root, "root")
     arrays, axes = _agree_to_gather(entry, "gather", f"root={root}, ", axis)
     entry.will_send(outgoing := {root: arrays})
@@ -82,7 +82,7 @@ def all_to_all(
     if context is None:
         given = {"split_axis": split_axis, "concat_axis": concat_axis, "counts": counts}
         return run_from_driver(all_to_all, x, wait, whole=False, group=group, **given)
-    entry = Entry(context, x, group, wait)
+    entry = Participation(context, x, group, wait)
     arrays = entry.arrays
     try:
         splits = [axis_of(array.shape, split_axis, "split_axis") for array in arrays]
@@ -112,7 +112,7 @@ def broadcast(x: Any, root: int = 0, *, group: GroupSpec = None, wait: bool = Tr
     context = running.context
     if context is None:
         return run_from_driver(broadcast, x, wait, whole=True, root=root, group=group)
-    entry = Entry(context, x, group, wait)
+    entry = Participation(context, x, group, wait)
     root = entry.member(root, "root")
     entry.agree_on("broadcast", f"root={root}", freedom="everything")
     root = entry.stand_in(root)
@@ -129,7 +129,7 @@ def scatter(
     context = running.context
     if context is None:
         return run_from_driver(scatter, x, wait, whole=False, root=root, axis=axis, group=group)
-    entry = Entry(context, x, group, wait)
+    entry = Participation(context, x, group, wait)
     root, outgoing = entry.member(root, "root"), {}
     if entry.position == root:
         axes = [axis_of(array.shape, axis) for array in entry.arrays]
@@ -154,7 +154,7 @@ def permute(
     context = running.context
     if context is None:
         return run_from_driver(permute, x, wait, whole=False, pairs=pairs, group=group)
-    entry = Entry(context, x, group, wait)
+    entry = Participation(context, x, group, wait)
     for position in pairs.extremes:
         entry.member(position, "Each number in pairs")
     source = pairs.source_of.get(entry.position)
@@ -177,7 +177,7 @@ def permute(
 
 
 def _agree_to_gather(
-    entry: Entry, kind: str, options: str, axis: int
+    entry: Participation, kind: str, options: str, axis: int
 ) -> tuple[list[Array], list[int]]:
     arrays = list(map(np.atleast_1d, entry.arrays))
     try:
@@ -198,7 +198,11 @@ def _join_if_small(axes: list[int], offers: Sequence[list[Array]]) -> list[Array
 
 
 def _from_root(
-    entry: Entry, root: int, passed_none: bool, outgoing: Routes, own: Callable[[Shape], Shape]
+    entry: Participation,
+    root: int,
+    passed_none: bool,
+    outgoing: Routes,
+    own: Callable[[Shape], Shape],
 ) -> Any:
     """Take the root's nest. `own` gives the shape of what this rank gets of each array."""
     form = entry.call.outline, entry.call.dtypes, [array.ndim for array in entry.arrays]
@@ -239,7 +243,7 @@ def _deal_out(
 
 
 def _concatenate(
-    entry: Entry,
+    entry: Participation,
     seat: Seat,
     outgoing: Routes,
     axes: list[int],

@@ -19,9 +19,9 @@ from parallel_device._driver.in_caller import parts_in_caller
 from parallel_device._rank.context import current
 from parallel_device._rank.layout import GroupSpec
 from parallel_device._rank.transport import Seat, fold_whole
-from parallel_device.collectives._arithmetic import Reduction, check_op, reduction
+from parallel_device.collectives._arithmetic import Accumulation, check_op, reduction
 from parallel_device.collectives._dispatch import collective
-from parallel_device.collectives._entry import Entry, common_axis
+from parallel_device.collectives._entry import Participation, common_axis
 from parallel_device.collectives._from_driver import groups_from_driver, run_from_driver
 from parallel_device.errors import InvalidArgumentError
 
@@ -44,7 +44,7 @@ def all_reduce(x: Any, op: str = "sum", *, group: GroupSpec = None, wait: bool =
         if wait and (total := _all_reduce_without_step(x, op, group)) is not None:
             return total
         return run_from_driver(all_reduce, x, wait, whole=True, op=op, group=group)
-    entry = Entry(context, x, group, wait).agree_on("all_reduce", f'op="{op}"')
+    entry = Participation(context, x, group, wait).agree_on("all_reduce", f'op="{op}"')
     arrays = entry.arrays
     if entry.structure is nests.LEAF and not entry.meter:
         reducer, shape = reduction(op, arrays[0].dtype, entry.size), arrays[0].shape
@@ -55,7 +55,7 @@ def all_reduce(x: Any, op: str = "sum", *, group: GroupSpec = None, wait: bool =
 
         return entry.perform(exchange)
 
-    def reduce_bucket(seat: Seat, bucket: list[int], reducer: Reduction) -> Array:
+    def reduce_bucket(seat: Seat, bucket: list[int], reducer: Accumulation) -> Array:
         return entry.transport.all_reduce(seat, join_bucket(arrays, bucket), reducer)
 
     return by_bucket(entry, op, entry.size, [array.shape for array in arrays], reduce_bucket)
@@ -67,11 +67,11 @@ def reduce(
 ) -> Any:
     """Inside a step: the rank at position `root` gets what `all_reduce` gives, the others None."""
     check_op(op)
-    entry = Entry(current("reduce"), x, group, wait)
+    entry = Participation(current("reduce"), x, group, wait)
     root = entry.member(root, "root")
     entry.agree_on("reduce", f'op="{op}", root={root}')
 
-    def reduce_bucket(seat: Seat, bucket: list[int], reducer: Reduction) -> Array:
+    def reduce_bucket(seat: Seat, bucket: list[int], reducer: Accumulation) -> Array:
         flat = join_bucket(entry.arrays, bucket)
         pieces = [flat[:0]] * entry.size
         pieces[root] = flat
@@ -91,7 +91,7 @@ def reduce_scatter(
     context = running.context
     if context is None:
         return run_from_driver(reduce_scatter, x, wait, whole=False, op=op, axis=axis, group=group)
-    entry = Entry(context, x, group, wait)
+    entry = Participation(context, x, group, wait)
     arrays = entry.arrays
     try:
         axes = [axis_of(array.shape, axis) for array in arrays]
@@ -108,7 +108,7 @@ def reduce_scatter(
         for array, along, own in zip(arrays, axes, lengths, strict=True)
     ]
 
-    def reduce_bucket(seat: Seat, bucket: list[int], reducer: Reduction) -> Array:
+    def reduce_bucket(seat: Seat, bucket: list[int], reducer: Accumulation) -> Array:
         shares = zip(*(cut(arrays[i], lengths[i], axes[i]) for i in bucket), strict=True)
         pieces = [join_bucket(share, range(len(share))) for share in shares]
         return entry.transport.reduce_scatter(seat, pieces, reducer)
@@ -117,11 +117,11 @@ def reduce_scatter(
 
 
 def by_bucket(
-    entry: Entry,
+    entry: Participation,
     op: str,
     terms: int,
     shapes: Sequence[Shape] | None,
-    reduce_bucket: Callable[[Seat, list[int], Reduction], Array],
+    reduce_bucket: Callable[[Seat, list[int], Accumulation], Array],
 ) -> Any:
     """Reduce a nest a bucket of leaves at a time. A rank without `shapes` gets no result."""
     arrays = entry.arrays

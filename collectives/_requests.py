@@ -10,8 +10,8 @@ from typing import Any
 from parallel_device._base.checks import seconds
 from parallel_device._base.text import shorten
 from parallel_device._rank.context import StepContext, current
-from parallel_device._rank.lanes import Job
-from parallel_device._rank.mail import Message, Pending, Receive
+from parallel_device._rank.lanes import LaneJob
+from parallel_device._rank.mail import Message, Receive, Unfinished
 from parallel_device._rank.waits import Event
 from parallel_device.collectives._cancelling import cancel_collective, cancel_send, report_cancelled
 from parallel_device.errors import (
@@ -28,12 +28,12 @@ class Request:
     _is_too_late = False
 
     def __init__(
-        self, context: StepContext, pending: Pending, name: str, finish: Callable[[], Any]
+        self, context: StepContext, pending: Unfinished, name: str, finish: Callable[[], Any]
     ) -> None:
         self._context, self._pending, self._name = context, pending, name
         self._finish: Callable[[], Any] | None = finish
         context.waits.untaken[pending] = name
-        if isinstance(pending, Job):
+        if isinstance(pending, LaneJob):
             context.jobs.add(pending)
 
     def result(self, timeout: float | None = None) -> Any:
@@ -80,7 +80,7 @@ class Request:
         context = self._own_context("Request.cancel")
         context.waits.sleeper.give_way()
         context.waits.check_cancelled()
-        if isinstance(pending, Job):
+        if isinstance(pending, LaneJob):
             cancel_collective(context, pending)
         elif isinstance(pending, Receive):
             if context.waits.mail.withdraw(pending):
@@ -170,7 +170,7 @@ def detach(request: Request, then: Callable[[Message | None], None]) -> None:
         if untaken.pop(pending, None):  # Both threads may get here, and only one finds it.
             then(pending.message if isinstance(pending, Receive) else None)
 
-    if not isinstance(pending, Job):
+    if not isinstance(pending, LaneJob):
         pending.on_done = forget
         if pending.is_done:
             forget()
@@ -184,12 +184,12 @@ def allow_recall(request: Request, to: int, turn: int) -> Request:
 
 def finished(context: StepContext, name: str, value: Any, line: str = "") -> Request:
     """Make a request that is done already."""
-    pending = Pending(None, line=line or context.waits.line())
+    pending = Unfinished(None, line=line or context.waits.line())
     pending.finish()
     return Request(context, pending, name, lambda: value)
 
 
-def await_one(context: StepContext, pending: Pending, source: int | None = None) -> None:
+def await_one(context: StepContext, pending: Unfinished, source: int | None = None) -> None:
     waits = context.waits
     waits.enter([pending])
     if not pending.is_done:
@@ -198,7 +198,7 @@ def await_one(context: StepContext, pending: Pending, source: int | None = None)
 
 
 def first_of(
-    context: StepContext, name: str, awaited: list[Pending], find: Callable[[], list[Event]]
+    context: StepContext, name: str, awaited: list[Unfinished], find: Callable[[], list[Event]]
 ) -> Event:
     """Wait until `find` gives something, which any one of `awaited` may bring about."""
     waits, meter, first = context.waits, context.meter, None

@@ -11,9 +11,9 @@ from parallel_device._base.flat import Flat
 from parallel_device._base.running import running
 from parallel_device._rank.layout import GroupSpec
 from parallel_device._rank.transport import Seat
-from parallel_device.collectives._arithmetic import Reduction, check_op, reduction
+from parallel_device.collectives._arithmetic import Accumulation, check_op, reduction
 from parallel_device.collectives._dispatch import collective, followed_by
-from parallel_device.collectives._entry import Entry
+from parallel_device.collectives._entry import Participation
 from parallel_device.collectives._from_driver import run_from_driver
 from parallel_device.collectives._reduce import by_bucket, join_bucket
 
@@ -28,9 +28,9 @@ def scan(x: Any, op: str = "sum", *, group: GroupSpec = None, wait: bool = True)
     context = running.context
     if context is None:
         return run_from_driver(scan, x, wait, whole=False, op=op, group=group)
-    entry = Entry(context, x, group, wait).agree_on("scan", f'op="{op}"')
+    entry = Participation(context, x, group, wait).agree_on("scan", f'op="{op}"')
 
-    def scan_bucket(seat: Seat, bucket: list[int], reducer: Reduction) -> Array:
+    def scan_bucket(seat: Seat, bucket: list[int], reducer: Accumulation) -> Array:
         flat = join_bucket(entry.arrays, bucket)
         result = np.empty(flat.size, reducer.dtype)
         length = max(_ROUND_BYTES // entry.size // flat.dtype.itemsize, 1)
@@ -44,7 +44,7 @@ def scan(x: Any, op: str = "sum", *, group: GroupSpec = None, wait: bool = True)
 
 
 def _scan_chunk(
-    entry: Entry, seat: Seat, op: str, reducer: Reduction, chunk: Flat, out: Array
+    entry: Participation, seat: Seat, op: str, reducer: Accumulation, chunk: Flat, out: Array
 ) -> None:
     own, me = np.asarray(chunk), entry.position
     if entry.transport.shares_objects:
@@ -60,7 +60,7 @@ def _scan_chunk(
         seat.recipes.append(lambda x, result: followed_by(route(x, earlier), fold))
 
 
-def _fold_onto(reducer: Reduction, earlier: Array, x: Array) -> Array:
+def _fold_onto(reducer: Accumulation, earlier: Array, x: Array) -> Array:
     result = np.empty(x.shape, reducer.dtype)
     # Going through an array's rows by a loop would end with an IndexError, which takes a while.
     pieces = [earlier[row] for row in range(len(earlier))]

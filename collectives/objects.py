@@ -15,7 +15,7 @@ from parallel_device._rank.context import StepContext, current
 from parallel_device._rank.layout import GroupSpec
 from parallel_device._rank.mail import Message
 from parallel_device.collectives._bytes import deal
-from parallel_device.collectives._entry import Entry
+from parallel_device.collectives._entry import Participation
 from parallel_device.collectives._messages import Tag, channel_to, post, recv
 from parallel_device.errors import InvalidArgumentError
 
@@ -32,7 +32,9 @@ def broadcast(obj: Any, root: int = 0, *, group: GroupSpec = None, wait: bool = 
 
 def all_gather(obj: Any, *, group: GroupSpec = None, wait: bool = True) -> Any:
     """Every rank gets the list of all the ranks' `obj`."""
-    entry = Entry(current("objects.all_gather"), (), group, wait).agree_on("objects.all_gather")
+    entry = Participation(current("objects.all_gather"), (), group, wait).agree_on(
+        "objects.all_gather"
+    )
     everyone = range(entry.size)
     return _deal(entry, dict.fromkeys(everyone, _pickle(entry.context, obj)), everyone, list)
 
@@ -76,8 +78,10 @@ def send(
     return post(context, Message(channel, None, [pickled], pickled.nbytes), synchronous, wait)
 
 
-def _enter_with_root(name: str, root: Any, group: GroupSpec, wait: bool) -> tuple[Entry, int]:
-    entry = Entry(current(f"objects.{name}"), (), group, wait)
+def _enter_with_root(
+    name: str, root: Any, group: GroupSpec, wait: bool
+) -> tuple[Participation, int]:
+    entry = Participation(current(f"objects.{name}"), (), group, wait)
     root = entry.member(root, "root")
     return entry.agree_on(f"objects.{name}", f"root={root}"), root
 
@@ -94,7 +98,7 @@ def _pickle(context: StepContext, obj: Any) -> Array:
 
 
 def _deal(
-    entry: Entry,
+    entry: Participation,
     parcels: Mapping[int, Array],
     sources: Sequence[int],
     finish: Callable[[list[Any]], Any],

@@ -52,7 +52,7 @@ class KeptVariables:
         self._count = layout.size
         self._templates = [r.template and r.template.on(layout) for r in self._records.values()]
 
-    def cross(self, bridge: mending.Bridge) -> list[Handle]:
+    def cross(self, bridge: mending.BridgeDevice) -> list[Handle]:
         old_ranks, moves = bridge.pick(range(self._engine.layout.size)), []
         leaving = [None] * (len(old_ranks) - self._count)
         for (key, record), template in zip(self._records.items(), self._templates, strict=True):

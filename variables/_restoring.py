@@ -14,7 +14,7 @@ from parallel_device._base.boxes import Box, Boxes, holders_of, shape_of
 from parallel_device._base.signals import HeldSignals
 from parallel_device._base.text import shorten
 from parallel_device._driver.distributed import Template, room_in
-from parallel_device._rank.commands import Report, Stream
+from parallel_device._rank.commands import RunWithNotes, Stream
 from parallel_device._rank.context import StepContext, current
 from parallel_device._rank.resource import Resource
 from parallel_device.collectives._blocks import exchange_quietly
@@ -66,7 +66,7 @@ class Restoring:
         leaves, limits = list(self._entries.values()), self._allowance.for_step()
         on_host = [i for i, leaf in enumerate(leaves) if host_value_of(leaf) is not leaf]
         if on_host:  # Their values come back with the step, so that no failure can come between.
-            command = Report("restore", _read_own_files, (*args, on_host), per_rank=per_rank)
+            command = RunWithNotes("restore", _read_own_files, (*args, on_host), per_rank=per_rank)
             tensors, (values, *_) = self._engine.run(command, limits=limits)
         else:
             stream = Stream("restore", _read_own_files, (*args, []), per_rank)

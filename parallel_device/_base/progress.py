@@ -13,7 +13,7 @@ _REDRAW_SECONDS = 0.1
 _CLEAR_LINE = "\r\x1b[K"
 
 
-class Progress:
+class ProgressBar:
     def __init__(self, label: str, total_bytes: int) -> None:
         self._label = "".join(letter if letter.isprintable() else "?" for letter in label)
         self._total, self._done, self._is_drawn = total_bytes, 0, False

@@ -16,7 +16,7 @@ from parallel_device._cli import bench, calibrate
 from parallel_device._cli.imports import change_numpy_imports
 from parallel_device._cli.looking import show_program_on_request
 from parallel_device._cli.options import make_parser
-from parallel_device._cli.programs import Program, call_excepthook, read_program
+from parallel_device._cli.programs import Invocation, call_excepthook, read_program
 from parallel_device._kernels.threads import pool
 from parallel_device._sharding.placement import set_process_default
 from parallel_device._simulator.machine import to_toml
@@ -99,7 +99,7 @@ def _run(parser: argparse.ArgumentParser, args: argparse.Namespace) -> int:
 def _run_script(path: str, *arguments: str) -> int:
     # It stays `__main__`, since its threads and exit handlers may pickle what it defines.
     sys.modules["__main__"] = main = types.ModuleType("__main__")
-    (program := Program("", path, arguments)).enter()
+    (program := Invocation("", path, arguments)).enter()
     try:
         program.run(main)
     except Exception as error:

@@ -15,7 +15,7 @@ from parallel_device._base.origins import is_ours
 _PYTHONS_FLAGS = "bBdEIOPqRsSuvW:X:"
 
 
-class Program(NamedTuple):
+class Invocation(NamedTuple):
     kind: str  # "-m" for a module, "-c" for code, "-" for standard input, and "" for a path.
     target: str
     arguments: tuple[str, ...]
@@ -67,7 +67,7 @@ def call_excepthook(error: BaseException) -> None:
     sys.excepthook(type(error), error.with_traceback(frames), frames)
 
 
-def read_program(words: Sequence[str]) -> Program:
+def read_program(words: Sequence[str]) -> Invocation:
     """Parse what follows `mpiexec` and its options. A `ValueError` says what is wrong."""
     if words and re.fullmatch(r"python[\d.]*t?", os.path.basename(words[0])):
         words = words[1:]
@@ -82,7 +82,7 @@ def read_program(words: Sequence[str]) -> Program:
         kind = "-"
     if not kind and not os.path.exists(rest[0]):
         raise ValueError(f"there is no script {rest[0]!r}")
-    return Program(kind, rest[0], tuple(rest[1:]), tuple(flags), has_workers)
+    return Invocation(kind, rest[0], tuple(rest[1:]), tuple(flags), has_workers)
 
 
 def _read_options(words: list[str]) -> tuple[list[str], str, list[str]]:

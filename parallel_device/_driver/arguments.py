@@ -14,7 +14,7 @@ from parallel_device._rank.layout import Layout
 from parallel_device.errors import InvalidArgumentError
 
 
-class Origin(NamedTuple):
+class CallerState(NamedTuple):
     """The state of the thread that issued a command, for when another thread runs it."""
 
     line: str

@@ -20,12 +20,12 @@ from parallel_device._base.numpy_settings import numpy_settings
 from parallel_device._base.running import running
 from parallel_device._base.text import add_note, name_ranks, user_line
 from parallel_device._driver import whereabouts
-from parallel_device._driver.arguments import Origin, check_operands
+from parallel_device._driver.arguments import CallerState, check_operands
 from parallel_device._driver.in_caller import may_run_in_caller
 from parallel_device._driver.reentry import wait_on_device
 from parallel_device._driver.results import ANYTHING, Expected, ShapePatterns, check_lined_up
 from parallel_device._driver.step import Judge, Step
-from parallel_device._rank.commands import Command, CopyOff, Report, Run, Settings, Stream
+from parallel_device._rank.commands import Command, CopyOff, Run, RunWithNotes, Settings, Stream
 from parallel_device._rank.context import refuse_inside_step
 from parallel_device._rank.handles import Handle, Owner, TensorRecord, record_of
 from parallel_device._rank.layout import Layout
@@ -159,7 +159,7 @@ class Engine(Owner):
     ) -> Any:
         """Run one step, and return a nest of tensors or, if it fetches, each rank's result.
 
-        A `Report` gives the nest, and each rank's note.
+        A `RunWithNotes` gives the nest, and each rank's note.
         """
         self._settle_for(command)
         return self._run(self._plan(command, limits), expected)
@@ -358,7 +358,7 @@ class Engine(Owner):
             self.check_usable()
             self.settle_if_idle()
 
-    def _plan(self, command: Command, limits: Limits, origin: Origin | None = None) -> Step:
+    def _plan(self, command: Command, limits: Limits, origin: CallerState | None = None) -> Step:
         """Check and pickle `command` in the caller's thread, so that bad input fails at once."""
         self.check_usable()
         if self.nested and isinstance(command, Run):
@@ -473,7 +473,7 @@ class Engine(Owner):
             if self._uncommitted == step.number:
                 self._commit()
         tensors = results[0].structure.unflatten(self._hold(step, columns, expected.is_piece))
-        if isinstance(step.command, Report):
+        if isinstance(step.command, RunWithNotes):
             return tensors, [step.finished[rank].note for rank in self.layout.stand_ins]
         return tensors
 

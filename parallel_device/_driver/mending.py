@@ -36,7 +36,7 @@ class Kept(Protocol):
     def aim_at(self, layout: Layout) -> None:
         """Plan the variables' move to `layout`, or raise if they cannot be laid out there."""
 
-    def cross(self, bridge: Bridge) -> list[Handle]:
+    def cross(self, bridge: BridgeDevice) -> list[Handle]:
         """Move the values in one step, and return the new variables' handles."""
 
     def nest_on(self, engine: Engine, handles: list[Handle]) -> Any: ...
@@ -63,14 +63,14 @@ def resize(
     variables.aim_at(Layout(count, mesh))
 
     handover, heir, deferred = Handover(), backend.heir, old.deferred
-    bridge: Bridge | None = None
+    bridge: BridgeDevice | None = None
     new: Engine | None = None  # Kept until any undoing, or its collection would close the backend.
     has_closed = False
 
     def hand_over() -> tuple[T, Any]:
         nonlocal bridge, new, has_closed
         await_all(old.errands)
-        bridge = Bridge(old, count)
+        bridge = BridgeDevice(old, count)
         layout = Layout(bridge.new_names()[:count], mesh)
         try:
             bridge.erect()
@@ -114,7 +114,7 @@ def resize(
     return resized
 
 
-class Bridge:
+class BridgeDevice:
     """A temporary device of the old one's survivors and any new workers."""
 
     def __init__(self, old: Engine, count: int) -> None:

@@ -19,7 +19,7 @@ from parallel_device._gradients.dtypes import is_inexact
 from parallel_device._rank.context import own_position, size
 
 
-class Member(NamedTuple):
+class Contribution(NamedTuple):
     """What one rank brings to a collective."""
 
     is_traced: bool
@@ -33,7 +33,7 @@ class RecordedCall:
     def __init__(self, tape: Any, fn: Any, structure: Any, options: Any, members: Any) -> None:
         self.tape, self.fn, self.options, self.group = tape, fn, options, options["group"]
         self.structure: nests.Structure = structure
-        self.members: list[Member] = members
+        self.members: list[Contribution] = members
         # Known once it has run. Outputs that are not floating-point stay out of the trace.
         self.outputs: list[Any] = []
         self.result = self.structure

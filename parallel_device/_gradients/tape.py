@@ -15,7 +15,7 @@ from parallel_device._gradients.dtypes import cast_like, is_inexact
 from parallel_device._gradients.rules import (
     COMPOSED,
     TRANSPOSES,
-    Member,
+    Contribution,
     RecordedCall,
     reduce_nonlinearly,
 )
@@ -58,7 +58,7 @@ class CollectiveTape:
             options["pairs"] = list(options["pairs"])
         counts = options.get("counts")
         shapes = [np.shape(getval(leaf)) for leaf in leaves]
-        own = Member(is_traced, shapes, None if counts is None else list(map(int, counts)))
+        own = Contribution(is_traced, shapes, None if counts is None else list(map(int, counts)))
         kind = f"{fn.__name__} inside grad"
         members = share_quietly(current("grad"), own, options["group"], kind)
         if not any(member.is_traced for member in members):

@@ -12,7 +12,7 @@ from parallel_device._kernels import llvm
 from parallel_device._kernels.code import assign_buffers, cast
 from parallel_device._kernels.compiler import compiler
 from parallel_device._kernels.llvm import Access
-from parallel_device._kernels.stages import SEVERAL, Loop, Stage, Stages
+from parallel_device._kernels.stages import SEVERAL, Loop, LoopCall, Stages
 
 MOST_ARGUMENTS = 512
 Strides = tuple[int, ...]
@@ -46,7 +46,7 @@ class _TileStep(NamedTuple):
 
     reads: tuple[int, ...]
     makes: tuple[int, ...]
-    stage: Stage | None
+    stage: LoopCall | None
 
 
 class Plan:
@@ -80,7 +80,7 @@ class Plan:
         scratch_bytes = self.tile * max(sum(widths) for _, widths in buffers)
         self.address = single and self._header(scratch_bytes, fused or single, single)
 
-    def _steps(self, stages: list[Stage]) -> list[_TileStep]:
+    def _steps(self, stages: list[LoopCall]) -> list[_TileStep]:
         """The stages, with the copies that bring values to buffers and take them to the outputs."""
         names = {n: ~n for n in range(self._inputs) if self._is_flat(n)}
         read = {value for stage in stages for value in stage.reads}
@@ -132,14 +132,14 @@ class Plan:
                 following = self._table([*loop, blame, len(values), *tables, following])
         return following if is_whole else 0
 
-    def _is_copy(self, stage: Stage) -> bool:
+    def _is_copy(self, stage: LoopCall) -> bool:
         is_cast = len(stage.code) == 2 and stage.code[1].fn is cast
         return is_cast and stage.code[0].dtype == stage.code[1].dtype
 
     def _row_stride(self, value: int, size: int) -> int:
         return self._strides[~value][-2] if value < 0 else size * self._shape[-1]
 
-    def _compiled_loop(self, stage: Stage, strides: list[int]) -> Loop | None:
+    def _compiled_loop(self, stage: LoopCall, strides: list[int]) -> Loop | None:
         places = [*range(len(stage.reads)), *stage.results]
         accesses = tuple(
             Access.ADJACENT

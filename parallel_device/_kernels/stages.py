@@ -33,7 +33,7 @@ class Loop(NamedTuple):
     data: int = 0
 
 
-class Stage(NamedTuple):
+class LoopCall(NamedTuple):
     """One call of a loop, which reads some of a kernel's values and makes others."""
 
     reads: tuple[int, ...]
@@ -60,7 +60,7 @@ class Stages:
         computed = range(len(kernel.inputs), len(self.code))
         self.single = [self._stage([value]) for value in computed]
         levels = self._levels()
-        self.fused: list[Stage] = []
+        self.fused: list[LoopCall] = []
         for level in sorted({levels[value] for value in computed}):
             run = [value for value in computed if levels[value] == level]
             self.fused += map(self._stage, [[value] for value in run] if level % 2 else [run])
@@ -79,11 +79,11 @@ class Stages:
                 levels[value] = min(uses) - min(uses) % 2
         return levels
 
-    def _stage(self, run: Sequence[int]) -> Stage:
+    def _stage(self, run: Sequence[int]) -> LoopCall:
         code, (fn, operands, _) = self.code, self.code[run[0]]
         if len(run) == 1 and isinstance(fn, np.ufunc):
             loop = _numpys_loop(fn, tuple(code[operand].dtype for operand in operands))
-            return Stage(operands, tuple(run), self._origins[run[0]], loop)
+            return LoopCall(operands, tuple(run), self._origins[run[0]], loop)
         if not all(llvm.can_render(tuple(code), value) for value in run):
             raise NotImplementedError
         reads = [*dict.fromkeys(v for own in run for v in code[own].operands if v not in run)]
@@ -97,7 +97,7 @@ class Stages:
         own = [Instruction(None, (), code[value].dtype) for value in reads]
         own += [code[v]._replace(operands=tuple(map(place_of, code[v].operands))) for v in run]
         blame = SEVERAL if len(run) > 1 and risky else self._origins[run[0]]
-        return Stage(tuple(reads), makes, blame, None, tuple(own), tuple(map(place_of, makes)))
+        return LoopCall(tuple(reads), makes, blame, None, tuple(own), tuple(map(place_of, makes)))
 
     def _can_raise(self, value: int) -> bool:
         """Whether an instruction can set an error flag, as even a comparison of a NaN does."""

@@ -9,7 +9,7 @@ from collections.abc import Hashable, Iterable, Sequence
 from parallel_device._driver.engine import Engine
 from parallel_device._profiling.report import ACTIVITIES, Collective, Report
 from parallel_device._profiling.tables import Stretch
-from parallel_device._rank.handles import Pending, TensorRecord
+from parallel_device._rank.handles import PendingParts, TensorRecord
 from parallel_device._rank.meter import part_bytes
 from parallel_device._rank.news import Span, Trace
 
@@ -43,7 +43,7 @@ class Recorder:
 
     def made(self, records: Sequence[TensorRecord]) -> None:
         for record in records:
-            if not isinstance(record.parts, Pending) and id(record.parts) not in self._tensors:
+            if not isinstance(record.parts, PendingParts) and id(record.parts) not in self._tensors:
                 key, sizes = id(record.parts), [part_bytes(record.parts[r]) for r in self._running]
                 self._tensors[key] = weakref.ref(record, functools.partial(self._drop, key)), sizes
                 self._held = [held + size for held, size in zip(self._held, sizes, strict=True)]

@@ -27,7 +27,7 @@ from typing import Protocol
 
 from parallel_device._base.background import Bell
 from parallel_device._rank.layout import Group
-from parallel_device._rank.mail import Mail, Pending
+from parallel_device._rank.mail import Mail, Unfinished
 from parallel_device._rank.news import Call, Notice, Notices
 from parallel_device._rank.retiring import Retirements
 
@@ -35,7 +35,7 @@ Notify = Callable[[int, Notice], None]  # Gets a notice to a rank, whatever that
 Turn = tuple[int, int]  # A group's key, or a message's receiver; and the turn.
 
 
-class Kind(enum.IntEnum):
+class NoticeKind(enum.IntEnum):
     ASK = enum.auto()
     ENTERED = enum.auto()
     VOID = enum.auto()
@@ -66,7 +66,7 @@ class Cancels:
         number: int,
         rank: int,
         entered: dict[int, int],
-        untaken: dict[Pending, str],
+        untaken: dict[Unfinished, str],
         lanes: Sequence[_Sleeps],
     ) -> None:
         self._number, self._rank = number, rank
@@ -85,7 +85,7 @@ class Cancels:
             return turn in self.void
 
     def tell(
-        self, ranks: Iterable[int], kind: Kind, turn: Turn, mail: Mail, notify: Notify
+        self, ranks: Iterable[int], kind: NoticeKind, turn: Turn, mail: Mail, notify: Notify
     ) -> None:
         """Send a notice to each of `ranks`. On threads this takes their locks, so hold none."""
         for rank in ranks:
@@ -96,7 +96,7 @@ class Cancels:
     def pass_over(self, call: Call, turn: int, mail: Mail, notify: Notify) -> None:
         """Tell the other members that this rank has passed a void turn, and forget it."""
         key, others = call.group.key, (r for r in call.group.ranks if r != self._rank)
-        self.tell(others, Kind.PASSED, (key, turn), mail, notify)
+        self.tell(others, NoticeKind.PASSED, (key, turn), mail, notify)
         with mail.lock:
             self.passed[key] = turn + 1
             self.void.discard((key, turn))
@@ -109,28 +109,28 @@ class Cancels:
             self._counts().retirements_told.update(others)
             self.retirements.expect(*turn, len(others))
         for rank in others:
-            notify(rank, Notice(self._number, self._rank, int(Kind.RETIRED), *turn))
+            notify(rank, Notice(self._number, self._rank, int(NoticeKind.RETIRED), *turn))
 
     def hear(self, notice: Notice, mail: Mail, notify: Notify) -> None:
         """Act on another rank's notice, and answer it if it asks. Any thread may call."""
         source, kind, turn = notice.source, notice.kind, (notice.key, notice.turn)
         answer = dropped = None
         with mail.lock:
-            if kind == Kind.RETIRED:
+            if kind == NoticeKind.RETIRED:
                 self._counts().retirements_heard[source] += 1
                 self.retirements.expect(*turn, -1)
                 return
-            if kind == Kind.ASK:
-                answer = Kind.VOID if self.abstain(turn) else Kind.ENTERED
-            elif kind == Kind.RECALL:
+            if kind == NoticeKind.ASK:
+                answer = NoticeKind.VOID if self.abstain(turn) else NoticeKind.ENTERED
+            elif kind == NoticeKind.RECALL:
                 dropped = mail.recall(source, notice.turn)
-                answer = Kind.RECALLED if dropped else Kind.MATCHED
+                answer = NoticeKind.RECALLED if dropped else NoticeKind.MATCHED
                 self._counts().dropped[source] += bool(dropped)
-            elif kind in (Kind.VOID, Kind.PASSED):
+            elif kind in (NoticeKind.VOID, NoticeKind.PASSED):
                 self._learn(turn)
             elif turn in self.answers:
                 self.answers[turn].append(kind)
-                self._counts().recalled[source] += kind == Kind.RECALLED
+                self._counts().recalled[source] += kind == NoticeKind.RECALLED
             self._counts().heard[source] += 1
             mail.changes += 1
         if dropped and dropped.on_receipt:  # Its sender keeps the arrays until then.

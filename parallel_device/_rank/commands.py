@@ -58,11 +58,11 @@ class UsersRun(Run):
     runs_users_code = True
 
 
-class Report(Run):
+class RunWithNotes(Run):
     """A run whose ranks also send the driver the `note` that they leave in their context."""
 
 
-class RunProgram(Report):
+class RunProgram(RunWithNotes):
     """Many ops at once. A custom device is shown each of them, and not the command."""
 
 

@@ -13,7 +13,7 @@ from parallel_device._base.lifetime import this_process
 from parallel_device._base.running import running
 from parallel_device._rank.component import Component
 from parallel_device._rank.holdings import Holdings
-from parallel_device._rank.lanes import Job, Lane
+from parallel_device._rank.lanes import Lane, LaneJob
 from parallel_device._rank.layout import GroupSpec
 from parallel_device._rank.meter import Meter
 from parallel_device._rank.resource import Resource
@@ -44,10 +44,10 @@ class StepContext:
         # Under test: called as the user's code enters each collective, send and recv.
         self.on_point: Callable[..., None] | None = None
         self.abstains = False  # Under test: it cancels the collective that it is entering.
-        self.jobs: set[Job] = set()  # Collectives whose results are yet to be taken.
+        self.jobs: set[LaneJob] = set()  # Collectives whose results are yet to be taken.
         self.recipes: list[Recipe] | None = None  # Set during a collective that may be repeated.
         self.lanes: dict[int, Lane] = {}  # By the group's key.
-        self.note: Any = None  # For the driver, if the command is a `Report`.
+        self.note: Any = None  # For the driver, if the command is a `RunWithNotes`.
         self.guest: Guest | None = None
         self.thread = 0  # The id of the one that runs it, once that has begun.
         # If another process does this rank's work: asks it where it is, within some seconds.
@@ -66,7 +66,7 @@ class StepContext:
         self.holdings.writes, self.meter, self.on_point, self.guest = {}, None, None, None
         self.is_released = True
 
-    def submit(self, key: int, job: Job, work: Callable[[Waiter], Any]) -> None:
+    def submit(self, key: int, job: LaneJob, work: Callable[[Waiter], Any]) -> None:
         """Queue a collective on its group's lane. A group without one takes over an idle one."""
         lanes = self.lanes
         with self.waits.sending:

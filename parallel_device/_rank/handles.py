@@ -40,7 +40,7 @@ class TensorRecord:
 
     def __init__(self, owner: Owner, parts: Any, generation: int, is_piece: bool) -> None:
         self.owner = owner
-        self.parts = parts  # A sequence, or `Pending`.
+        self.parts = parts  # A sequence, or `PendingParts`.
         # Workers of a later generation replaced dead ones, and never had these parts.
         self.generation = generation
         # Whether the parts are pieces of one larger array, so that none may pass for the whole.
@@ -49,12 +49,12 @@ class TensorRecord:
 
     def wait(self) -> None:
         """If a queued op makes this, wait for that op, and raise its error."""
-        if isinstance(self.parts, Pending):
+        if isinstance(self.parts, PendingParts):
             self.parts.result()
 
     def is_resource(self) -> bool:
         parts = self.parts
-        return not isinstance(parts, Pending) and type(parts[0]) is Resource
+        return not isinstance(parts, PendingParts) and type(parts[0]) is Resource
 
     def check_on(self, layout: Layout) -> None:
         if self.owner.layout is not layout:
@@ -80,7 +80,7 @@ def records_in(nest: Any) -> list[TensorRecord]:
     return [record_of(leaf) for leaf in nests.leaves_of(nest) if isinstance(leaf, Handle)]
 
 
-class Pending:
+class PendingParts:
     """Stands in for the parts of a queued op's output. Looking at them waits for the op."""
 
     __slots__ = ()

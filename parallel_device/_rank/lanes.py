@@ -10,12 +10,12 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from parallel_device._rank.mail import Pending
+from parallel_device._rank.mail import Unfinished
 from parallel_device._rank.news import Call
 from parallel_device._rank.waits import Sleeper, Waiter, Waits
 
 
-class Job(Pending):
+class LaneJob(Unfinished):
     call: Call  # It outlasts `on`.
     outcome: Any = None
 
@@ -26,14 +26,14 @@ class Lane(Waiter):
     def __init__(self, waits: Waits, sleeper: Sleeper) -> None:
         super().__init__(waits.rank, sleeper, waits.mail, waits.patience)
         self._waits, self.cancels = waits, waits.cancels
-        self._jobs: collections.deque[tuple[Job, Callable[[], Any]]] = collections.deque()
+        self._jobs: collections.deque[tuple[LaneJob, Callable[[], Any]]] = collections.deque()
         threading.Thread(target=self._serve, name="parallel-device lane", daemon=True).start()
         waits.lanes.append(self)
 
     def is_busy(self) -> bool:
         return bool(self._jobs)
 
-    def submit(self, job: Job, work: Callable[[Waiter], Any]) -> None:
+    def submit(self, job: LaneJob, work: Callable[[Waiter], Any]) -> None:
         settings = contextvars.copy_context()  # NumPy's `errstate` is among them.
         self._jobs.append((job, lambda: settings.run(work, self)))
         self._reported = None  # The driver must hear of a request that waits behind another.

@@ -26,7 +26,7 @@ _NAME = re.compile(
 )
 
 
-class Place(NamedTuple):
+class ComponentSpec(NamedTuple):
     name: str
     task: int | None
     is_custom: bool = False
@@ -188,10 +188,10 @@ def _group(ranks: tuple[int, ...]) -> Group:
     return Group(digest(ranks), ranks)
 
 
-def _parse_components(components: Any) -> list[Place]:
+def _parse_components(components: Any) -> list[ComponentSpec]:
     if isinstance(components, numbers.Integral) and not isinstance(components, bool):
         _check_count(int(components))
-        return [Place(f"CPU:{rank}", None) for rank in range(components)]
+        return [ComponentSpec(f"CPU:{rank}", None) for rank in range(components)]
     if not isinstance(components, Collection) or isinstance(
         components, str | bytes | set | Mapping
     ):
@@ -203,12 +203,12 @@ def _parse_components(components: Any) -> list[Place]:
     return [_parse_item(item, rank) for rank, item in enumerate(components)]
 
 
-def _parse_item(item: object, rank: int) -> Place:
+def _parse_item(item: object, rank: int) -> ComponentSpec:
     name = f"{type(item).__name__}:{rank}"
     if isinstance(item, Placeable):
-        return Place(name, None)
+        return ComponentSpec(name, None)
     if isinstance(item, CustomDevice | Nestable):
-        return Place(name, None, is_custom=True)
+        return ComponentSpec(name, None, is_custom=True)
     return _parse_name(item)
 
 
@@ -219,7 +219,7 @@ def _check_count(count: int) -> None:
         )
 
 
-def _parse_name(name: object) -> Place:
+def _parse_name(name: object) -> ComponentSpec:
     match = _NAME.fullmatch(name) if isinstance(name, str) else None
     if match is None:
         raise InvalidArgumentError(
@@ -234,7 +234,7 @@ def _parse_name(name: object) -> Place:
     device = f"{kind}:{number}"
     task = int(match["task"]) if match["task"] else None
     card = number if kind == "GPU" else None
-    return Place(f"{place}/device:{device}" if place else device, task, card=card)
+    return ComponentSpec(f"{place}/device:{device}" if place else device, task, card=card)
 
 
 def _parse_mesh(mesh: Mapping[str, int] | None, size: int) -> dict[str, int]:

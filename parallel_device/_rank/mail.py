@@ -24,7 +24,7 @@ _LEAST_MESSAGE_BYTES = 1024  # About what its record takes.
 _MOST_SEARCHED = 16  # Going through so many takes less time than keeping an index.
 
 
-class Pending:
+class Unfinished:
     """Something that a rank has begun, and that another thread may finish."""
 
     is_done = is_cancelled = is_polled = False
@@ -45,7 +45,7 @@ class Pending:
         self.finish()
 
 
-class Receive(Pending):
+class Receive(Unfinished):
     message: Message
     into: Array | None = None  # Bytes of the receiver's, where a message of bytes may land.
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from parallel_device._base.arrays import Array
 from parallel_device._base.background import wall_clock
-from parallel_device._rank.lanes import Job
+from parallel_device._rank.lanes import LaneJob
 from parallel_device._rank.mail import Message
 from parallel_device._rank.news import Call, Exchange, Span, Trace
 from parallel_device._rank.resource import Resource
@@ -19,7 +19,7 @@ from parallel_device._rank.waits import Waits
 Traffic = Mapping[int, int] | None
 
 
-class Visit(Job):
+class Visit(LaneJob):
     """One rank's part in a collective, with what a meter needs to know of it."""
 
     nbytes = 0

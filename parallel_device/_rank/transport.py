@@ -9,7 +9,7 @@ import numpy as np
 from parallel_device._base.arrays import Array
 from parallel_device._base.flat import CHUNK_BYTES, Flat, Strided, chunks_of
 from parallel_device._rank.commands import identity
-from parallel_device._rank.mail import Mail, Message, Pending
+from parallel_device._rank.mail import Mail, Message, Unfinished
 from parallel_device._rank.news import Call, Notice
 from parallel_device._rank.waits import Sleeper, Waiter, Waits
 
@@ -89,7 +89,7 @@ class Transport(ABC):
     def reduce_scatter(self, seat: Seat, pieces: Sequence[Flat], reducer: Reducer) -> Array:
         """A new array: the fold of the flat piece that each member has for this one."""
 
-    def post(self, waits: Waits, message: Message, is_awaited: bool) -> Pending | None:
+    def post(self, waits: Waits, message: Message, is_awaited: bool) -> Unfinished | None:
         """Deliver a copy of `message`, whatever the receiving rank is doing.
 
         If it `is_awaited` or lent, its arrays must stay as they are until what this gives is done.

@@ -13,13 +13,13 @@ from parallel_device._base.locks import new_reentrant_lock
 from parallel_device._base.text import user_line
 from parallel_device._rank.cancels import Cancels, Voided
 from parallel_device._rank.layout import Layout
-from parallel_device._rank.mail import Mail, Message, Pending
+from parallel_device._rank.mail import Mail, Message, Unfinished
 from parallel_device._rank.news import Call, Progress, Sent, Wait, Waiting
 from parallel_device._rank.trials import Passage
 from parallel_device.errors import CancelledError, FailedPreconditionError
 
-Event = TypeVar("Event", Pending, Message)
-_Awaited = tuple[Call, int] | list[Pending] | None
+Event = TypeVar("Event", Unfinished, Message)
+_Awaited = tuple[Call, int] | list[Unfinished] | None
 
 
 class Sleeper(Bell):
@@ -169,7 +169,7 @@ class Waits(Waiter):
 
         self.entered: dict[int, int] = {}
         self.sent: dict[int, Sent] = collections.defaultdict(Sent)
-        self.untaken: dict[Pending, str] = {}  # Requests, each with the name of its call.
+        self.untaken: dict[Unfinished, str] = {}  # Requests, each with the name of its call.
         # Any one of these ends the wait. A plain tuple is a collective and its turn.
         self._awaited: _Awaited = None
         self._located: tuple[_Awaited, str] = None, ""  # A value of `_awaited`, and its line.
@@ -224,7 +224,7 @@ class Waits(Waiter):
         self.entered[key] = turn + 1
         return turn
 
-    def enter(self, awaited: tuple[Call, int] | list[Pending]) -> None:
+    def enter(self, awaited: tuple[Call, int] | list[Unfinished]) -> None:
         """Begin to wait for a collective, or for any one of some requests, until `leave`."""
         self._awaited, self._reported = awaited, None
         if self.cancelled:
@@ -233,7 +233,7 @@ class Waits(Waiter):
     def leave(self) -> None:
         self._awaited = None
 
-    def finish(self, pending: Pending, time: float) -> None:
+    def finish(self, pending: Unfinished, time: float) -> None:
         """Mark something as done, and wake whoever waits for it. Any thread may call."""
         pending.time = time
         pending.finish()
@@ -307,6 +307,6 @@ class Waits(Waiter):
         self.enter((call, self.entered[call.group.key] - 1))
 
 
-def _still_open(pendings: Sequence[Pending], line: str) -> list[Wait]:
+def _still_open(pendings: Sequence[Unfinished], line: str) -> list[Wait]:
     open_ones = [(on, p) for p in pendings if (on := p.on) is not None]
     return [Wait(on, p.turn, line or p.line, p.is_polled) for on, p in open_ones]

@@ -7,7 +7,7 @@ from typing import Any
 
 from parallel_device.mpi import _constants as c
 from parallel_device.mpi._errors import failure
-from parallel_device.mpi._handle import Handle
+from parallel_device.mpi._handle import CommHandle
 from parallel_device.mpi._messages import LARGEST_TAG
 
 _PREDEFINED = {
@@ -22,7 +22,7 @@ _keyvals = itertools.count(1000)
 _callbacks: dict[int, tuple[Any, Any]] = {}
 
 
-class Attributes(Handle):
+class Attributes(CommHandle):
     @classmethod
     def Create_keyval(
         cls,

@@ -4,11 +4,11 @@ from typing import Any
 
 from parallel_device.mpi import _collectives as do
 from parallel_device.mpi._buffers import blocks, mixed, vector
-from parallel_device.mpi._handle import Handle
+from parallel_device.mpi._handle import CommHandle
 from parallel_device.mpi._ops import SUM, Op
 
 
-class BufferCollectives(Handle):
+class BufferCollectives(CommHandle):
     def Barrier(self) -> None:
         do.barrier(self._place, wait=True)
 

@@ -11,11 +11,11 @@ import numpy as np
 from parallel_device.errors import InvalidArgumentError
 from parallel_device.mpi._constants import ERR_ARG, ERR_DIMS, ERR_TOPOLOGY, PROC_NULL
 from parallel_device.mpi._errors import failure, located
-from parallel_device.mpi._handle import Handle, check_rank
+from parallel_device.mpi._handle import CommHandle, check_rank
 from parallel_device.mpi._session import Grid, Place
 
 
-class GridQueries(Handle):
+class GridQueries(CommHandle):
     def Get_dim(self) -> int:
         return len(self.dims)
 

@@ -8,7 +8,7 @@ import numpy as np
 from parallel_device import collectives
 from parallel_device._base.arrays import Array
 from parallel_device.collectives._bytes import deal
-from parallel_device.collectives._entry import Entry
+from parallel_device.collectives._entry import Participation
 from parallel_device.mpi import _buffers, _ops
 from parallel_device.mpi._buffers import Room
 from parallel_device.mpi._constants import ERR_BUFFER, ERR_ROOT, IN_PLACE
@@ -34,7 +34,7 @@ def exchange(
 
     `kind` is the one of our collectives that a profile and a simulator take it for.
     """
-    entry = Entry(session().context, (), place.group, wait).agree_on(kind, options)
+    entry = Participation(session().context, (), place.group, wait).agree_on(kind, options)
     if entry.meter and kind.endswith(("broadcast", "all_gather")):
         entry.arrays = list(parcels.values())[:1]
     elif entry.meter:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from parallel_device.mpi._constants import ERR_ARG, ERR_TOPOLOGY, UNWEIGHTED, WEIGHTS_EMPTY
 from parallel_device.mpi._errors import failure
-from parallel_device.mpi._handle import Handle, check_rank
+from parallel_device.mpi._handle import CommHandle, check_rank
 from parallel_device.mpi._session import Place
 
 Edge = tuple[int, int, int]  # The source, the destination and the weight.
@@ -24,7 +24,7 @@ class Graph(NamedTuple):
     is_matched: bool = True  # Whether each edge is known at both of its ends.
 
 
-class GraphQueries(Handle):
+class GraphQueries(CommHandle):
     def Get_dims(self) -> tuple[int, int]:
         return self.nnodes, self.nedges
 
@@ -44,7 +44,7 @@ class GraphQueries(Handle):
     nnodes, nedges = property(lambda self: len(self.index)), property(lambda self: len(self.edges))
 
 
-class DistributedGraphQueries(Handle):
+class DistributedGraphQueries(CommHandle):
     def Get_dist_neighbors(self) -> tuple[list[int], list[int], Any]:
         sources, destinations, weights, *_ = _graph_of(self._place)
         return list(sources), list(destinations), weights and tuple(map(list, weights))

@@ -12,7 +12,7 @@ from parallel_device.mpi._pickling import Pickle, pickle
 from parallel_device.mpi._session import Place, Session, session
 
 
-class Handle(Opaque, keyword="comm"):
+class CommHandle(Opaque, keyword="comm"):
     _target: Place | str | None
     _pickle: Pickle = pickle
 

@@ -18,11 +18,11 @@ from parallel_device.collectives._messages import post, receive_into
 from parallel_device.mpi import _buffers
 from parallel_device.mpi._constants import ANY_SOURCE, ANY_TAG, ERR_REQUEST, ERR_TAG, PROC_NULL
 from parallel_device.mpi._errors import failure
-from parallel_device.mpi._handle import Handle, check_rank
+from parallel_device.mpi._handle import CommHandle, check_rank
 from parallel_device.mpi._opaque import Opaque, handle_on, predefine
 from parallel_device.mpi._pickling import Pickle
 from parallel_device.mpi._requests import (
-    Outcome,
+    Completion,
     Prequest,
     Request,
     Status,
@@ -36,7 +36,7 @@ from parallel_device.mpi._typemaps import Scattered
 LARGEST_TAG = 2**31 - 1
 # MPI programs count on large sends being held up by a slow receiver, and would overfill its mail.
 _PACED_FROM_BYTES = 1024 * 1024
-_FROM_NOBODY = Outcome(source=PROC_NULL)
+_FROM_NOBODY = Completion(source=PROC_NULL)
 _STANDARD, _SYNCHRONOUS, _BUFFERED = range(3)
 _new = tuple.__new__  # A named tuple's own constructor is written in Python.
 
@@ -79,7 +79,7 @@ class Message(Opaque, keyword="message"):
         outcome = self._take(lambda claimed: _load_object(claimed.pickle, claimed.received))
         return completed_request(outcome, self._request_kind)
 
-    def _take(self, finish: Callable[[_Claimed], Outcome]) -> Outcome:
+    def _take(self, finish: Callable[[_Claimed], Completion]) -> Completion:
         if (target := self._target) is None:
             raise failure(ERR_REQUEST, "The message is null.")
         Message.free(self)
@@ -90,7 +90,7 @@ MESSAGE_NULL = predefine("MESSAGE_NULL", Message)
 MESSAGE_NO_PROC = predefine("MESSAGE_NO_PROC", Message, PROC_NULL)
 
 
-class PointToPoint(Handle):
+class PointToPoint(CommHandle):
     _request_kind = Request  # Of the calls on objects.
     _message_kind = Message
 
@@ -152,7 +152,7 @@ class PointToPoint(Handle):
         data, envelope = self._receive(target, source, tag, True)
         _buffers.land(data, target, envelope[0])
         if status is not None:
-            Outcome(None, *envelope).into(status)
+            Completion(None, *envelope).into(status)
 
     def Irecv(self, buf: Any, source: int = ANY_SOURCE, tag: int = ANY_TAG) -> Request:
         if source == PROC_NULL:
@@ -288,13 +288,15 @@ class PointToPoint(Handle):
         into = None if type(target) is Scattered else target
         return receive_into(running.context, into, source, wanted, with_envelope, place.group, wait)
 
-    def _probe(self, source: int, tag: int, status: Status | None, block: bool) -> Outcome | None:
+    def _probe(
+        self, source: int, tag: int, status: Status | None, block: bool
+    ) -> Completion | None:
         place, found = self._place, _FROM_NOBODY
         if source != PROC_NULL:
             sender, wanted = _envelope(place, source, tag)
             if not (seen := collectives.probe(sender, tag=wanted, block=block, group=place.group)):
                 return None
-            found = Outcome(None, *seen)
+            found = Completion(None, *seen)
         found.into(status)
         return found
 
@@ -309,7 +311,7 @@ class PointToPoint(Handle):
         if not block and ours.cancel():
             return None
         received = ours.result()
-        Outcome(None, *received[1]).into(status)
+        Completion(None, *received[1]).into(status)
         return handle_on(self._message_kind, _Claimed(received, self._pickle))
 
     def _persist(self, start: Callable[..., Request], buf: Any, peer: int, tag: int) -> Prequest:
@@ -324,15 +326,15 @@ class PointToPoint(Handle):
         return persistent_request(functools.partial(start, copy.copy(self), buf, peer, tag))
 
 
-def _land_buffer(target: _buffers.Room, received: Received) -> Outcome:
+def _land_buffer(target: _buffers.Room, received: Received) -> Completion:
     _buffers.land(received[0], target, received[1].source)
-    return _new(Outcome, (None, *received[1], False))
+    return _new(Completion, (None, *received[1], False))
 
 
-def _load_object(pickle: Pickle, received: Received) -> Outcome:
+def _load_object(pickle: Pickle, received: Received) -> Completion:
     data, envelope = received
     value = pickle._decode(session(), data) if envelope.nbytes else None
-    return _new(Outcome, (value, *envelope, False))
+    return _new(Completion, (value, *envelope, False))
 
 
 def _envelope(place: Place, source: int, tag: int) -> tuple[Any, Any]:

@@ -13,14 +13,14 @@ from parallel_device.mpi._cartesian import neighbours
 from parallel_device.mpi._collectives import Cut, exchange
 from parallel_device.mpi._constants import ERR_TOPOLOGY, PROC_NULL
 from parallel_device.mpi._errors import failure
-from parallel_device.mpi._handle import Handle
+from parallel_device.mpi._handle import CommHandle
 from parallel_device.mpi._memory import bytes_of
 from parallel_device.mpi._object_calls import one_for_each
 
 Sides = dict[int, list[int]]
 
 
-class NeighbourCollectives(Handle):
+class NeighbourCollectives(CommHandle):
     @property
     def inedges(self) -> list[int]:
         place = self._place

@@ -9,14 +9,14 @@ from parallel_device._base.checks import at_most
 from parallel_device.errors import InvalidArgumentError
 from parallel_device.mpi._collectives import barrier, check_root, exchange
 from parallel_device.mpi._errors import located
-from parallel_device.mpi._handle import Handle
+from parallel_device.mpi._handle import CommHandle
 from parallel_device.mpi._ops import SUM
 from parallel_device.mpi._session import session
 
 Fold = Callable[[Any, Any], Any]
 
 
-class ObjectCollectives(Handle):
+class ObjectCollectives(CommHandle):
     def barrier(self) -> None:
         barrier(self._place, wait=True)
 

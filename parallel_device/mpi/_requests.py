@@ -19,7 +19,7 @@ from parallel_device.mpi._opaque import Opaque, handle_on, predefine
 from parallel_device.mpi._session import session
 
 
-class Outcome(NamedTuple):
+class Completion(NamedTuple):
     value: Any = None
     source: int = ANY_SOURCE
     tag: Any = ANY_TAG
@@ -36,7 +36,7 @@ class Outcome(NamedTuple):
         return self.value
 
 
-_EMPTY, _CANCELLED = Outcome(), Outcome(is_cancelled=True)
+_EMPTY, _CANCELLED = Completion(), Completion(is_cancelled=True)
 _FIELDS = "source", "tag", "error", "count", "cancelled"
 
 
@@ -120,7 +120,7 @@ class _Operation:
     def is_done(self) -> bool:
         return (ours := self.ours) is None or _for_this_thread(ours).done()
 
-    def settle(self) -> Outcome:
+    def settle(self) -> Completion:
         if (ours := self.ours) is not None:
             try:
                 value, finish = _for_this_thread(ours).result(), self._finish
@@ -177,7 +177,7 @@ class _Persistent:
 
 def wrap_request(
     ours: collectives.Request | None,
-    finish: Callable[[Any], Outcome | None] | None = None,
+    finish: Callable[[Any], Completion | None] | None = None,
     target: Room | None = None,
     kind: type[Request] | None = None,
     is_receive: bool = False,
@@ -191,7 +191,7 @@ def wrap_request(
     return request
 
 
-def completed_request(outcome: Outcome = _EMPTY, kind: type[Request] | None = None) -> Request:
+def completed_request(outcome: Completion = _EMPTY, kind: type[Request] | None = None) -> Request:
     operation = _Operation()
     operation.outcome = outcome
     return handle_on(kind or Request, operation)

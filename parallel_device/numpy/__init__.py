@@ -13,9 +13,9 @@ from parallel_device.numpy._ndarray import ndarray as ndarray
 __all__ = list(_numpy.__all__)
 __version__ = _numpy.__version__
 __array_api_version__ = _numpy.__array_api_version__
-__array_namespace_info__ = _inspection.Info
+__array_namespace_info__ = _inspection.NamespaceInfo
 
-mgrid, ogrid = _index_tricks.Grid(_numpy.mgrid), _index_tricks.Grid(_numpy.ogrid)
+mgrid, ogrid = _index_tricks.IndexGrid(_numpy.mgrid), _index_tricks.IndexGrid(_numpy.ogrid)
 r_, c_ = _index_tricks.Joiner("r_"), _index_tricks.Joiner("c_")
 finfo, iinfo = map(_standard.taking_arrays, [_numpy.finfo, _numpy.iinfo])
 isscalar, iterable = _numpy.isscalar, _numpy.iterable

@@ -10,7 +10,7 @@ from parallel_device._host.wrapping import to_hosted
 from parallel_device.numpy._namespace import device_side, involves_device, wrap
 
 
-class Grid:
+class IndexGrid:
     """`mgrid` or `ogrid`."""
 
     def __init__(self, numpys: Any) -> None:

@@ -7,7 +7,7 @@ import numpy as np
 from parallel_device.numpy._namespace import device_side
 
 
-class Info:
+class NamespaceInfo:
     def __init__(self) -> None:
         self._numpys: Any = np.__array_namespace_info__()
 

@@ -8,7 +8,7 @@ from strict import StrictArray, StrictComponent, components_of, strict_device, x
 import parallel_device as pdev
 from parallel_device import collectives, errors, variables
 from parallel_device._base import nests
-from parallel_device._rank.commands import Report
+from parallel_device._rank.commands import RunWithNotes
 from parallel_device._rank.context import current
 from parallel_device._rank.handles import record_of
 from parallel_device.collectives._blocks import exchange_pieces
@@ -218,7 +218,7 @@ def test_our_own_steps_get_the_blocks_uncopied_and_exchange_pieces(strict):
         return out
 
     x = strict.pack(VALUES)
-    shifted, _ = strict._engine.run(Report("shift", shift, (x,)))
+    shifted, _ = strict._engine.run(RunWithNotes("shift", shift, (x,)))
     assert lists(strict, shifted) == [[[0] * 4, VALUES[r - 1][2].tolist()] for r in range(3)]
 
 

@@ -21,7 +21,7 @@ from parallel_device._cli.mpiexec.job import (
 )
 from parallel_device._cli.mpiexec.silence import watching_for_silence
 from parallel_device._cli.mpiexec.supervisor import Processes
-from parallel_device._cli.mpiexec.threads import Threads, limit_exit
+from parallel_device._cli.mpiexec.threads import ThreadRanks, limit_exit
 from parallel_device._driver.device import usable_engine
 from parallel_device._driver.diagnosis import unreceived_messages
 from parallel_device._driver.engine import Engine
@@ -36,7 +36,7 @@ def run_job(
     """Run the job on the device's ranks, print why it failed if it did, and return its status."""
     with streams.connected(dev) if on_ray else contextlib.nullcontext() as taps:
         try:
-            ranks = Threads(dev, job) if taps is None else Processes(dev, job, taps)
+            ranks = ThreadRanks(dev, job) if taps is None else Processes(dev, job, taps)
         except RankFailed as error:
             outcome = error.args[0]
         else:

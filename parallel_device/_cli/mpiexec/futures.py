@@ -3,13 +3,13 @@
 import sys
 import types
 
-from parallel_device._cli.programs import Program
+from parallel_device._cli.programs import Invocation
 from parallel_device.mpi._communicators import COMM_SELF, COMM_WORLD
 from parallel_device.mpi._session import session
 from parallel_device.mpi.futures._master import LoneMaster, recruit
 
 
-def run_with_workers(program: Program, main: types.ModuleType) -> None:
+def run_with_workers(program: Invocation, main: types.ModuleType) -> None:
     def import_program() -> None:
         if program.kind in ("", "-m"):
             main.__name__ = "__worker__"

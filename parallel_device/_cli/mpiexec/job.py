@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
 from parallel_device._base.cancellation import CancellationManager
-from parallel_device._cli.programs import Program
+from parallel_device._cli.programs import Invocation
 from parallel_device._rank.news import Progress
 
 # A rank that has failed has this long to end while MPI still works. Once the job is stopped, the
@@ -15,7 +15,7 @@ MOMENT_SECONDS, ENDING_SECONDS = 1.0, 5.0
 
 
 class Job(NamedTuple):
-    program: Program
+    program: Invocation
     synchronous_sends: bool
     tags_output: bool
     is_traced: bool

@@ -20,7 +20,7 @@ from parallel_device._cli.mpiexec.job import (
     in_terms_of_a_job,
     new_failure,
 )
-from parallel_device._cli.programs import Program, call_excepthook
+from parallel_device._cli.programs import Invocation, call_excepthook
 from parallel_device._rank.context import StepContext
 from parallel_device.mpi._errors import Aborted
 from parallel_device.mpi._session import session
@@ -46,7 +46,7 @@ def prepare(job: Job, context: StepContext, fail: Callable[[Failure], None]) -> 
         sys.path.insert(0, _FOR_CHILDREN)
 
 
-def run(program: Program, main: types.ModuleType, context: StepContext) -> Failure | None:
+def run(program: Invocation, main: types.ModuleType, context: StepContext) -> Failure | None:
     """Run the program in `main`, and return how it failed, unless the job was stopped first."""
     stderr, pid = sys.stderr, os.getpid()
     try:

@@ -25,7 +25,7 @@ from typing import Any, cast
 
 import numpy as np
 
-from parallel_device._backends.ray.exchange.linking import Limits
+from parallel_device._backends.ray.exchange.linking import LinkLimits
 from parallel_device._backends.ray.exchange.transport import ProcessTransport
 from parallel_device._base.background import TICK_SECONDS, Bell, Inbox
 from parallel_device._base.cancellation import CancellationManager
@@ -116,7 +116,7 @@ class Supervisor:
 
     def link(self) -> None:
         """Link the processes to each other. If a kind of wire fails, all start again without it."""
-        limits = Limits()
+        limits = LinkLimits()
         for epoch in itertools.count(-1, -1):  # The worker's own are positive.
             self._site.inboxes[epoch] = functools.partial(self._tell, "record", epoch)
             offers = dict(enumerate(objects.all_gather(self._ask("offer", limits))))

@@ -24,7 +24,7 @@ from parallel_device.mpi._session import session
 from parallel_device.mpi._threads import crew_of
 
 
-class Threads:
+class ThreadRanks:
     def __init__(self, dev: ParallelDevice, job: Job) -> None:
         self._dev, self._job = dev, job
         self._lines = streams.wrap_for_threads(job.tags_output)

@@ -14,18 +14,18 @@ from parallel_device._base.arrays import is_array_like
 from parallel_device._base.cancellation import NO_LIMITS, Limits
 from parallel_device._base.numpy_settings import numpy_settings
 from parallel_device._base.text import user_line
-from parallel_device._driver.arguments import Origin
+from parallel_device._driver.arguments import CallerState
 from parallel_device._driver.results import Expected
 from parallel_device._functions.operand import Operand
 from parallel_device._rank.commands import Command, Compute, CopyOn, Run
-from parallel_device._rank.handles import Handle, Pending, TensorRecord, record_of
+from parallel_device._rank.handles import Handle, PendingParts, TensorRecord, record_of
 from parallel_device._rank.layout import Layout
 
 # Each this many bytes of host arrays that wait in the queue count as one more op in flight.
 _BYTES_PER_OP = 256 * 1024
 
 
-class Promise(Pending):
+class Promise(PendingParts):
     __slots__ = ("_engine", "_failure", "_readers", "_result", "record")
 
     record: weakref.ref[TensorRecord]  # Of the tensor that the caller got.
@@ -99,8 +99,8 @@ class Queued:
         except Exception:  # Some variable of the user's cannot be compared.
             return False
 
-    def origin(self) -> Origin:
-        return Origin(self.line, self.variables.run(numpy_settings))
+    def origin(self) -> CallerState:
+        return CallerState(self.line, self.variables.run(numpy_settings))
 
     def command(self) -> Command:
         leaves = [leaf.result() if type(leaf) is Promise else leaf for leaf in self.leaves]

@@ -18,7 +18,7 @@ from parallel_device.errors import DataLossError
 _COPIED_BYTES = 1024 * 1024  # What has to be cast or put in order on its way stays in the cache.
 
 
-class OpenFile(Store):
+class FileObjectStore(Store):
     """A file that is already open. Its pieces must come in order, as through the driver."""
 
     def __init__(self, file: BinaryIO, label: str, shape: Shape, dtype: np.dtype[Any]) -> None:
@@ -53,7 +53,7 @@ class NamedFile(Store):
     def read(self, box: Box, out: Array) -> None:
         with self._open_at(box, "rb") as file:
             if self.is_separate(box):
-                OpenFile(file, str(self._path), self.shape, self.dtype).read(box, out)
+                FileObjectStore(file, str(self._path), self.shape, self.dtype).read(box, out)
             else:  # Its rows may be too short to be worth a call each.
                 mapped = np.memmap(file, self.dtype, "r", self._offset, self.shape)
                 out[...] = mapped[slices_of(box)]
@@ -61,7 +61,7 @@ class NamedFile(Store):
     def write(self, box: Box, values: Array) -> None:
         assert self.is_separate(box)
         with self._open_at(box, "r+b") as file:
-            OpenFile(file, str(self._path), self.shape, self.dtype).write(box, values)
+            FileObjectStore(file, str(self._path), self.shape, self.dtype).write(box, values)
 
     def is_separate(self, box: Box) -> bool:
         """Whether it is one stretch of the file."""

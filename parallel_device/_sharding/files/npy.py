@@ -9,7 +9,7 @@ import numpy as np
 
 from parallel_device._base.disk import TruncatedError, npy_header, reserve
 from parallel_device._base.places import show_place
-from parallel_device._sharding.files.flat import NamedFile, OpenFile
+from parallel_device._sharding.files.flat import FileObjectStore, NamedFile
 from parallel_device._sharding.files.store import Store
 from parallel_device._sharding.files.writing import write
 from parallel_device._sharding.tiled import Tiled
@@ -26,7 +26,7 @@ def array_in(file: BinaryIO, path: Path | None, max_header_size: int) -> Store |
     shape = shape[::-1] if is_fortran else shape
     store: Store
     if path is None:
-        store = OpenFile(file, _name_of(file), shape, dtype)
+        store = FileObjectStore(file, _name_of(file), shape, dtype)
     else:
         store = NamedFile(path, file.tell(), shape, dtype)
         if (held := os.fstat(file.fileno()).st_size - file.tell()) < store.nbytes:
@@ -39,7 +39,7 @@ def array_in(file: BinaryIO, path: Path | None, max_header_size: int) -> Store |
 
 def write_to_file(x: Tiled, is_transposed: bool, file: BinaryIO) -> None:
     file.write(_header(x, is_transposed))
-    write(x, OpenFile(file, _name_of(file), x.shape, x.dtype))
+    write(x, FileObjectStore(file, _name_of(file), x.shape, x.dtype))
 
 
 def write_to_path(x: Tiled, is_transposed: bool, path: Path, label: str) -> None:

@@ -4,7 +4,7 @@ import numpy as np
 
 from parallel_device._base.arrays import Array
 from parallel_device._base.boxes import Box, shape_of, slices_of
-from parallel_device._base.progress import Progress
+from parallel_device._base.progress import ProgressBar
 from parallel_device._driver.engine import Engine
 from parallel_device._rank.commands import Stream
 from parallel_device._rank.resource import Resource
@@ -21,12 +21,12 @@ def read(engine: Engine, store: Store, tiling: Tiling) -> Tiled:
     blocks, label = tiling.boxes(), f"reading {store.label}"
     shared, filling = for_ranks(engine, store), Filling(engine, "load", blocks, store.dtype)
     if shared is None:
-        with Progress(label, store.nbytes) as progress:
+        with ProgressBar(label, store.nbytes) as progress:
             for piece in pieces.through_driver(store, store.read_unit):
                 filling.deal(piece, read_in_driver(store, piece))
                 progress.advance(pieces.bytes_in(store, piece))
     else:
-        with Progress(label, pieces.bytes_in(store, *blocks)) as progress:
+        with ProgressBar(label, pieces.bytes_in(store, *blocks)) as progress:
             for each in pieces.rounds_of_reading(store, blocks):
                 own = list(zip(each, blocks, strict=True))
                 engine.run(Stream("load", _read_piece, (shared, filling.buffer), per_rank=own))

@@ -14,7 +14,7 @@ from parallel_device._base.boxes import (
     shape_of,
     slices_of,
 )
-from parallel_device._base.progress import Progress
+from parallel_device._base.progress import ProgressBar
 from parallel_device._rank.commands import Stream
 from parallel_device._sharding.files import pieces
 from parallel_device._sharding.files.store import Store, for_ranks
@@ -26,7 +26,7 @@ def write(x: Tiled, store: Store) -> None:
     """Save `x` in a store. It must already be transposed if the store is."""
     shared = for_ranks(x.engine, store) if store.has_even_chunks else None
     blocks = x.tiling.boxes()
-    with Progress(f"writing {store.label}", store.nbytes) as progress:
+    with ProgressBar(f"writing {store.label}", store.nbytes) as progress:
         if shared is None:
             for piece in pieces.through_driver(store, store.write_unit):
                 store.write(piece, _fetch(x, blocks, piece))

@@ -35,20 +35,22 @@ class Outline(NamedTuple):
                 yield slot, about[0], about[1]
 
 
-class Group(NamedTuple):
+class FusedGroup(NamedTuple):
     members: list[int]  # The places of its nodes, in order. The last is its root.
     stored: list[int]  # Those whose results are needed outside it.
 
 
-def fuse(nodes: Sequence[Outline], kept: Collection[int]) -> list[Group]:
+def fuse(nodes: Sequence[Outline], kept: Collection[int]) -> list[FusedGroup]:
     """Groups, in the order in which to run them. Nodes that `kept` does not need are left out."""
     groups = _fuse(nodes, kept, ())
     return _fuse(nodes, kept, cuts) if (cuts := _cuts(nodes, groups, kept)) else groups
 
 
-def _fuse(nodes: Sequence[Outline], kept: Collection[int], cuts: Collection[int]) -> list[Group]:
+def _fuse(
+    nodes: Sequence[Outline], kept: Collection[int], cuts: Collection[int]
+) -> list[FusedGroup]:
     """From the last node back, each joins the first group that reads it, if it can."""
-    groups: dict[int, Group] = {}
+    groups: dict[int, FusedGroup] = {}
     # For each slot: the groups that read it, and whether each does so element for element.
     readers: dict[int, dict[int, bool]] = collections.defaultdict(dict)
     overwritten_at: dict[int, int] = {}
@@ -69,7 +71,7 @@ def _fuse(nodes: Sequence[Outline], kept: Collection[int], cuts: Collection[int]
             and all(overwritten_at.get(slot, root) >= root for slot, _, _ in node.reads())
         ):
             root, is_stored = place, True
-        group = groups.setdefault(root, Group([], []))
+        group = groups.setdefault(root, FusedGroup([], []))
         group.members.insert(0, place)
         if is_stored:
             group.stored.insert(0, place)
@@ -82,7 +84,7 @@ def _fuse(nodes: Sequence[Outline], kept: Collection[int], cuts: Collection[int]
     return [groups[root] for root in sorted(groups)]
 
 
-def _can_store(node: Outline, root: Outline, group: Group) -> bool:
+def _can_store(node: Outline, root: Outline, group: FusedGroup) -> bool:
     is_alike = root.op.kind is Kind.MAP and root.op.tiling == node.op.tiling
     return is_alike and len(group.stored) < _MOST_OUTPUTS
 
@@ -91,7 +93,7 @@ def _cells(shifts: Collection[tuple[int, ...]]) -> int:
     return math.prod(len({0, *along}) for along in zip(*shifts, strict=True))
 
 
-def _cuts(nodes: Sequence[Outline], groups: list[Group], kept: Collection[int]) -> set[int]:
+def _cuts(nodes: Sequence[Outline], groups: list[FusedGroup], kept: Collection[int]) -> set[int]:
     """Where to end a pass that would keep many temporaries alive, as a sum over a loop would."""
     cuts = set()
     for members, _ in groups:

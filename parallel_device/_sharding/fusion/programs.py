@@ -13,7 +13,7 @@ from parallel_device._base.arrays import Shape
 from parallel_device._base.boxes import shape_of
 from parallel_device._kernels.code import Code, Instruction, cast
 from parallel_device._sharding.fusion.buffers import BufferType
-from parallel_device._sharding.fusion.grouping import Group, Outline, fuse
+from parallel_device._sharding.fusion.grouping import FusedGroup, Outline, fuse
 from parallel_device._sharding.fusion.nodes import Kind
 from parallel_device._sharding.fusion.routes import RankWork, divide
 from parallel_device._sharding.fusion.tasks import (
@@ -75,7 +75,9 @@ class Program:
         )
         self.ranks = [RankProgram(own, self.inputs, self.outputs, kept) for own in own_tasks]
 
-    def _task(self, group: Group, dying: list[int]) -> tuple[Pass | Call, list[RankWork] | None]:
+    def _task(
+        self, group: FusedGroup, dying: list[int]
+    ) -> tuple[Pass | Call, list[RankWork] | None]:
         root = self._nodes[group.members[-1]]
         lines = collections.Counter(_line_of(self._nodes[place]) for place in group.members)
         lines[_line_of(root)] = lines.pop(_line_of(root))
@@ -90,7 +92,7 @@ class Program:
         return Call(root.op.fn, shares, self._free(dying), ~parameter, sources, root.target), None
 
     def _pass(
-        self, group: Group, root: Outline, dying: list[int], lines: dict[str, float]
+        self, group: FusedGroup, root: Outline, dying: list[int], lines: dict[str, float]
     ) -> tuple[Pass, list[RankWork]]:
         code, op = _Code(self._nodes, group), root.op
         sources = tuple((self._kinds[slot].tiling, view) for _, slot, view in code.reads)
@@ -128,7 +130,7 @@ class Program:
         longest = max((lag for lag in lags.values() if lag is not None), default=None)
         return Write(self._output(root.target, old), old, longest), lags
 
-    def _make(self, group: Group, code: _Code, dying: list[int]) -> Make:
+    def _make(self, group: FusedGroup, code: _Code, dying: list[int]) -> Make:
         """Plan a map, whose results take the memory of dying operands where they can."""
         shifted = {slot for _, slot, view in code.reads if view != self._kinds[slot].whole}
         targets = [self._nodes[place].target for place in group.stored]
@@ -166,7 +168,7 @@ program_for = functools.lru_cache(maxsize=512)(Program)
 class _Code:
     """One group's instructions, in which each operand is read only once."""
 
-    def __init__(self, nodes: Sequence[Outline], group: Group) -> None:
+    def __init__(self, nodes: Sequence[Outline], group: FusedGroup) -> None:
         self.instructions: list[Instruction] = []
         self.reads: list[tuple[int, int, StridedView]] = []  # The position, slot and view of each.
         self.constants: list[tuple[int, int]] = []

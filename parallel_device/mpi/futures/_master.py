@@ -18,7 +18,7 @@ from parallel_device.mpi._errors import find_line
 from parallel_device.mpi._memory import NOTHING
 from parallel_device.mpi._session import session
 from parallel_device.mpi.futures import _worker
-from parallel_device.mpi.futures._worker import Call, Duty, Reply
+from parallel_device.mpi.futures._worker import Call, Duty, TaskReply
 
 
 class Client:
@@ -42,7 +42,7 @@ class Task(NamedTuple):
     line: str  # Where the user submitted it.
 
 
-Settled = list[tuple[Future[Any], Reply]]
+Settled = list[tuple[Future[Any], TaskReply]]
 
 
 class Master:
@@ -132,7 +132,7 @@ class Master:
                         raise task.client.broken()
                     self._send(worker, task.call)
                 except Exception as error:
-                    settled.append(_conclude(task, Reply(error=error)))
+                    settled.append(_conclude(task, TaskReply(error=error)))
                 else:
                     self._running[worker] = task
                     self._idle.remove(worker)
@@ -141,10 +141,10 @@ class Master:
     def _send(self, worker: int, call: Call) -> None:
         self._comm.Bsend(_worker.encode(call), worker)
 
-    def _receive(self) -> tuple[int, Reply]:
+    def _receive(self) -> tuple[int, TaskReply]:
         worker, message = _worker.receive(self._comm)
         loaded = _worker.run((_worker.decode, (message,), {}))
-        return worker, loaded if loaded.error else Reply(*loaded.value)
+        return worker, loaded if loaded.error else TaskReply(*loaded.value)
 
     def _stop_workers(self) -> None:
         for worker in self.workers:
@@ -157,7 +157,7 @@ class LoneMaster(Master):
     def _send(self, worker: int, call: Call) -> None:
         self._call = call
 
-    def _receive(self) -> tuple[int, Reply]:
+    def _receive(self) -> tuple[int, TaskReply]:
         with _worker.on_duty(Duty(COMM_SELF, None)):
             return 0, _worker.run(self._call)
 
@@ -179,7 +179,7 @@ def recruit(
     return None
 
 
-def _conclude(task: Task, reply: Reply) -> tuple[Future[Any], Reply]:
+def _conclude(task: Task, reply: TaskReply) -> tuple[Future[Any], TaskReply]:
     if task.is_preparation and task.client.fault is None:
         task.client.fault = reply.error
     return task.future, reply

@@ -21,7 +21,7 @@ Call = tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]
 _OURS = os.path.dirname(__file__)
 
 
-class Reply(NamedTuple):
+class TaskReply(NamedTuple):
     value: Any = None
     error: BaseException | None = None
 
@@ -70,14 +70,14 @@ def prepare(options: dict[str, Any]) -> None:
         import_program()
 
 
-def run(call: Call) -> Reply:
+def run(call: Call) -> TaskReply:
     function, args, kwargs = call
     try:
-        return Reply(function(*args, **kwargs))
+        return TaskReply(function(*args, **kwargs))
     except BaseException as error:
         if session().context.waits.cancelled:
             raise
-        return Reply(error=error)
+        return TaskReply(error=error)
 
 
 def encode(value: Any) -> Array:
@@ -94,7 +94,7 @@ def receive(comm: Intracomm, source: int = ANY_SOURCE) -> tuple[int, Array]:
     return envelope.source, data
 
 
-def _answer(message: Array) -> Reply:
+def _answer(message: Array) -> TaskReply:
     loaded = run((decode, (message,), {}))
     return loaded if loaded.error else run(loaded.value)
 

@@ -17,7 +17,7 @@ from parallel_device._base.arrays import Array, DType, Shape
 from parallel_device._base.locks import new_reentrant_lock
 from parallel_device._base.nests import Sealed
 from parallel_device._host.routines.draws import can_skip, skip_draws
-from parallel_device._rank.commands import Report
+from parallel_device._rank.commands import RunWithNotes
 from parallel_device._rank.context import current
 from parallel_device._sharding.fusion.recording import check_fits_device
 from parallel_device._sharding.fusion.tape import NodeTape
@@ -63,7 +63,7 @@ def draw_on_ranks(draw: Draw, placement: Placement) -> Any:
     parts = {name: _flatten(x, draw.shape, runs, placement).tensor for name, x in large.items()}
     with _draw_lock:
         args = Sealed([replace(draw, generator=copy.deepcopy(parent), arrays=small)]), runs, parts
-        tensor, generators = engine.run(Report(draw.name, _draw_run, args))
+        tensor, generators = engine.run(RunWithNotes(draw.name, _draw_run, args))
         _set_state(parent, next(filter(None, generators)))
     flat = Tiled(tensor, runs.with_cuts([*runs.cuts, *map(Cut.whole, draw.sample_shape)]))
     return from_tiled(flat.reshape(shape).retiled(usual), placement, is_private=True)

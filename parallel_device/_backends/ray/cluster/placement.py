@@ -15,7 +15,7 @@ from ray.util.scheduling_strategies import (
 from parallel_device._backends.ray.request import ClusterRequest
 from parallel_device._base.signals import HeldSignals
 from parallel_device._rank.cards import cupy_for
-from parallel_device._rank.layout import Place
+from parallel_device._rank.layout import ComponentSpec
 from parallel_device.errors import InvalidArgumentError, ResourceExhaustedError
 
 # A bundle must reserve something, even for a rank that asks for nothing.
@@ -42,7 +42,7 @@ class Reservation:
         self._bundles: list[Slot] = []
         self._gpus = 0.0  # The sum of the GPU ranks' shares.
 
-    def reserve(self, places: Sequence[Place], taken: Collection[Slot]) -> list[Slot]:
+    def reserve(self, places: Sequence[ComponentSpec], taken: Collection[Slot]) -> list[Slot]:
         """Return a slot for each place. Bundles that are no longer `taken` are used again."""
         for name, task, *_ in places:
             if task is not None and task >= len(self._nodes):
@@ -120,7 +120,7 @@ class Reservation:
             remove_placement_group(group)
         self._bundles = [slot for slot in self._bundles if slot.group in needed]
 
-    def _divide_cards(self, places: Sequence[Place]) -> list[float]:
+    def _divide_cards(self, places: Sequence[ComponentSpec]) -> list[float]:
         """Return each place's share of its GPU, or 0 if the request itself asks for GPUs."""
         gpus = [place for place in places if place.card is not None]
         for place in gpus if self._is_private else ():  # Its machine is this one.

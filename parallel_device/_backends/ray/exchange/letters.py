@@ -31,8 +31,8 @@ from parallel_device._backends.ray.exchange.wires.wire import Wire
 from parallel_device._backends.ray.pickling import between_ranks
 from parallel_device._base import nests
 from parallel_device._base.arrays import Array
-from parallel_device._rank.cancels import Kind
-from parallel_device._rank.mail import Mail, Message, Pending
+from parallel_device._rank.cancels import NoticeKind
+from parallel_device._rank.mail import Mail, Message, Unfinished
 from parallel_device._rank.news import Channel, Notice
 from parallel_device._rank.waits import Waits
 from parallel_device.errors import ParallelDeviceError, ResourceExhaustedError, UnavailableError
@@ -57,7 +57,7 @@ class Letters:
         self.owed: set[int] = set()  # Those receipts that come whatever the receiving rank does.
         self._filling: dict[Peer, tuple[Message, collections.deque[list[Array]], int]] = {}
 
-    def post(self, waits: Waits, message: Message, is_awaited: bool) -> Pending | None:
+    def post(self, waits: Waits, message: Message, is_awaited: bool) -> Unfinished | None:
         board, arrays, nbytes = self._board, message.arrays, message.nbytes
         _, to, tag, space = message.channel
         peer, on_receipt = board.peers[to], message.on_receipt
@@ -73,7 +73,7 @@ class Letters:
             # Lent arrays are put in the wire now, as if awaited, unless that might take long.
             is_awaited |= message.is_lent and nbytes <= _LENT_AT_ONCE_BYTES and not on_receipt
             if may_borrow and (contents or not is_awaited):
-                on_receipt = on_receipt or functools.partial(waits.finish, loan := Pending(None))
+                on_receipt = on_receipt or functools.partial(waits.finish, loan := Unfinished(None))
             elif contents:
                 on_receipt = on_receipt or _ignore
         if on_receipt is not None:
@@ -110,7 +110,7 @@ class Letters:
             del self._unreceipted[number]
             self.owed.discard(number)
         elif key == NOTICE:
-            if (notice := Notice(*marshal.loads(body))).kind == Kind.PASSED:
+            if (notice := Notice(*marshal.loads(body))).kind == NoticeKind.PASSED:
                 peer.note_end(notice.key)
             self.mail.hear(notice, self.notify)
         elif key == REFUSAL:

@@ -22,15 +22,15 @@ from parallel_device._backends.ray.exchange.wires.wire import Wire
 from parallel_device._backends.ray.open_files import OpenFile
 
 
-class Limits(NamedTuple):
+class LinkLimits(NamedTuple):
     """The kinds of wire that have failed, and where. Both ends must do without them."""
 
     unshared: frozenset[str] = frozenset()  # Nodes without shared memory.
     unreadable: frozenset[str] = frozenset()  # Nodes whose workers cannot read each other's memory.
     unreachable: frozenset[tuple[int, int]] = frozenset()  # Pairs of ranks, the lower first.
 
-    def union(self, others: Collection[Limits]) -> Limits:
-        return Limits(*(frozenset().union(*sets) for sets in zip(self, *others, strict=True)))
+    def union(self, others: Collection[LinkLimits]) -> LinkLimits:
+        return LinkLimits(*(frozenset().union(*sets) for sets in zip(self, *others, strict=True)))
 
 
 class Offer(NamedTuple):
@@ -55,7 +55,7 @@ class Linker:
         self._neighbours = [other for other, node in enumerate(nodes) if node == self._node]
         self._is_direct = site.host is not None and len(self._neighbours) < len(nodes)
 
-    def offer(self, limits: Limits) -> Offer:
+    def offer(self, limits: LinkLimits) -> Offer:
         self.withdraw_offer()
         self._unlink()
         self._doorbell = Doorbell()
@@ -70,8 +70,8 @@ class Linker:
         return Offer(self._segment, self._doorbell.address, PeerMemory.own(), address)
 
     def link(
-        self, offers: Mapping[int, Offer], limits: Limits, epoch: int, secret: bytes
-    ) -> Limits:
+        self, offers: Mapping[int, Offer], limits: LinkLimits, epoch: int, secret: bytes
+    ) -> LinkLimits:
         """Make the wires, and return what failed. If any rank had a failure, all start again."""
         flag, wires, failures = self._link_near(offers, limits)
         far = self._far_peers(limits)
@@ -106,10 +106,10 @@ class Linker:
             self._listener.close()
             self._listener = None
 
-    def _shares_memory(self, limits: Limits) -> bool:
+    def _shares_memory(self, limits: LinkLimits) -> bool:
         return len(self._neighbours) > 1 and self._node not in limits.unshared
 
-    def _far_peers(self, limits: Limits) -> list[int]:
+    def _far_peers(self, limits: LinkLimits) -> list[int]:
         return [
             other
             for other, node in enumerate(self._nodes if self._is_direct else ())
@@ -121,12 +121,12 @@ class Linker:
         self.site.send(other, epoch, (self._rank, *record), done)
 
     def _link_near(
-        self, offers: Mapping[int, Offer], limits: Limits
-    ) -> tuple[memoryview, dict[int, Wire], Limits]:
+        self, offers: Mapping[int, Offer], limits: LinkLimits
+    ) -> tuple[memoryview, dict[int, Wire], LinkLimits]:
         neighbours, here = self._neighbours, frozenset([self._node])
         address, unheard = offers[neighbours[0]].segment, memoryview(bytearray(1))
         if address is None:
-            return unheard, {}, Limits()
+            return unheard, {}, LinkLimits()
         me, wires = neighbours.index(self._rank), dict[int, Wire]()
         try:
             segment = Segment.attach(address, len(neighbours))
@@ -135,13 +135,13 @@ class Linker:
                     button = Button(offers[other].doorbell.open("r+b"))
                     wires[other] = segment.wire(me, index, button)
         except OSError:
-            return unheard, wires, Limits(unshared=here)
+            return unheard, wires, LinkLimits(unshared=here)
         if self._node in limits.unreadable:
-            return segment.flag(me), wires, Limits()
+            return segment.flag(me), wires, LinkLimits()
         for other, wire in wires.items():
             wire.memory = offers[other].memory
         is_readable = all(offers[other].memory.is_readable() for other in wires)
-        return segment.flag(me), wires, Limits() if is_readable else Limits(unreadable=here)
+        return segment.flag(me), wires, LinkLimits() if is_readable else LinkLimits(unreadable=here)
 
     def _link_far(
         self, offers: Mapping[int, Offer], far: list[int], secret: bytes

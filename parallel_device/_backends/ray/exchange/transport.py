@@ -18,7 +18,7 @@ from parallel_device._backends.ray.pickling import between_ranks
 from parallel_device._base.arrays import Array, cut
 from parallel_device._base.flat import Flat
 from parallel_device._rank.commands import identity
-from parallel_device._rank.mail import Mail, Message, Pending
+from parallel_device._rank.mail import Mail, Message, Unfinished
 from parallel_device._rank.news import Call, Notice
 from parallel_device._rank.transport import Combine, Plan, Reducer, Routes, Seat, Transport
 from parallel_device._rank.waits import Waiter, Waits
@@ -73,7 +73,7 @@ class ProcessTransport(Transport):
             seat.recipes.append(recipe)
         return result
 
-    def post(self, waits: Waits, message: Message, is_awaited: bool) -> Pending | None:
+    def post(self, waits: Waits, message: Message, is_awaited: bool) -> Unfinished | None:
         if message.channel.to == self._rank:
             return super().post(waits, message, is_awaited)
         return self._letters.post(waits, message, is_awaited)

@@ -16,7 +16,7 @@ from typing import Any, TypeVar, cast
 import ray
 
 from parallel_device._backends.ray.calls import cause_of, when_done
-from parallel_device._backends.ray.exchange.linking import Limits, Linker, Offer
+from parallel_device._backends.ray.exchange.linking import Linker, LinkLimits, Offer
 from parallel_device._backends.ray.exchange.site import Done, Site
 from parallel_device._backends.ray.open_files import OpenFile
 from parallel_device._backends.ray.parity.advice import Advice, Claims, Inspector
@@ -134,7 +134,7 @@ class WorkerActor:
         self._blas_share = max(1, int(min(cpus or sys.maxsize, core_count() / sharing)))
 
     @_in_turn
-    def offer(self, updates: Updates, failed: int, limits: Limits) -> Offer:
+    def offer(self, updates: Updates, failed: int, limits: LinkLimits) -> Offer:
         """Drop any failed step, and begin to make new wires."""
         self._dropped = failed
         self.update(updates)
@@ -142,7 +142,9 @@ class WorkerActor:
         return self._linker.offer(limits)
 
     @_in_turn
-    def link(self, offers: dict[int, Offer], limits: Limits, epoch: int, secret: bytes) -> Limits:
+    def link(
+        self, offers: dict[int, Offer], limits: LinkLimits, epoch: int, secret: bytes
+    ) -> LinkLimits:
         return self._linker.link(offers, limits, epoch, secret)
 
     @_in_turn

@@ -17,7 +17,7 @@ from parallel_device._backends.ray.calls import cause_of, when_done
 from parallel_device._backends.ray.cluster.connection import connect
 from parallel_device._backends.ray.cluster.growth import RoomWatch
 from parallel_device._backends.ray.cluster.placement import Reservation, Slot
-from parallel_device._backends.ray.exchange.linking import Limits
+from parallel_device._backends.ray.exchange.linking import LinkLimits
 from parallel_device._backends.ray.open_files import OpenFile
 from parallel_device._backends.ray.parity.surroundings import changes_for, look_around
 from parallel_device._backends.ray.pickling.pickler import Pickled
@@ -130,7 +130,7 @@ class WorkerPool:
             table = rank_table(failures)
             raise UnavailableError(f"A worker failed to start.\n{table}", ranks=failures)
         actors, nodes = list(self.actors.values()), [member.node for member in self.members]
-        self._limits = Limits()
+        self._limits = LinkLimits()
         on_node, on_cores = Counter(nodes), Counter(m.cores for m in self.members if m.cores)
         for rank, actor in enumerate(actors if self.connection.is_open() else ()):
             sharing = max(on_node[nodes[rank]], on_cores[self.members[rank].cores or ""])

@@ -2,7 +2,7 @@
 
 Python does not record who waits for whom, but the threads' stacks show it. They are read only by a
 thread that has already waited a while, so no other call pays for this. A wait on an event, a queue
-or a lock does not say who is to end it, and so is not followed.
+or a lock does not say who is to end it, and so is not followed. Nor is one that may end anyway.
 """
 
 import concurrent.futures.thread
@@ -11,7 +11,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from concurrent.futures import Future
+from concurrent.futures import ALL_COMPLETED, Future
 from types import CodeType, FrameType
 from typing import Any
 
@@ -19,7 +19,7 @@ from parallel_device._base.background import Background
 from parallel_device._driver.step import Step
 from parallel_device._rank.context import StepContext, refuse_inside_step
 from parallel_device._rank.layout import Layout
-from parallel_device._rank.sightings import current_frames
+from parallel_device._rank.sightings import Frames, current_frames
 from parallel_device._rank.worker import perform
 
 LOOK_SECONDS = 0.25
@@ -31,28 +31,50 @@ _Table = Mapping[CodeType, tuple[str, Callable[[Any], Iterable[object]]]]
 
 def wait_on_device(layout: Layout, attempt: Callable[[], bool]) -> None:
     """Repeat `attempt`, which blocks briefly, until it succeeds. Raise if it never can."""
-    look_at = time.monotonic() + LOOK_SECONDS
+    look_at, was_held_up = time.monotonic() + LOOK_SECONDS, False
     while not attempt():
-        if time.monotonic() >= look_at:
-            if _is_held_up_by_this_thread(layout):
+        if was_held_up or time.monotonic() >= look_at:
+            # One look is not enough, since it may see a wait that has just been satisfied.
+            if (is_held_up := _is_held_up_by_this_thread(layout)) and was_held_up:
                 refuse_inside_step(", nor from a thread that the step waits for")
-            look_at = time.monotonic() + LOOK_SECONDS
+            look_at, was_held_up = time.monotonic() + LOOK_SECONDS, is_held_up
 
 
 def _is_held_up_by_this_thread(layout: Layout) -> bool:
     """Whether a chain of waits leads from the device to the calling thread."""
-    threads = {thread.ident: thread for thread in threading.enumerate()}
-    stuck = {threading.current_thread(), *_read(_stack(sys._getframe(1)), _HELD_UP)}
+    own = {threading.current_thread(), *_read(_stack(sys._getframe(1)), _HELD_UP)}
     frames = current_frames()
-    awaited = {
-        ident: set(_read(itertools.islice(_stack(frame), _WAIT_DEPTH), _AWAITED))
-        for ident, frame in frames.items()
+    waits = {
+        ident: [frame for frame in itertools.islice(_stack(top), _WAIT_DEPTH) if _is_untimed(frame)]
+        for ident, top in frames.items()
     }
+    # A wait for the first of several futures may end by one that does not need the device.
+    hopeless = _stuck_behind(own | {layout}, waits, frames)
+    waits = {ident: at for ident, at in waits.items() if hopeless.issuperset(_ways_out(at))}
+    return layout in _stuck_behind(own, waits, frames)
+
+
+def _stuck_behind(
+    causes: set[object], waits: Mapping[int, list[FrameType]], frames: Frames
+) -> set[object]:
+    """The `causes`, and all that cannot end before one of them has."""
+    threads, stuck = {thread.ident: thread for thread in threading.enumerate()}, set(causes)
+    awaited = {ident: set(_read(at, _AWAITED)) for ident, at in waits.items()}
     while blocked := [ident for ident, own in awaited.items() if not stuck.isdisjoint(own)]:
         for ident in blocked:
             del awaited[ident]
             stuck.update([threads.get(ident)], _read(_stack(frames[ident]), _HELD_UP))
-    return layout in stuck
+    return stuck
+
+
+def _is_untimed(frame: FrameType) -> bool:
+    return frame.f_code in _AWAITED and frame.f_locals.get("timeout") is None
+
+
+def _ways_out(waits: list[FrameType]) -> list[Any]:
+    """The running futures of which any one may end the wait. A queued one may never start."""
+    for_any = (at for at in waits if at.f_locals.get("return_when") != ALL_COMPLETED)
+    return [own for own in _read(for_any, _AWAITED) if isinstance(own, Future) and own.running()]
 
 
 def _stack(frame: FrameType | None) -> Iterator[FrameType]:

@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import signal as signals
+import sys
 import threading
 
 import pytest
@@ -10,6 +11,7 @@ from helpers import assert_usable, in_thread
 import parallel_device as pdev
 from parallel_device import errors
 from parallel_device._driver import reentry
+from parallel_device._driver.device import usable_engine
 
 pytestmark = pytest.mark.timeout(60)
 
@@ -116,6 +118,56 @@ def test_a_thread_that_the_step_does_not_wait_for_gets_its_turn(devices, looked)
 
     dev.run(step)
     assert int(later[0].result()) == 7
+
+
+WAITS_THAT_MAY_END = {
+    "timeout": lambda both: concurrent.futures.wait(both, timeout=60),
+    "first completed": lambda both: concurrent.futures.wait(both, return_when="FIRST_COMPLETED"),
+    "first exception": lambda both: concurrent.futures.wait(both, return_when="FIRST_EXCEPTION"),
+    "as_completed": lambda both: next(concurrent.futures.as_completed(both)),
+}
+
+
+@pytest.mark.parametrize("wait", WAITS_THAT_MAY_END)
+def test_a_wait_that_may_end_anyway_is_not_followed(devices, wait):
+    dev, verdicts, step_waits = devices("threads", 1), [], threading.Event()
+    (other := concurrent.futures.Future()).set_running_or_notify_cancel()
+
+    def look():
+        step_waits.wait()
+        verdicts.append(reentry._is_held_up_by_this_thread(usable_engine(dev, "look").layout))
+        other.set_exception(KeyError())
+
+    def step():
+        both = [pool.submit(look), other]
+        # The first call that blocks on an event is the wait itself.
+        sys.setprofile(lambda frame, *_: frame.f_code is blocks and step_waits.set())
+        try:
+            WAITS_THAT_MAY_END[wait](both)
+        finally:
+            sys.setprofile(None)
+
+    blocks = threading.Event.wait.__code__
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        dev.run(step)
+    assert verdicts == [False]
+
+
+def test_the_first_of_futures_that_all_need_the_device(devices):
+    dev = devices("threads", 1)
+
+    def step():
+        with concurrent.futures.ThreadPoolExecutor(2) as pool:
+            calls = [pool.submit(dev.run, int) for _ in range(3)]
+            next(concurrent.futures.as_completed(calls)).result()
+
+    with pytest.raises(errors.FailedPreconditionError, match=REFUSAL):
+        dev.run(step)
+
+
+def test_a_wait_that_is_satisfied_during_a_look_succeeds(monkeypatch):
+    monkeypatch.setattr(reentry, "_is_held_up_by_this_thread", lambda layout: True)
+    reentry.wait_on_device(None, iter([False, True]).__next__)
 
 
 def test_so_does_one_that_only_an_abandoned_rank_waits_for(looked, monkeypatch):

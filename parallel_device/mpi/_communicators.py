@@ -31,6 +31,7 @@ from parallel_device.mpi._object_calls import ObjectCollectives
 from parallel_device.mpi._opaque import Opaque, handle_on, predefine
 from parallel_device.mpi._requests import Request
 from parallel_device.mpi._session import Place, session
+from parallel_device.mpi._threads import rank_of_this_thread
 
 C = TypeVar("C", bound="Comm")
 
@@ -145,7 +146,8 @@ class Comm(PointToPoint, BufferCollectives, ObjectCollectives, Attributes):
         for keyval in reversed(list(self._target.attributes)):
             self._delete_attribute(keyval)
         place, self._target = self._target, None
-        free_group(session().context, (place.whole if isinstance(place, Bridge) else place).group)
+        if context := rank_of_this_thread():  # A finalizer may free it after its step.
+            free_group(context, (place.whole if isinstance(place, Bridge) else place).group)
 
     def free(self) -> None:
         if isinstance(self._target, Place):

@@ -55,6 +55,13 @@ def test_freed_communicators_are_forgotten(dev, monkeypatch):
     assert int(dev.run(counts)) == 1
 
 
+def test_a_communicator_can_be_freed_after_its_step(devices):
+    kept = []
+    devices("threads", 1).run(lambda: kept.append(MPI.COMM_WORLD.Dup()))
+    kept[0].Free()
+    assert not kept[0]
+
+
 def test_communicators_share_the_threads_that_are_idle(dev):
     def new_threads():
         before = set(threading.enumerate())

@@ -30,7 +30,11 @@ def is_installed(path: str) -> bool:
     """Whether the file is Python's, or an installer has put it in a folder on the path."""
     if path.startswith(_PYTHONS) or {"site-packages", "dist-packages"} & {*path.split(os.sep)}:
         return True
-    folders, file = set(map(os.path.abspath, sys.path)), Path(os.path.abspath(path))
+    try:
+        folders = {os.path.abspath(entry) for entry in sys.path if isinstance(entry, str)}
+        file = Path(os.path.abspath(path))
+    except FileNotFoundError:  # The working directory has been deleted.
+        return False
     return any(
         str(top.parent) in folders and top.name in _installed_in(top.parent)
         for top in (file, *file.parents)

@@ -2,6 +2,7 @@
 
 Processes on the driver's node write to pipes of the driver's. Others print as their worker would.
 Output that is to be tagged passes through the worker first, so native code's is tagged too.
+Its order then holds only within each rank.
 """
 
 import contextlib

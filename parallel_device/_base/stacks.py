@@ -1,10 +1,12 @@
 """A thread's stack, cut down to what its program's author would recognise."""
 
+import gc
+import operator
 import sys
 import traceback
 from collections.abc import Iterable
 from types import FrameType
-from typing import NamedTuple
+from typing import Any, NamedTuple, cast
 
 _OURS = "parallel_device"
 _PLUMBING = {_OURS, "numpy", "ray", *sys.stdlib_module_names}
@@ -20,6 +22,18 @@ class Stack(NamedTuple):
     def text(self) -> str:
         lines = traceback.format_list([(*line, None) for line in self.lines])
         return "".join(lines + [f"  In {_OURS}'s {self.call}\n"] * bool(self.call))
+
+
+def all_frames() -> dict[int, FrameType]:
+    """Each thread's innermost frame, by its id.
+
+    Python 3.11 deadlocks if it collects a `threading.local` while it takes these. So the collector
+    is paused, within one call of C, which neither a signal nor another thread can divide.
+    """
+    if not gc.isenabled():
+        return sys._current_frames()
+    calls: Any = gc.disable, sys._current_frames, gc.enable
+    return cast(dict[int, FrameType], [*map(operator.call, calls)][1])
 
 
 def stack_at(innermost: FrameType) -> Stack:

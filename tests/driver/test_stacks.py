@@ -9,7 +9,7 @@ import time
 import numpy as np
 import psutil
 import pytest
-from helpers import assert_usable, in_thread, kill, lists, make_device, notes
+from helpers import assert_usable, finish, in_thread, kill, lists, make_device, notes, start_python
 
 import parallel_device as pdev
 from parallel_device import collectives, errors
@@ -159,3 +159,20 @@ def test_workers_are_named_through_deaths_and_resizing(cluster):
         smaller.recover()
         assert titles(smaller) == [first]
         assert any(name.startswith(f"{device} rank 0 [") for name in ray.util.list_named_actors())
+
+
+@pytest.mark.slow
+def test_a_collection_during_a_look_is_no_deadlock(tmp_path):
+    program = """
+        import gc, threading
+        from parallel_device._base.stacks import all_frames
+        for threshold in range(1, 20):
+            gc.collect()
+            garbage = [threading.local()]
+            garbage.append(garbage)
+            del garbage
+            gc.set_threshold(threshold)
+            frames = [all_frames() for _ in range(20)]
+        print(gc.isenabled())
+    """
+    assert finish(start_python(tmp_path, program)) == "True\n"

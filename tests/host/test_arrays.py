@@ -6,12 +6,12 @@ import importlib
 import itertools
 import multiprocessing
 import pickle
-import pkgutil
 import signal
 import subprocess
 import sys
 import threading
 import warnings
+from pathlib import Path
 
 import numpy
 import pytest
@@ -279,9 +279,12 @@ atexit.register(np.add, last.x, 1, last.x)
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_every_public_submodule_can_be_imported():
-    found = pkgutil.walk_packages(numpy.__path__, "numpy.", onerror=lambda name: None)
+    # `walk_packages` would import `numpy.distutils`, which breaks the root logger.
+    site = Path(numpy.__file__).parents[1]
+    paths = (path.relative_to(site).with_suffix("") for path in site.glob("numpy/**/*.py"))
+    found = (".".join(path.parts).removesuffix(".__init__") for path in paths)
     skipped = "._", ".tests", "conftest", "distutils", "f2py.", ".core", "matlib"
-    names = [name for _, name, _ in found if not any(part in name for part in skipped)]
+    names = [name for name in found if not any(part in name for part in skipped)]
     for name in [*names, "numpy.emath"]:
         assert dir(importlib.import_module(f"parallel_device.{name}"))
     assert len(names) > 30 and np.lib.stride_tricks.as_strided(np.ones(1)).spec is None

@@ -19,6 +19,7 @@ from parallel_device._rank.trials import Passage
 from parallel_device.errors import CancelledError, DeadlineExceededError, DeadlockError
 
 # How long lagging ranks have to reach a collective that has gone wrong, before they are cancelled.
+# Without it, the message would depend on which ranks happened to be ahead.
 CATCH_UP_SECONDS = 0.2
 # How long the ranks of a failed step have to stop, before the rest are abandoned.
 GRACE_SECONDS = 0.5
@@ -106,7 +107,8 @@ class Step:
 
     def _abort(self, backend: Backend) -> None:
         """Cancel the ranks, and give them a moment to stop."""
-        # The answers come during the grace, so the error is no later for them.
+        # The look goes first, to see the ranks before they are cancelled. The answers come during
+        # the grace, so the error is no later for them.
         error_wants_stacks = isinstance(self._interruption, IMPATIENCE)
         look = backend.look(GRACE_SECONDS) if error_wants_stacks else None
         under_way = self._unfinished()

@@ -10,7 +10,7 @@ import autograd.numpy as anp
 import numpy as np
 from autograd.core import primitive_jvps, primitive_vjps
 from autograd.extend import defjvp, defvjp
-from autograd.tracer import getval
+from autograd.tracer import getval, isbox
 
 from parallel_device._base.checks import axes_of
 from parallel_device.errors import UnimplementedError
@@ -75,6 +75,9 @@ def product_of_others(x: Any, axes: tuple[int, ...]) -> Any:
     is_zero = anp.equal(getval(x), 0)
     nonzero, zeros = anp.where(is_zero, 1, x), anp.where(is_zero, x, 0)
     other_zeros = anp.sum(is_zero, axis=axes, keepdims=True) - is_zero
+    is_third_order = isbox(x) and isbox(x._value)  # noqa: SLF001
+    if is_third_order and (other_zeros > 1).any():
+        raise UnimplementedError("prod has no third derivative where several factors are zero.")
     lone_zero = anp.sum(zeros, axis=axes, keepdims=True) - zeros  # It has a derivative of its own.
     others = anp.prod(nonzero, axis=axes, keepdims=True) / nonzero
     return others * (lone_zero * (other_zeros == 1) + (other_zeros == 0))

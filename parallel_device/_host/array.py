@@ -1,4 +1,8 @@
-"""`HostArray`: NumPy's array, whose large ops are ours and whose small ones cost little more."""
+"""`HostArray`: NumPy's array, whose large ops are ours and whose small ones cost little more.
+
+It always overrides the operators, though that is most of a small op's cost. NumPy's own would not
+let a matrix or a masked array on the right go first, as it does beside a plain array.
+"""
 
 from __future__ import annotations
 

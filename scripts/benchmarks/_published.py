@@ -1,4 +1,4 @@
-"""Running rows of published measurements on the simulator. docs/simulator.md has the columns."""
+"""Running rows of published measurements on the simulator. prediction.py has the columns."""
 
 import contextlib
 import csv

@@ -1,4 +1,12 @@
-"""The simulator's error: against files of published measurements or, with none, on this machine."""
+"""The simulator's error: against files of published measurements or, with none, on this machine.
+
+Each CSV file has a column gpu, and perhaps nic_gbit_per_gpu. The measurements come last:
+
+  steps        the fields of Run, in scripts/demos/_training_run.py; step_s, peak_gib
+  collectives  gpus, gpus_per_node, op, bytes (of the whole buffer); time_us
+  kernels      dtype and op, which is matmul (with m, n, k) or causal_attention_forward
+               (with batch, seq, heads, kv_heads, head_dim); time_us
+"""
 
 import argparse
 import json
@@ -39,7 +47,9 @@ def simulated_seconds(machine: pdev.Machine) -> float:
 
 
 def main() -> None:
-    options = argparse.ArgumentParser(description=__doc__)
+    options = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     for kind in _published.KINDS:
         options.add_argument(f"--{kind}", type=Path, metavar="FILE", help=f"a CSV file of {kind}")
     options.add_argument("--json", action="store_true", help="print each step's prediction")

@@ -296,3 +296,5 @@ def test_a_product_has_derivatives_at_zero(splitting, make):
     second = pdev.grad(lambda x: anp.sum(gradient(x)[:, 0]))(x)
     assert second.tolist() == [[0, 3, 0], [0, 5, 0], [0, 4, 2]]
     assert pdev.jvp(lambda x: anp.prod(x, 1), (x,), (x * 0 + 1,))[1].tolist() == [6, 0, 14]
+    with pytest.raises(errors.UnimplementedError, match="third derivative"):
+        pdev.grad(lambda x: anp.sum(pdev.grad(lambda x: gradient(x)[1, 2])(x)))(x)

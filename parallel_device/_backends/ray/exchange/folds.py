@@ -1,4 +1,8 @@
-"""Reductions among a team, a frame at a time."""
+"""Reductions among a team, a frame at a time.
+
+A frame is folded while it is in the cache. So an all-reduce of two ranks passes over memory only
+three times: it reads each input, and writes the result.
+"""
 
 import struct
 from collections.abc import Sequence

@@ -1,4 +1,7 @@
-"""Bringing an exception from a worker to the driver, however badly it pickles."""
+"""Bringing an exception from a worker to the driver, however badly it pickles.
+
+Its traceback travels as text, in a note, so that always arrives.
+"""
 
 import contextlib
 import traceback

@@ -27,6 +27,7 @@ from parallel_device._base.arrays import Array
 
 _LINE = 64  # Of the cache. Also room enough for a sem_t, or a header.
 _PAGES = 4
+# Frames are small enough to stay in the cache.
 _SMALLEST_FRAME, _LARGEST_FRAME = 4 * 1024, 512 * 1024
 _FRAME_BYTES_PER_RANK = 1024 * 1024
 _NEXT_PAGE = 2**64 - 1  # In place of a length.

@@ -27,6 +27,8 @@ ATOMS = {
 _TAKE_SEQUENCES = {np.concatenate, np.stack, np.vstack, np.hstack, np.dstack, np.column_stack}
 _TAKE_SEQUENCES |= {np.block, np.select, np.lexsort, np.ravel_multi_index, np.histogramdd}
 _TAKE_SEQUENCES |= {np.linalg.multi_dot, operator.getitem}
+_QUANTILES: list[Any] = [np.quantile, np.nanquantile, np.percentile, np.nanpercentile]
+_PLACE_OF_OVERWRITE = {np.median: 3, np.nanmedian: 3, **dict.fromkeys(_QUANTILES, 4)}
 
 
 def is_plain_tuple(value: Any) -> bool:
@@ -71,3 +73,12 @@ def without_out(function: Function, args: Any, kwargs: dict[str, Any]) -> tuple[
         args, out = (*args[:place], None, *args[place + 1 :]), args[place]
     is_nothing = out is ... or (type(out) is tuple and all(each is None for each in out))
     return args, kwargs, None if is_nothing else out
+
+
+def without_overwriting(function: Function, args: Any, kwargs: Any) -> tuple[Any, Any]:
+    """Turn `overwrite_input` off, for a read-only copy. NumPy takes it only as a permission."""
+    if kwargs.get("overwrite_input"):
+        return args, {**kwargs, "overwrite_input": False}
+    if len(args) > (place := _PLACE_OF_OVERWRITE.get(function.canonical, len(args))):
+        return (*args[:place], False, *args[place + 1 :]), kwargs
+    return args, kwargs

@@ -40,6 +40,7 @@ from parallel_device.numpy._arguments import (
     only_reads,
     with_lists_stacked,
     without_out,
+    without_overwriting,
 )
 from parallel_device.numpy._gathering import gathered
 from parallel_device.numpy._growth import may_broadcast_large, outgrows, with_seed_split
@@ -87,8 +88,8 @@ def apply(function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
             return _apply_to_nests(function, args, kwargs)
     if kwargs and not all(type(v) in ATOMS or is_plain_tuple(v) for v in kwargs.values()):
         return _apply_to_nests(function, args, kwargs)
-    if kwargs and kwargs.get("overwrite_input"):  # It only permits that, and a peek is read-only.
-        kwargs = {**kwargs, "overwrite_input": False}
+    if kwargs or len(args) > 3:
+        plain, kwargs = without_overwriting(function, plain, kwargs)
     placement = default_placement() if first is None else placement_of(first)
     may_be_large = count > 1 and may_broadcast_large(function, plain, placement)
     if may_be_large or outgrows(function, plain, kwargs, placement):

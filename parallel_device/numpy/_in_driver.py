@@ -16,7 +16,7 @@ from parallel_device._functions.description import Function
 from parallel_device._functions.operand import Operand
 from parallel_device._host.relays import relay_at
 from parallel_device._sharding.placement import Placement
-from parallel_device.numpy._arguments import ATOMS
+from parallel_device.numpy._arguments import ATOMS, without_overwriting
 from parallel_device.numpy._gathering import gathered
 from parallel_device.numpy._placing import OURS, SplitBase, adopt_result, as_host_array, is_split
 
@@ -35,8 +35,8 @@ def call_in_driver(
     """
     copies = {id(x): gathered(x, function.name) for x in leaves if is_split(x)}
     target = args[0] if function.mutates and args and is_split(args[0]) else None
-    if copies and kwargs.get("overwrite_input"):
-        kwargs = {**kwargs, "overwrite_input": False}
+    if copies:
+        args, kwargs = without_overwriting(function, args, kwargs)
 
     plains = {id(x): gathered(x) for x in leaves if isinstance(x, Hosted)}
     plains |= {key: x if key == id(target) else read_only(x) for key, x in copies.items()}

@@ -140,10 +140,10 @@ def race(dev: pdev.ParallelDevice, races: int, seed: int) -> Counter[str]:
     """A hang ends it with the step's error."""
     tally, starts = Counter[str](), range(0, races, RACES_PER_STEP)
     for start in starts:
-        if start == starts[len(starts) // 10]:
-            before = held(dev)
         count = min(RACES_PER_STEP, races - start)
         seen = np.array(dev.unpack(dev.run(racing, count, seed + start, timeout=HANG_SECONDS)))
+        if start == starts[len(starts) // 10]:  # By now all threads and buffers are there.
+            before = held(dev)
         tally["cancelled"] += int((seen == 1).all(axis=0).sum())
         tally["completed"] += int((seen == 0).all(axis=0).sum())
         tally["wrong values"] += int((seen < 0).any(axis=0).sum())

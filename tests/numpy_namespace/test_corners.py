@@ -148,3 +148,12 @@ def test_a_broadcast_scalar_is_a_read_only_view(splitting):
     number[...] = 2
     assert_same(numpy.array(everywhere[5, :2]), numpy.array([2.0, 2.0]))
     assert not everywhere.flags.writeable
+
+
+def test_a_small_view_is_not_overwritten_where_that_is_only_allowed(dev):
+    with pdev.default_device(dev, min_shard_bytes=1000):
+        x = ours.arange(3000.0)[::-1].copy()
+        assert ours.median(x[:5], None, None, True) == 2997
+        assert ours.median(x[:5], overwrite_input=True) == 2997
+        assert ours.nanpercentile(x[:5], 25, None, None, True) == 2996
+        assert x[:2].tolist() == [2999, 2998]

@@ -3,10 +3,11 @@
 import gc
 import operator
 import sys
+import threading
 import traceback
 from collections.abc import Iterable
 from types import FrameType
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 _OURS = "parallel_device"
 _PLUMBING = {_OURS, "numpy", "ray", *sys.stdlib_module_names}
@@ -24,16 +25,17 @@ class Stack(NamedTuple):
         return "".join(lines + [f"  In {_OURS}'s {self.call}\n"] * bool(self.call))
 
 
-def all_frames() -> dict[int, FrameType]:
-    """Each thread's innermost frame, by its id.
+def current_frames() -> dict[int, FrameType]:
+    """The other threads' innermost frames, by their ids.
 
-    Python 3.11 deadlocks if it collects a `threading.local` while it takes these. So the collector
-    is paused, within one call of C, which neither a signal nor another thread can divide.
+    The caller's would be in a cycle with the result, which would keep all their locals alive.
     """
-    if not gc.isenabled():
-        return sys._current_frames()
-    calls: Any = gc.disable, sys._current_frames, gc.enable
-    return cast(dict[int, FrameType], [*map(operator.call, calls)][1])
+    # Python 3.11 deadlocks if it collects a `threading.local` meanwhile. So the collector is
+    # paused, within one call of C, which neither a signal nor another thread can divide.
+    calls: Any = gc.disable, sys._current_frames, gc.enable if gc.isenabled() else gc.disable
+    frames: dict[int, FrameType] = [*map(operator.call, calls)][1]
+    del frames[threading.get_ident()]
+    return frames
 
 
 def stack_at(innermost: FrameType) -> Stack:

@@ -16,10 +16,11 @@ from types import CodeType, FrameType
 from typing import Any
 
 from parallel_device._base.background import Background
+from parallel_device._base.stacks import current_frames
 from parallel_device._driver.step import Step
 from parallel_device._rank.context import StepContext, refuse_inside_step
 from parallel_device._rank.layout import Layout
-from parallel_device._rank.sightings import Frames, current_frames
+from parallel_device._rank.sightings import Frames
 from parallel_device._rank.worker import perform
 
 LOOK_SECONDS = 0.25

@@ -18,7 +18,7 @@ from types import FrameType
 from typing import Any, NamedTuple
 
 from parallel_device._base.origins import is_installed
-from parallel_device._base.stacks import all_frames
+from parallel_device._base.stacks import current_frames
 from parallel_device._base.text import show_seconds
 from parallel_device._base.watch import Outcome, watch
 from parallel_device._host.relays import forget_relays
@@ -134,7 +134,7 @@ class _LineRecorder:
         while not self._has_ended.wait(_SAMPLE_SECONDS):
             now = time.perf_counter() - self._began - self._in_ops
             if not self._inner:
-                place = _place_of(all_frames().get(self._thread))
+                place = _place_of(current_frames().get(self._thread))
                 self._sampled[place] += max(now - self._sampled.total(), 0)  # type: ignore[assignment]
 
 

@@ -14,7 +14,7 @@ import time
 
 from parallel_device._base.background import TICK_SECONDS, Bell
 from parallel_device._base.parked import is_idle_worker, parked_on
-from parallel_device._base.stacks import all_frames
+from parallel_device._base.stacks import current_frames
 from parallel_device._rank.context import StepContext
 from parallel_device._rank.mail import Receive
 from parallel_device._rank.news import Call, Progress, Wait
@@ -95,22 +95,22 @@ class Crew(Bell):
 
     def _living(self) -> list[threading.Thread]:
         """The living threads, even one that is starting, and the main one at Python's end."""
-        frames, active = all_frames(), vars(threading)["_active"]
+        alive, active = {threading.get_ident(), *current_frames()}, vars(threading)["_active"]
         return [
             thread
             for thread in self._threads
             if thread.ident is None
-            or (thread.ident in frames and active.get(thread.ident, thread) is thread)
+            or (thread.ident in alive and active.get(thread.ident, thread) is thread)
             or thread is self._first
         ]
 
     def _has_strangers(self) -> bool:
         """Whether native code has started a thread. One that is ending counts, for a moment."""
         known = {thread.ident for thread in threading.enumerate()}
-        return self.has_the_process and not known.issuperset(all_frames())
+        return self.has_the_process and not known >= {threading.get_ident(), *current_frames()}
 
     def _parked_on(self, thread: threading.Thread, living: list[threading.Thread]) -> object:
-        if (frame := all_frames().get(thread.ident or 0)) is None:
+        if (frame := current_frames().get(thread.ident or 0)) is None:
             return None
         if frame.f_code is Crew.await_threads.__code__:
             return self._holding_up_the_end()
@@ -118,7 +118,7 @@ class Crew(Bell):
         return None if is_woken_by_signals else parked_on(frame, living)
 
     def _holding_up_the_end(self) -> list[threading.Thread]:
-        frames = all_frames()
+        frames = current_frames()
         return [
             thread
             for thread in self._living()[1:]

@@ -1,11 +1,10 @@
 """What another thread can see of a rank. It only reads, so the step goes on as it would have."""
 
-import threading
 from collections.abc import Mapping
 from types import FrameType
 from typing import NamedTuple
 
-from parallel_device._base.stacks import Stack, all_frames, stack_at
+from parallel_device._base.stacks import Stack, stack_at
 from parallel_device._rank.waits import Waits
 
 Frames = Mapping[int, FrameType]  # Each thread's innermost, by its id.
@@ -35,13 +34,6 @@ def unanswered(seconds: float) -> Sighting:
 
 def dead(cause: str) -> Sighting:
     return Sighting(f"It is dead: {cause}")
-
-
-def current_frames() -> Frames:
-    """The other threads' frames. The caller's would be in a cycle with the result."""
-    frames = all_frames()
-    del frames[threading.get_ident()]
-    return frames
 
 
 def sight(waits: Waits, thread: int, frames: Frames) -> Sighting:

@@ -165,14 +165,14 @@ def test_workers_are_named_through_deaths_and_resizing(cluster):
 def test_a_collection_during_a_look_is_no_deadlock(tmp_path):
     program = """
         import gc, threading
-        from parallel_device._base.stacks import all_frames
+        from parallel_device._base.stacks import current_frames
         for threshold in range(1, 20):
             gc.collect()
             garbage = [threading.local()]
             garbage.append(garbage)
             del garbage
             gc.set_threshold(threshold)
-            frames = [all_frames() for _ in range(20)]
+            frames = [current_frames() for _ in range(20)]
         print(gc.isenabled())
     """
     assert finish(start_python(tmp_path, program)) == "True\n"

@@ -1,8 +1,10 @@
 """Any thread of a rank may call MPI, and a deadlock needs all of them to be stuck."""
 
 import concurrent.futures
+import gc
 import queue
 import threading
+import weakref
 
 import numpy as np
 import pytest
@@ -131,3 +133,25 @@ def test_a_receive_is_cancelled_while_another_thread_waits_for_it(devices, real_
             assert status.Is_cancelled()
 
     devices(real_backend, 2).run(job, timeout=20)
+
+
+def test_a_look_at_the_threads_keeps_no_local_alive(devices, request):
+    is_inside, has_looked = threading.Event(), threading.Event()
+
+    def hold(x):
+        is_inside.set()
+        has_looked.wait()
+        return weakref.ref(x)
+
+    def job():
+        MPI.COMM_WORLD.Barrier()
+        started(MPI.COMM_WORLD.Get_rank).join()
+        return hold(np.ones(1))() is None
+
+    request.addfinalizer(gc.enable)
+    gc.disable()
+    (dev := devices("threads", 1)).start_execute(job, [])
+    is_inside.wait()
+    assert "in hold" in dev.stacks()[0]
+    has_looked.set()
+    assert dev.join()[0]

@@ -16,13 +16,14 @@ from parallel_device._base.arrays import widest_text
 from parallel_device._base.background import Background, Inbox
 from parallel_device._base.blas import ThreadLimits, blas_threads, core_count, limit_this_thread
 from parallel_device._base.running import running
+from parallel_device._base.stacks import current_frames
 from parallel_device._rank.commands import Command, Settings
 from parallel_device._rank.component import Component
 from parallel_device._rank.context import check_cancelled
 from parallel_device._rank.holdings import Holdings
 from parallel_device._rank.layout import Layout
 from parallel_device._rank.news import Died, News
-from parallel_device._rank.sightings import current_frames, dead
+from parallel_device._rank.sightings import dead
 from parallel_device._rank.worker import Worker
 
 

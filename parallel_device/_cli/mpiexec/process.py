@@ -23,12 +23,13 @@ from parallel_device._base.ending import after_exit_handlers
 from parallel_device._base.locks import new_reentrant_lock
 from parallel_device._base.origins import is_pythons_or_ours
 from parallel_device._base.running import running
+from parallel_device._base.stacks import current_frames
 from parallel_device._cli.mpiexec import script, streams
 from parallel_device._cli.mpiexec.job import ENDING_SECONDS, MOMENT_SECONDS, Failure, Job
 from parallel_device._rank.component import Component
 from parallel_device._rank.layout import Layout
 from parallel_device._rank.meter import Meter
-from parallel_device._rank.sightings import Sighting, current_frames, sight
+from parallel_device._rank.sightings import Sighting, sight
 from parallel_device._rank.worker import Worker
 from parallel_device.mpi._session import session
 from parallel_device.mpi._threads import claim_process

@@ -37,6 +37,7 @@ from parallel_device._backends.ray.workers.output import Output, OutputRecorder
 from parallel_device._backends.ray.workers.titles import name_process, name_worker
 from parallel_device._base.background import Inbox
 from parallel_device._base.blas import blas_threads, core_count, identify_cores, limit_this_thread
+from parallel_device._base.stacks import current_frames
 from parallel_device._rank.commands import Command, Execute
 from parallel_device._rank.component import Component
 from parallel_device._rank.custom import CustomDevice, LoggingDevice
@@ -44,7 +45,7 @@ from parallel_device._rank.custom_component import CustomComponent
 from parallel_device._rank.holdings import Holdings
 from parallel_device._rank.layout import Layout
 from parallel_device._rank.news import Finished, News, Outputs
-from parallel_device._rank.sightings import Sighting, current_frames
+from parallel_device._rank.sightings import Sighting
 from parallel_device._rank.worker import Worker
 
 F = TypeVar("F", bound=Callable[..., Any])

@@ -193,15 +193,18 @@ class AsyncEngine(Engine):
 
     def _run_queue(self) -> None:
         while batch := self._next_batch():
-            if len(batch) == 1 or not self._run_together(batch):
-                for queued in batch:
-                    self._run_alone(queued)
-            with self._queue_lock:
-                for _ in batch:
-                    self._in_flight -= self._queue.popleft().weight
-                self._retired += len(batch)
-            del batch
+            self._run_batch(batch)
+            del batch  # Or its inputs would live through the next one.
             self._wake_sleepers()
+
+    def _run_batch(self, batch: list[Queued]) -> None:
+        if len(batch) == 1 or not self._run_together(batch):
+            for queued in batch:
+                self._run_alone(queued)
+        with self._queue_lock:
+            for _ in batch:
+                self._in_flight -= self._queue.popleft().weight
+            self._retired += len(batch)
 
     def _next_batch(self) -> list[Queued]:
         with self._queue_lock:

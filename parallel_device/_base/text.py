@@ -75,7 +75,6 @@ def _is_plumbing(module: object) -> bool:
     return str(module).partition(".")[0] in _NOT_THE_USERS
 
 
-@functools.lru_cache(maxsize=1024)
 def show_seconds(seconds: float) -> str:
     scale, unit = (1, "s") if seconds >= 1 else (1e3, "ms") if seconds >= 1e-3 else (1e6, "us")
     return f"{seconds * scale:.{2 if seconds * scale < 10 else 1}f} {unit}" if seconds else "0"
